@@ -1,0 +1,26 @@
+from abc import ABC, abstractmethod
+
+from tensordict import TensorDict
+from torch import nn
+
+from ppo_lightning.errors import require_range
+
+
+class AdvantageEstimator(nn.Module, ABC):
+    """Turns rewards and values into ``advantage`` and ``value_target``.
+
+    Args:
+        gamma: The discount. A reward ``1 / (1 - gamma)`` steps away counts about a third.
+    """
+
+    #: Whether it reads ``old_value`` and ``next_value``, and so needs a critic.
+    needs_values = True
+
+    def __init__(self, gamma: float = 0.99) -> None:
+        super().__init__()
+        require_range("gamma", gamma, 0, 1)
+        self.gamma = gamma
+
+    @abstractmethod
+    def forward(self, batch: TensorDict) -> TensorDict:
+        """Return the batch with ``advantage`` and ``value_target``. It may narrow ``valid``."""

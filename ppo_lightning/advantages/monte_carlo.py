@@ -1,0 +1,52 @@
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+
+from ppo_lightning.advantages.base import AdvantageEstimator
+from ppo_lightning.advantages.sums import discounted_sum
+from ppo_lightning.batch import valid_steps
+
+
+class MonteCarlo(AdvantageEstimator):
+    """The discounted return, less the critic's value if there is a baseline.
+
+    Args:
+        gamma: The discount.
+        baseline: Subtract ``old_value``, and bootstrap where an episode or the rollout is cut.
+            Without it (REINFORCE) no value is read: a truncated episode counts as finished, and
+            steps whose episode outlives the rollout are left out through ``valid``.
+        reward_to_go: Count rewards from the step on. Otherwise every step gets the return of its
+            episode's first step in this rollout.
+    """
+
+    def __init__(
+        self, gamma: float = 0.99, baseline: bool = True, reward_to_go: bool = True
+    ) -> None:
+        super().__init__(gamma)
+        self.baseline = baseline
+        self.reward_to_go = reward_to_go
+        self.needs_values = baseline
+
+    def forward(self, batch: TensorDict) -> TensorDict:
+        reward, done = batch["reward"], batch["done"]
+        if self.baseline:
+            cut = done.clone()
+            cut[..., -1] = True
+            future = torch.where(cut & ~batch["terminated"], batch["next_value"], 0)
+            reward = reward + self.gamma * future
+        else:
+            finishes = done.flip(-1).cumsum(-1).flip(-1) > 0
+            batch["valid"] = valid_steps(batch) & finishes
+
+        returns = discounted_sum(reward, self.gamma, done)
+        if not self.reward_to_go:
+            returns = returns.gather(-1, _episode_start(done))
+        batch["advantage"] = returns - batch["old_value"] if self.baseline else returns.clone()
+        batch["value_target"] = returns
+        return batch
+
+
+def _episode_start(done: Tensor) -> Tensor:
+    """For each step, the index at which its episode enters the rollout."""
+    index = torch.arange(done.shape[-1], device=done.device)
+    return torch.where(done.roll(1, -1), index, 0).cummax(-1).values

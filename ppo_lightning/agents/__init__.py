@@ -1,0 +1,7 @@
+"""Agents: everything that runs a network."""
+
+from ppo_lightning.agents.actor_critic import ActorCritic
+from ppo_lightning.agents.base import Agent
+from ppo_lightning.agents.encoders import CNN, Encoder, Flatten, OneHot
+
+__all__ = ["CNN", "ActorCritic", "Agent", "Encoder", "Flatten", "OneHot"]

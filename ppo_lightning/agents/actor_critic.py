@@ -1,0 +1,175 @@
+"""The built-in agent: how it acts, annotates and scores. ``networks.py`` builds its layers."""
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor, nn
+
+from ppo_lightning import processes
+from ppo_lightning.acting import Actor, Decision
+from ppo_lightning.agents import numpy_actor
+from ppo_lightning.agents.base import in_pieces
+from ppo_lightning.agents.encoders import Flatten
+from ppo_lightning.agents.networks import ActorCriticNetworks
+from ppo_lightning.batch import pack, unpack, valid_steps
+
+# About how many observed numbers go through the critic at once when it reads a whole rollout.
+NUMBERS_PER_PIECE = 4_000_000
+
+
+class ActorCritic(ActorCriticNetworks):
+    """An actor and a critic for any spaces, with masks and memory as options.
+
+    Scoring also leaves ``features``, the actor's last hidden layer, for an auxiliary head.
+    """
+
+    def act(
+        self,
+        observation: dict[str, Tensor],
+        mask: Tensor | None,
+        state: Tensor,
+        generator: torch.Generator | None,
+    ) -> Decision:
+        features, after = self.actor_tower(self.normalize(observation), state)
+        distribution = self.heads(self.actor_output(features), mask)
+        kept, sent = self.heads.sample(distribution, generator)
+        record = {"action": pack(kept, "action", state.shape[:1]), "old_distribution": distribution}
+        if self.memory:
+            record["actor_state"] = state
+        return Decision(sent, record, after)
+
+    def annotate(self, batch: TensorDict) -> TensorDict:
+        action = unpack(batch["action"], "action")
+        batch["old_log_prob"] = self.heads.log_prob(batch["old_distribution"], action)
+        if self.critic_output is None:
+            return batch
+        if self.memory and not self.shared:
+            self._add_critic_state(batch)
+        batch["old_value"], batch["next_value"] = self.values(batch)
+        return batch
+
+    def score(self, batch: TensorDict) -> TensorDict:
+        observation = self.normalize(unpack(batch["observation"], "observation"))
+        features, _ = self.actor_tower(observation, *self._start(batch, "actor_state"))
+        distribution = self.heads(self.actor_output(features), batch.get("action_mask", None))
+        batch["features"] = features
+        batch["distribution"] = distribution
+        batch["log_prob"] = self.heads.log_prob(distribution, unpack(batch["action"], "action"))
+        batch["entropy"] = self.heads.entropy(distribution)
+        batch["kl"] = self.heads.kl(batch["old_distribution"], distribution)
+        if self.critic_output is not None:
+            start = self._start(batch, "critic_state")
+            batch["value"], _ = self._value(observation, *start, actor_features=features)
+        return batch
+
+    def values(self, batch: TensorDict) -> tuple[Tensor, Tensor]:
+        observation = unpack(batch["observation"], "observation")
+        piece = max(1, NUMBERS_PER_PIECE // sum(v[0, 0].numel() for v in observation.values()))
+        # Elsewhere the next observation is the next step's, whose value is known already.
+        cut = batch["done"].clone()
+        cut[:, -1] = True
+        ends = TensorDict({"observation": batch["next_observation"][cut]}, [int(cut.sum())])
+        if self.memory:
+            start = self._start(batch, "actor_state" if self.shared else "critic_state")
+            value, after = self._value(self.normalize(observation), *start)
+            ends["state"] = after[cut]
+        else:
+            steps = batch.select("observation").reshape(-1)
+            value = in_pieces(self._step_value, steps, piece).reshape(batch.batch_size)
+        next_value = value.roll(-1, 1)
+        next_value[cut] = in_pieces(self._step_value, ends, piece)
+        return value, next_value
+
+    def after_update(self, batch: TensorDict) -> None:
+        if self.freeze_normalizer:
+            return
+        self._move_batch_norms(batch)
+        observation, valid = unpack(batch["observation"], "observation"), valid_steps(batch)
+        for name, normalizer in zip(self.names, self.normalizers, strict=True):
+            if normalizer.moments is not None:
+                normalizer.update(observation[name][valid])
+
+    def normalize(self, observation: dict[str, Tensor]) -> dict[str, Tensor]:
+        pairs = zip(self.names, self.normalizers, strict=True)
+        return {
+            name: normalizer(observation[name]) for name, normalizer in pairs if name in observation
+        }
+
+    def initial_state(self, num_envs: int) -> Tensor:
+        return self.actor_output.weight.new_zeros(num_envs, self.actor_tower.state_size)
+
+    def actor(self, steps: int, state: Tensor, generator: torch.Generator | None) -> Actor:
+        layers = self._plain_mlp()
+        if layers and numpy_actor.supports(layers, self.heads.heads[0]):
+            moments, head = self.normalizers[0].moments, self.heads.heads[0]
+            return numpy_actor.NumpyActor(moments, layers, head, steps, state, generator)
+        return super().actor(steps, state, generator)
+
+    def _plain_mlp(self) -> list[nn.Module]:
+        """The actor's layers, if nothing but they stands between one vector and one head."""
+        tower, weight = self.actor_tower, self.actor_output.weight
+        plain = (
+            type(self).act is ActorCritic.act
+            and type(self).normalize is ActorCritic.normalize
+            and len(self.names) == len(self.heads.names) == 1
+            and not (self.memory or self.masked or self.normalizers[0].categorical)
+            and type(tower.encoders[0]) is Flatten
+            and len(tower.shapes[0]) == 1
+            and weight.device.type == "cpu"
+            and not torch.is_autocast_enabled("cpu")
+            and not any(m._forward_hooks or m._forward_pre_hooks for m in self.modules())
+        )
+        return (
+            [*tower.body, self.actor_output] if plain and type(tower.body) is nn.Sequential else []
+        )
+
+    def _start(self, batch: TensorDict, key: str) -> tuple[Tensor | None, Tensor | None]:
+        """The state before each sequence's first step, and where its episodes start."""
+        state = batch.get(key, None)
+        return (None, None) if state is None else (state[:, 0], batch["is_init"])
+
+    def _value(
+        self,
+        observation: dict[str, Tensor],
+        state: Tensor | None,
+        is_init: Tensor | None = None,
+        actor_features: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """Values, and the state after each step of whichever memory the critic reads."""
+        assert self.critic_output is not None
+        parts, after = [], None
+        if self.critic_tower is not None:
+            features, after = self.critic_tower(observation, state, is_init)
+            parts.append(features)
+        if self.shared:
+            if actor_features is None:
+                actor_features, after = self.actor_tower(observation, state, is_init)
+            parts.append(actor_features)
+        value = self.critic_output(parts[0] if len(parts) == 1 else torch.cat(parts, -1))
+        return value.squeeze(-1).float(), after  # type: ignore[return-value]
+
+    def _step_value(self, steps: TensorDict) -> Tensor:
+        observation = self.normalize(unpack(steps["observation"], "observation"))
+        return self._value(observation, steps.get("state", None))[0]
+
+    def _add_critic_state(self, batch: TensorDict) -> None:
+        """Only the actor runs while acting, so the critic's memory catches up here."""
+        assert self.critic_tower is not None
+        zeros = batch["reward"].new_zeros(len(batch), self.critic_tower.state_size)
+        start = self.local_state.get("critic_state", zeros).to(zeros.device)
+        observation = self.normalize(unpack(batch["observation"], "observation"))
+        _, after = self.critic_tower(observation, start, batch["is_init"])
+        batch["critic_state"] = torch.cat([start[:, None], after[:, :-1]], 1)
+        self.local_state["critic_state"] = after[:, -1].clone()
+
+    def _move_batch_norms(self, batch: TensorDict) -> None:
+        norms = [m for m in self.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)]
+        if not norms:
+            return
+        for norm in norms:
+            norm.train()
+        self.score(batch.copy())
+        for norm in norms:
+            norm.eval()
+            for statistic in norm.buffers():
+                if statistic.is_floating_point():
+                    processes.average_(statistic)

@@ -1,0 +1,105 @@
+from abc import abstractmethod
+from collections.abc import Callable, Iterator
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor, nn
+
+from ppo_lightning.acting import Actor, Decision
+from ppo_lightning.agents.torch_actor import TorchActor
+from ppo_lightning.batch import require_keys
+from ppo_lightning.recipes import Recorded
+from ppo_lightning.spaces import Spaces
+
+
+class Agent(nn.Module, metaclass=Recorded):
+    """Runs the networks: acts, annotates a rollout once, and scores each minibatch.
+
+    It is made before any space is known, so networks are made in :meth:`build`. It trains in eval
+    mode, so that dropout and batch statistics cannot move the ratio. To change only the network,
+    subclass ``ActorCritic`` instead.
+    """
+
+    #: The unit of a minibatch: 1 for steps, more for chunks of that many, None for whole rows.
+    sequence_length: int | None = 1
+
+    def __init__(self) -> None:
+        super().__init__()
+        #: What belongs to this process's own environments. Checkpoints keep it by rank.
+        self.local_state: dict[str, Tensor] = {}
+
+    @abstractmethod
+    def build(self, spaces: Spaces, *, critic: bool) -> None:
+        """Make the networks; a critic only if asked for."""
+
+    @abstractmethod
+    def act(
+        self,
+        observation: dict[str, Tensor],
+        mask: Tensor | None,
+        state: Tensor,
+        generator: torch.Generator | None,
+    ) -> Decision:
+        """One step for ``B`` environments. Samples with ``generator``; with none, acts greedily."""
+
+    @abstractmethod
+    def annotate(self, batch: TensorDict) -> TensorDict:
+        """Add ``old_log_prob``, from the distribution that acted, and ``old_value``, ``next_value``."""
+
+    @abstractmethod
+    def values(self, batch: TensorDict) -> tuple[Tensor, Tensor]:
+        """Under the current weights, the values of a rollout's observations and of the next ones."""
+
+    @abstractmethod
+    def score(self, batch: TensorDict) -> TensorDict:
+        """Add ``log_prob``, ``entropy``, ``kl`` and, with a critic, ``value`` to a minibatch."""
+
+    @abstractmethod
+    def critic_parameters(self) -> Iterator[nn.Parameter]:
+        """The parameters that only the value depends on."""
+
+    def actor_parameters(self) -> Iterator[nn.Parameter]:
+        critic = set(self.critic_parameters())
+        return (parameter for parameter in self.parameters() if parameter not in critic)
+
+    def forward(self, batch: TensorDict) -> TensorDict:
+        """:meth:`score` a copy of the minibatch, and add ``log_ratio``, 0 on invalid steps."""
+        scored = self.score(batch.copy())
+        keys = ["log_prob", "entropy", "kl", *(["value"] if "old_value" in batch.keys() else [])]
+        require_keys(f"{type(self).__name__}.score", scored, keys, batch.batch_size)
+        log_ratio, valid = scored["log_prob"] - batch["old_log_prob"], batch.get("valid", None)
+        scored["log_ratio"] = log_ratio if valid is None else torch.where(valid, log_ratio, 0)
+        return scored
+
+    def after_update(self, batch: TensorDict) -> None:
+        """Move normalisers. Doing so earlier would make scoring disagree with acting."""
+
+    def initial_state(self, num_envs: int) -> Tensor:
+        """Recurrent state at an episode's start; ``[num_envs, 0]`` for an agent with no memory."""
+        return torch.zeros(num_envs, 0, device=next(self.parameters()).device)
+
+    def actor(self, steps: int, state: Tensor, generator: torch.Generator | None) -> Actor:
+        """What a collector steps for one rollout. Override it with something cheaper than act."""
+        return TorchActor(self, state, generator)
+
+    def policy_inputs(self, spaces: Spaces) -> list[str]:
+        """The observation entries that :meth:`act` reads."""
+        return [entry.name for entry in spaces.observation]
+
+    def gains_from_compiling(self) -> bool:
+        """Whether its update is mostly Python overhead, which is what compiling removes."""
+        heavy = (nn.Conv2d, nn.RNNBase, nn.RNNCellBase)
+        small = sum(parameter.numel() for parameter in self.parameters()) < 500_000
+        return small and not any(isinstance(module, heavy) for module in self.modules())
+
+    def reset_exploration(self) -> None:
+        """Put the exploration noise back to its initial size, for a warm start."""
+        raise NotImplementedError(f"{type(self).__name__} has no exploration noise to reset")
+
+
+def in_pieces(function: Callable[[TensorDict], Tensor], batch: TensorDict, steps: int) -> Tensor:
+    """Apply a network to about ``steps`` steps at a time, so that activations stay small."""
+    rows = max(1, steps * len(batch) // max(1, batch.numel()))
+    if rows >= len(batch):
+        return function(batch)
+    return torch.cat([function(piece) for piece in batch.split(rows)])

@@ -1,0 +1,119 @@
+"""Encoders: from one observation entry, already normalised, to a vector of features."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ppo_lightning.agents.normalizer import SMALLEST_PICTURE, channel_axis, image_sides
+from ppo_lightning.capacity import require_memory
+from ppo_lightning.errors import SettingError, require_range
+from ppo_lightning.recipes import Recorded
+from ppo_lightning.spaces import Entry
+
+
+class Encoder(nn.Module, metaclass=Recorded):
+    def __init__(self) -> None:
+        super().__init__()
+
+    @abstractmethod
+    def build(self, entry: Entry) -> int:
+        """Make the layers for this entry, and return the number of features."""
+
+    @abstractmethod
+    def forward(self, value: Tensor) -> Tensor:
+        """``[N, *entry.shape]`` to ``[N, features]``."""
+
+
+class Flatten(Encoder):
+    """The numbers as they are."""
+
+    def build(self, entry: Entry) -> int:
+        self.size = entry.size
+        return self.size
+
+    def forward(self, value: Tensor) -> Tensor:
+        return value.reshape(-1, self.size).float()
+
+
+class OneHot(Encoder):
+    """One feature for each value of each element; a single one where there are only two values."""
+
+    element: Tensor
+    code: Tensor
+
+    def build(self, entry: Entry) -> int:
+        if not entry.categorical:
+            raise SettingError(f"OneHot needs a discrete entry, and got {entry}")
+        require_memory(16 * sum(entry.choices), f"one-hot coding '{entry.name}'", "drop the entry")
+        codes = [
+            np.arange(count == 2, count) + int(low)
+            for low, count in zip(entry.low.flat, entry.choices, strict=True)
+        ]
+        element = np.repeat(np.arange(entry.size), [len(code) for code in codes])
+        self.register_buffer("element", torch.tensor(element), persistent=False)
+        self.register_buffer("code", torch.tensor(np.concatenate(codes)), persistent=False)
+        self.size = entry.size
+        return len(element)
+
+    def forward(self, value: Tensor) -> Tensor:
+        return (value.reshape(-1, self.size)[:, self.element] == self.code).float()
+
+
+class CNN(Encoder):
+    """The Nature DQN network for pictures, and small kernels for grids under 36 cells a side.
+
+    Args:
+        features: The size of the output. By default 512 for pictures and 128 for grids.
+        layers: ``[channels, kernel, stride]`` for each convolution, instead of the default.
+        channels_first: Where the channels are, if the shape leaves it in doubt.
+    """
+
+    def __init__(
+        self,
+        features: int | None = None,
+        layers: Sequence[tuple[int, int, int]] | None = None,
+        channels_first: bool | None = None,
+    ) -> None:
+        super().__init__()
+        if features is not None:
+            require_range("features", features, 1)
+        self.features = features
+        self.layers = layers
+        self.channels_first = channels_first
+
+    def build(self, entry: Entry) -> int:
+        if len(entry.shape) not in (2, 3):
+            raise SettingError(f"CNN needs an entry with two or three dimensions, and got {entry}")
+        self.axis = channel_axis(entry)
+        if self.channels_first is not None and self.axis is not None:
+            self.axis = 0 if self.channels_first else 2
+        side = min(image_sides(entry))
+        picture = side >= SMALLEST_PICTURE
+        default = [(16, 3, 2 if side > 16 else 1), (32, 3, 2 if side > 8 else 1)]
+        layers = self.layers or ([(32, 8, 4), (64, 4, 2), (64, 3, 1)] if picture else default)
+
+        self.network = nn.Sequential()
+        channels = 1 if self.axis is None else entry.shape[self.axis]
+        for width, kernel, stride in layers:
+            padding = 0 if picture else kernel // 2
+            self.network.extend([nn.Conv2d(channels, width, kernel, stride, padding), nn.ReLU()])
+            channels = width
+        self.network.append(nn.Flatten())
+        flat = self(torch.zeros(1, *entry.shape)).shape[1]
+        features = self.features or (512 if picture else 128)
+        self.network.extend([nn.Linear(flat, features), nn.ReLU()])
+        return features
+
+    def forward(self, value: Tensor) -> Tensor:
+        image = value[:, None] if self.axis is None else value.movedim(1 + self.axis, 1)
+        features: Tensor = self.network(image.float())
+        return features
+
+
+def default_encoder(entry: Entry) -> Encoder:
+    if entry.categorical:
+        return OneHot()
+    return CNN() if entry.is_image else Flatten()

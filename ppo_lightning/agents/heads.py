@@ -1,0 +1,259 @@
+"""Action heads: from a network's outputs to a distribution over one action entry.
+
+A distribution is a plain fp32 tensor ``[..., distribution_size]``, so the batch can hold it and
+the compiler can trace it. Actions are flat here: ``[..., entry.size]``.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import softplus
+
+from ppo_lightning.errors import SettingError
+from ppo_lightning.spaces import Entry
+
+# Finite, so that a masked choice adds 0 * MASKED to entropy and KL, where -inf would add NaN.
+MASKED = -1e30
+# Wider bounds than this stand for "unbounded", as the largest float often does.
+WIDEST = 1e6
+LOG_SQRT_TAU = math.log(math.tau) / 2
+
+
+class Head(nn.Module, ABC):
+    input_size: int
+    distribution_size: int
+    mask_size = 0
+
+    def __init__(self, entry: Entry) -> None:
+        super().__init__()
+        self.entry = entry
+        self.size = entry.size
+        self.shape = entry.shape
+
+    def register_constant(self, name: str, values: np.ndarray) -> None:
+        self.register_buffer(name, torch.tensor(values), persistent=False)
+
+    @abstractmethod
+    def forward(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
+        """The distribution's parameters."""
+
+    @abstractmethod
+    def sample(self, distribution: Tensor, generator: torch.Generator | None) -> Tensor:
+        """A sample; with no generator, the greedy action."""
+
+    @abstractmethod
+    def to_environment(self, action: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def log_prob(self, distribution: Tensor, action: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def entropy(self, distribution: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def kl(self, old: Tensor, new: Tensor) -> Tensor: ...
+
+
+class Categorical(Head):
+    """Independent choices: ``Discrete``, ``MultiDiscrete`` and ``MultiBinary``. Samples count from 0."""
+
+    start: Tensor
+    source: Tensor
+    exists: Tensor
+
+    def __init__(self, entry: Entry) -> None:
+        super().__init__(entry)
+        choices = np.array(entry.choices)
+        self.width = int(choices.max())
+        self.ragged = bool((choices != self.width).any())
+        self.input_size = self.mask_size = int(choices.sum())
+        self.distribution_size = self.size * self.width
+        # Elements with fewer choices are padded to one width with masked ones.
+        exists = np.arange(self.width) < choices[:, None]
+        self.register_constant("exists", exists.ravel())
+        self.register_constant("source", exists.cumsum() - 1)
+        self.register_constant("start", entry.low.ravel().astype(np.int64))
+
+    def forward(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
+        logits = outputs if mask is None else torch.where(mask, outputs, MASKED)
+        if self.ragged:
+            logits = torch.where(self.exists, logits[..., self.source], MASKED)
+        return self._by_element(logits).log_softmax(-1).flatten(-2)
+
+    def noise(self, shape: Sequence[int], generator: torch.Generator) -> Tensor:
+        """Gumbel noise: the largest of logits plus noise is a sample."""
+        uniform = torch.rand(tuple(shape), generator=generator, device=generator.device)
+        return -(-uniform.clamp(min=1e-20).log()).log()
+
+    def sample(self, distribution: Tensor, generator: torch.Generator | None) -> Tensor:
+        if generator is not None:
+            distribution = distribution + self.noise(distribution.shape, generator)
+        return self._by_element(distribution).argmax(-1)
+
+    def to_environment(self, action: Tensor) -> Tensor:
+        return action + self.start
+
+    def log_prob(self, distribution: Tensor, action: Tensor) -> Tensor:
+        chosen = action[..., None] == torch.arange(self.width, device=action.device)
+        return torch.where(chosen.flatten(-2), distribution, 0).sum(-1)
+
+    def entropy(self, distribution: Tensor) -> Tensor:
+        return -self._expectation(distribution, distribution)
+
+    def kl(self, old: Tensor, new: Tensor) -> Tensor:
+        return self._expectation(old, old - new)
+
+    def _expectation(self, distribution: Tensor, values: Tensor) -> Tensor:
+        # Zeroing masked values keeps a scaled gradient from overflowing into inf * 0.
+        return (distribution.exp() * torch.where(distribution > MASKED / 2, values, 0)).sum(-1)
+
+    def _by_element(self, values: Tensor) -> Tensor:
+        return values.reshape(*values.shape[:-1], self.size, self.width)
+
+
+class Continuous(Head):
+    """A ``Box``. Samples from -1 to 1 span the bounds where there are any and ``rescale`` is on."""
+
+    low: Tensor
+    high: Tensor
+    center: Tensor
+    scale: Tensor
+
+    def __init__(self, entry: Entry, rescale: bool, needs_bounds: bool) -> None:
+        super().__init__(entry)
+        low, high = (bound.ravel().astype(np.float64) for bound in (entry.low, entry.high))
+        bounded = (low > -WIDEST) & (high < WIDEST)
+        if needs_bounds and not bounded.all():
+            raise SettingError(
+                f"the {type(self).__name__} head needs finite bounds, and '{entry.name}' has none; "
+                "use continuous_head=gaussian"
+            )
+        span = np.where(bounded & rescale, [low, high], [[-1], [1]])
+        self.register_constant("center", span.mean(0).astype(np.float32))
+        self.register_constant("scale", ((span[1] - span[0]) / 2).astype(np.float32))
+        self.register_constant("low", _float32_within(low, 1))
+        self.register_constant("high", _float32_within(high, -1))
+        self.whole = entry.dtype.kind != "f"
+        self.input_size = self.size
+        self.distribution_size = 2 * self.size
+
+    def to_environment(self, action: Tensor) -> Tensor:
+        bounded = (action * self.scale + self.center).clamp(self.low, self.high)
+        return bounded.round().long() if self.whole else bounded
+
+
+class Gaussian(Continuous):
+    """A mean from the network and a learned deviation that ignores the state. Clipped to bounds."""
+
+    squashed = False
+
+    def __init__(self, entry: Entry, initial_log_std: float = 0.0, rescale: bool = True) -> None:
+        super().__init__(entry, rescale or self.squashed, needs_bounds=self.squashed)
+        self.log_std = nn.Parameter(torch.full([self.size], float(initial_log_std)))
+
+    def forward(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
+        return torch.cat([outputs, self.log_std.expand_as(outputs)], -1)
+
+    def noise(self, shape: Sequence[int], generator: torch.Generator) -> Tensor:
+        unit = torch.randn(tuple(shape), generator=generator, device=generator.device)
+        return unit * self.log_std.detach().exp()
+
+    def sample(self, distribution: Tensor, generator: torch.Generator | None) -> Tensor:
+        mean = distribution[..., : self.size]
+        return mean if generator is None else mean + self.noise(mean.shape, generator)
+
+    def log_prob(self, distribution: Tensor, action: Tensor) -> Tensor:
+        mean, log_std = distribution.chunk(2, -1)
+        return (-((action - mean) * (-log_std).exp()).square() / 2 - log_std - LOG_SQRT_TAU).sum(-1)
+
+    def entropy(self, distribution: Tensor) -> Tensor:
+        return (distribution[..., self.size :] + 0.5 + LOG_SQRT_TAU).sum(-1)
+
+    def kl(self, old: Tensor, new: Tensor) -> Tensor:
+        (old_mean, old_log_std), (mean, log_std) = old.chunk(2, -1), new.chunk(2, -1)
+        shrink, shift = old_log_std - log_std, (old_mean - mean) * (-log_std).exp()
+        return (((2 * shrink).exp() + shift.square() - 1) / 2 - shrink).sum(-1)
+
+
+class SquashedGaussian(Gaussian):
+    """A Gaussian through tanh. The batch keeps the sample from before tanh; KL is unchanged by it."""
+
+    squashed = True
+    nodes: Tensor
+    weights: Tensor
+
+    def __init__(self, entry: Entry, initial_log_std: float = 0.0) -> None:
+        super().__init__(entry, initial_log_std)
+        nodes, weights = np.polynomial.hermite_e.hermegauss(24)
+        self.register_constant("nodes", nodes.astype(np.float32))
+        self.register_constant("weights", (weights / weights.sum()).astype(np.float32))
+
+    def to_environment(self, action: Tensor) -> Tensor:
+        return super().to_environment(action.tanh())
+
+    def log_prob(self, distribution: Tensor, action: Tensor) -> Tensor:
+        return super().log_prob(distribution, action) - _log_tanh_slope(action).sum(-1)
+
+    def entropy(self, distribution: Tensor) -> Tensor:
+        # The squashing term has no closed form; Gauss-Hermite quadrature gives it without noise.
+        mean, log_std = distribution[..., None].chunk(2, -2)
+        slopes = _log_tanh_slope(mean + log_std.exp() * self.nodes)
+        return super().entropy(distribution) + (slopes * self.weights).sum((-1, -2))
+
+
+class Beta(Continuous):
+    """A Beta distribution with one mode, stretched over the bounds. Samples lie in 0 to 1."""
+
+    def __init__(self, entry: Entry) -> None:
+        super().__init__(entry, rescale=True, needs_bounds=True)
+        self.input_size = 2 * self.size
+
+    def forward(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
+        return 1 + softplus(outputs)
+
+    def sample(self, distribution: Tensor, generator: torch.Generator | None) -> Tensor:
+        # torch.distributions takes no generator. With none, the same quotient is the mean.
+        gammas = (
+            distribution if generator is None else torch._standard_gamma(distribution, generator)
+        )
+        first, second = gammas.chunk(2, -1)
+        return (first / (first + second)).clamp(1e-6, 1 - 1e-6)
+
+    def to_environment(self, action: Tensor) -> Tensor:
+        return super().to_environment(2 * action - 1)
+
+    def log_prob(self, distribution: Tensor, action: Tensor) -> Tensor:
+        a, b = distribution.chunk(2, -1)
+        return ((a - 1) * action.log() + (b - 1) * (-action).log1p() - _log_beta(a, b)).sum(-1)
+
+    def entropy(self, distribution: Tensor) -> Tensor:
+        return self._cross_entropy(distribution, distribution)
+
+    def kl(self, old: Tensor, new: Tensor) -> Tensor:
+        return self._cross_entropy(old, new) - self._cross_entropy(old, old)
+
+    def _cross_entropy(self, sampled: Tensor, scored: Tensor) -> Tensor:
+        (p, q), (a, b) = sampled.chunk(2, -1), scored.chunk(2, -1)
+        total = (p + q).digamma()
+        expected = (a - 1) * (p.digamma() - total) + (b - 1) * (q.digamma() - total)
+        return (_log_beta(a, b) - expected).sum(-1)
+
+
+def _log_beta(a: Tensor, b: Tensor) -> Tensor:
+    return a.lgamma() + b.lgamma() - (a + b).lgamma()
+
+
+def _log_tanh_slope(x: Tensor) -> Tensor:
+    return 2 * (math.log(2) - x - softplus(-2 * x))
+
+
+def _float32_within(bound: np.ndarray, inward: int) -> np.ndarray:
+    """A bound in float32, rounded inward so that a clipped action still lies in a float64 box."""
+    largest = np.finfo(np.float32).max
+    rounded = bound.clip(-largest, largest).astype(np.float32)
+    outside = (rounded - bound) * inward < 0
+    return np.where(outside, np.nextafter(rounded, np.float32(inward * largest)), rounded)

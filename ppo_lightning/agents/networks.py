@@ -1,0 +1,176 @@
+"""The settings of the built-in agent, and the networks that they describe."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import Any, Literal
+
+from torch import nn
+
+from ppo_lightning.agents.action_heads import ActionHeads
+from ppo_lightning.agents.base import Agent
+from ppo_lightning.agents.encoders import Encoder, default_encoder
+from ppo_lightning.agents.heads import Beta, Categorical, Gaussian, Head, SquashedGaussian
+from ppo_lightning.agents.normalizer import SMALLEST_PICTURE, Normalizer, image_sides
+from ppo_lightning.agents.tower import Tower
+from ppo_lightning.capacity import require_memory
+from ppo_lightning.errors import SettingError, require_range
+from ppo_lightning.spaces import Entry, Spaces, require_entries
+
+ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU, "gelu": nn.GELU, "silu": nn.SiLU}
+
+
+class ActorCriticNetworks(Agent):
+    """Builds an actor and a critic that fit the spaces.
+
+    Args:
+        hidden_sizes: The widths of the layers after the encoders.
+        activation: Their activation.
+        initial_log_std: A Gaussian head's log deviation at the start.
+        orthogonal_init: Orthogonal weights, with a small last layer so actions start near uniform.
+        normalize_observations: Standardise ``Box`` entries by running statistics, saved with the
+            policy.
+        freeze_normalizer: Keep those statistics as they are, as a warm start may want.
+        shared: The critic reads the actor's features. By default only where there are pictures.
+        continuous_head: The distribution for ``Box`` actions.
+        rescale_actions: A Gaussian sample of -1 to 1 spans the action's bounds.
+        memory: A recurrent layer after the hidden ones.
+        memory_size: Its width.
+        sequence_length: With memory, the steps that a gradient flows back through.
+        encoders: An encoder for an observation entry, by name, instead of the default.
+        critic_only: Observation entries that the actor, and so the saved policy, does not get.
+    """
+
+    def __init__(
+        self,
+        *,
+        hidden_sizes: Sequence[int] = (64, 64),
+        activation: Literal["tanh", "relu", "elu", "gelu", "silu"] = "tanh",
+        initial_log_std: float = 0.0,
+        orthogonal_init: bool = True,
+        normalize_observations: bool = True,
+        freeze_normalizer: bool = False,
+        shared: bool | None = None,
+        continuous_head: Literal["gaussian", "squashed", "beta"] = "gaussian",
+        rescale_actions: bool = True,
+        memory: Literal["lstm", "gru"] | None = None,
+        memory_size: int = 64,
+        sequence_length: int = 16,
+        encoders: dict[str, Encoder] | None = None,
+        critic_only: Sequence[str] = (),
+    ) -> None:
+        super().__init__()
+        for size in hidden_sizes:
+            require_range("hidden_sizes", size, 1)
+        require_range("initial_log_std", initial_log_std, -20, 20)
+        require_range("memory_size", memory_size, 1)
+        require_range("sequence_length", sequence_length, 2 if memory else 1)
+        _require_choice("activation", activation, list(ACTIVATIONS))
+        _require_choice("continuous_head", continuous_head, ["gaussian", "squashed", "beta"])
+        _require_choice("memory", memory, ["lstm", "gru", None])
+        self.hidden_sizes = list(hidden_sizes)
+        self.activation = activation
+        self.initial_log_std = initial_log_std
+        self.orthogonal_init = orthogonal_init
+        self.normalize_observations = normalize_observations
+        self.freeze_normalizer = freeze_normalizer
+        self.shared = shared
+        self.continuous_head = continuous_head
+        self.rescale_actions = rescale_actions
+        self.memory = memory
+        self.memory_size = memory_size
+        self.sequence_length = sequence_length if memory else 1
+        self.encoders = dict(encoders or {})
+        self.critic_only = list(critic_only)
+
+    def make_body(self, inputs: int) -> nn.Module:
+        """The layers from encoded observations ``[N, inputs]`` to features. Override at will."""
+        shapes = list(pairwise([inputs, *self.hidden_sizes]))
+        # Four floats a weight: itself, its gradient, and Adam's two moments.
+        needed = 16 * sum(before * after for before, after in shapes)
+        require_memory(needed, f"hidden_sizes={self.hidden_sizes}", "use narrower layers")
+        body = nn.Sequential()
+        for shape in shapes:
+            body.extend([nn.Linear(*shape), ACTIVATIONS[self.activation]()])
+        return body
+
+    def make_head(self, entry: Entry) -> Head:
+        if entry.categorical:
+            return Categorical(entry)
+        if self.continuous_head == "beta":
+            return Beta(entry)
+        if self.continuous_head == "squashed":
+            return SquashedGaussian(entry, self.initial_log_std)
+        return Gaussian(entry, self.initial_log_std, self.rescale_actions)
+
+    def build(self, spaces: Spaces, *, critic: bool) -> None:
+        entries = spaces.observation
+        self.names = [entry.name for entry in entries]
+        require_entries("encoders", self.encoders, self.names)
+        require_entries("critic_only", self.critic_only, self.names)
+        public = [entry for entry in entries if not entry.within(self.critic_only)]
+        private = [entry for entry in entries if entry.within(self.critic_only)]
+        if not public:
+            raise SettingError(
+                f"critic_only={self.critic_only} leaves the actor nothing to observe"
+            )
+        if self.shared is None:
+            self.shared = any(
+                e.is_image and min(image_sides(e)) >= SMALLEST_PICTURE for e in public
+            )
+
+        self.masked = spaces.mask_source is not None
+        self.normalizers: Any = nn.ModuleList(
+            Normalizer(e, self.normalize_observations) for e in entries
+        )
+        self.heads = ActionHeads([self.make_head(entry) for entry in spaces.action])
+        self.actor_tower = self._tower(public, self.memory)
+        self.actor_output = nn.Linear(self.actor_tower.size, sum(self.heads.input_sizes))
+        self.critic_tower: Tower | None = None
+        self.critic_output: nn.Linear | None = None
+        if critic:
+            if not self.shared:
+                self.critic_tower = self._tower(entries, self.memory)
+            elif private:
+                self.critic_tower = self._tower(private, None)
+            own = self.critic_tower.size if self.critic_tower else 0
+            self.critic_output = nn.Linear(own + (self.actor_tower.size if self.shared else 0), 1)
+        if self.orthogonal_init:
+            self._initialize()
+
+    def critic_parameters(self) -> Iterator[nn.Parameter]:
+        for module in (self.critic_tower, self.critic_output):
+            if module is not None:
+                yield from module.parameters()
+
+    def policy_inputs(self, spaces: Spaces) -> list[str]:
+        return self.actor_tower.names
+
+    def reset_exploration(self) -> None:
+        gaussians = [head for head in self.heads.heads if isinstance(head, Gaussian)]
+        if not gaussians:
+            super().reset_exploration()
+        for head in gaussians:
+            nn.init.constant_(head.log_std, self.initial_log_std)
+
+    def _tower(self, entries: Sequence[Entry], memory: Literal["lstm", "gru"] | None) -> Tower:
+        encoders = []
+        for entry in entries:
+            chosen = [name for name in self.encoders if entry.within([name])]
+            encoder = self.encoders[max(chosen, key=len)] if chosen else default_encoder(entry)
+            encoders.append((entry, copy.deepcopy(encoder)))
+        return Tower(encoders, self.make_body, memory, self.memory_size)
+
+    def _initialize(self) -> None:
+        gains = {self.actor_output: 0.01, self.critic_output: 1.0}
+        for module in self.modules():
+            # Frozen layers are pretrained ones.
+            if isinstance(module, nn.Linear | nn.Conv2d) and module.weight.requires_grad:
+                nn.init.orthogonal_(module.weight, gains.get(module, 2**0.5))
+                if module.bias is not None:
+                    nn.init.zeros_(module.bias)
+
+
+def _require_choice(name: str, value: object, choices: list[Any]) -> None:
+    if value not in choices:
+        raise SettingError(f"{name}={value!r} is not one of {choices}")

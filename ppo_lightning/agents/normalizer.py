@@ -1,0 +1,58 @@
+"""Observations as networks want them: floats of about unit size."""
+
+import numpy as np
+from torch import Tensor, nn
+
+from ppo_lightning.moments import RunningMoments
+from ppo_lightning.spaces import Entry
+
+LIMIT = 10.0
+# Images with a shorter side than this are grids: their bytes are codes, not brightness.
+SMALLEST_PICTURE = 36
+
+
+def channel_axis(entry: Entry) -> int | None:
+    """Where an image keeps its channels: the end that is not one of a square's sides, or is shorter."""
+    if len(entry.shape) == 2:
+        return None
+    first, middle, last = entry.shape
+    if (first == middle) != (middle == last):
+        return 2 if first == middle else 0
+    return 0 if first < last else 2
+
+
+def image_sides(entry: Entry) -> list[int]:
+    return [side for axis, side in enumerate(entry.shape) if axis != channel_axis(entry)]
+
+
+class Normalizer(nn.Module):
+    """Standardises one entry: vectors by element, grids by channel. Pictures of bytes are scaled."""
+
+    def __init__(self, entry: Entry, standardize: bool) -> None:
+        super().__init__()
+        self.shape = entry.shape
+        self.categorical = entry.categorical
+        pixels = entry.is_image and entry.dtype == np.uint8
+        self.scale = 1 / max(1, int(entry.high.max())) if pixels else 1.0
+        picture = pixels and min(image_sides(entry)) >= SMALLEST_PICTURE
+        self.axis = channel_axis(entry) if entry.is_image else None
+        self.by_channel = entry.is_image
+        shape = list(entry.shape)
+        if self.by_channel:
+            shape = [side if axis == self.axis else 1 for axis, side in enumerate(shape)]
+        wanted = standardize and not entry.categorical and not picture
+        self.moments = RunningMoments(shape) if wanted else None
+
+    def forward(self, value: Tensor) -> Tensor:
+        if self.categorical:
+            return value
+        if self.moments is None:
+            return value.float() if self.scale == 1 else value * self.scale
+        return ((value - self.moments.mean) / self.moments.std).clamp(-LIMIT, LIMIT)
+
+    def update(self, values: Tensor) -> None:
+        """Add observations ``[N, *shape]`` to the statistics."""
+        if self.moments is not None:
+            if self.axis is not None:
+                values = values.movedim(1 + self.axis, -1)
+            self.moments.update(values.reshape(-1, *self.moments.mean.shape))

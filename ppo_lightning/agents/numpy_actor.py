@@ -1,0 +1,103 @@
+"""Acting with a small MLP in NumPy, where torch's cost per call would outweigh the arithmetic."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+from torch import Tensor, nn
+
+from ppo_lightning.agents.heads import Categorical, Gaussian
+from ppo_lightning.agents.normalizer import LIMIT
+from ppo_lightning.moments import RunningMoments
+from ppo_lightning.spaces import Arrays
+
+ACTIVATIONS: dict[type[nn.Module], Callable[..., Any]] = {
+    nn.Tanh: np.tanh,
+    nn.ReLU: lambda x, out: np.maximum(x, 0, out=out),
+}
+
+
+def supports(layers: list[nn.Module], head: nn.Module) -> bool:
+    """Whether these are plain linear layers and activations, before a head written out here."""
+    linear, activations = layers[::2], layers[1::2]
+    return (
+        all(type(layer) is nn.Linear and layer.bias is not None for layer in linear)
+        and all(type(layer) in ACTIVATIONS for layer in activations)
+        and (
+            (type(head) is Gaussian and head.entry.dtype.kind == "f")
+            or (type(head) is Categorical and head.entry.shape == ())
+        )
+    )
+
+
+class NumpyActor:
+    """Noise is drawn once per rollout, and distributions are built afterwards in one pass."""
+
+    def __init__(
+        self,
+        moments: RunningMoments | None,
+        layers: list[Any],
+        head: Gaussian | Categorical,
+        steps: int,
+        state: Tensor,
+        generator: torch.Generator | None,
+    ) -> None:
+        self.head, self.state, self.step = head, state, 0
+        num_envs = len(state)
+
+        def rows(values: Tensor) -> np.ndarray:
+            # Operands of one shape skip NumPy's broadcasting machinery.
+            return np.tile(values.detach().numpy().ravel(), (num_envs, 1))
+
+        self.moments = moments and (rows(moments.mean), rows(moments.std))
+        self.limits = np.float32(-LIMIT), np.float32(LIMIT)
+        weights = [
+            (layer.weight.detach().numpy().T.copy(), rows(layer.bias)) for layer in layers[::2]
+        ]
+        activations = [ACTIVATIONS[type(layer)] for layer in layers[1::2]]
+        self.hidden = list(zip(weights[:-1], activations, strict=True))
+        self.last = weights[-1]
+        self.outputs = np.empty((steps, *self.last[1].shape), np.float32)
+        shape = self.outputs.shape
+        self.noise = (
+            np.zeros(shape, np.float32)
+            if generator is None
+            else head.noise(shape, generator).numpy()
+        )
+        self.bounds = None
+        if isinstance(head, Gaussian):
+            self.bounds = [rows(part) for part in (head.scale, head.center, head.low, head.high)]
+
+    def __call__(self, observation: Arrays, mask: np.ndarray | None, is_init: np.ndarray) -> Arrays:
+        (x,) = observation.values()
+        if self.moments:
+            x = (x - self.moments[0]) / self.moments[1]
+            np.minimum(np.maximum(x, self.limits[0], out=x), self.limits[1], out=x)
+        for (weight, bias), activation in self.hidden:
+            x = x.dot(weight)
+            x += bias
+            activation(x, x)
+        output = np.add(x.dot(self.last[0]), self.last[1], out=self.outputs[self.step])
+        noisy = output + self.noise[self.step]
+        self.step += 1
+
+        entry = self.head.entry
+        if self.bounds is None:
+            return {entry.name: (noisy.argmax(1) + entry.low).astype(entry.dtype, copy=False)}
+        scale, center, low, high = self.bounds
+        action = np.minimum(np.maximum(noisy * scale + center, low), high)
+        return {entry.name: action.astype(entry.dtype, copy=False).reshape(-1, *entry.shape)}
+
+    def finish(self) -> tuple[TensorDict, Tensor]:
+        outputs = torch.from_numpy(self.outputs).transpose(0, 1).contiguous()
+        noisy = outputs + torch.from_numpy(self.noise).transpose(0, 1)
+        shape = outputs.shape[:2]
+        action = (
+            noisy.argmax(-1)
+            if self.bounds is None
+            else noisy.reshape(shape + self.head.entry.shape)
+        )
+        record = {"action": action, "old_distribution": self.head(outputs, None)}
+        return TensorDict(record, shape), self.state

@@ -1,0 +1,90 @@
+"""The batch: its keys, the mean over valid steps, and minibatching.
+
+A rollout is a ``TensorDict`` of batch size ``[B, T]`` (environments, steps). These keys have
+exactly that shape:
+
+==========================  =============================================================
+collector                   ``reward``, ``terminated``, ``done``, ``is_init``, ``valid``,
+                            ``episode_return``, ``episode_length``
+agent, once per rollout     ``old_log_prob``, ``old_value``, ``next_value``
+estimator                   ``advantage``, ``value_target``
+agent, on each minibatch    ``log_prob``, ``entropy``, ``value``, ``log_ratio``, ``kl``
+==========================  =============================================================
+
+``valid`` may be absent, and then every step counts.
+"""
+
+from collections.abc import Iterable, Mapping
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
+
+from ppo_lightning.errors import ContractError, SettingError
+
+
+def valid_steps(batch: TensorDictBase) -> Tensor:
+    """Which steps count, as a boolean tensor of the batch's shape."""
+    valid = batch.get("valid", None)
+    return torch.ones_like(batch["done"]) if valid is None else valid
+
+
+def valid_mean(values: Tensor, valid: Tensor | None) -> Tensor:
+    """The mean over valid steps; 0 if there are none. A scalar passes through."""
+    if not values.is_floating_point() or values.element_size() < 4:
+        values = values.float()
+    if valid is None or values.ndim == 0:
+        return values.mean()
+    return torch.where(valid, values, 0).sum() / valid.sum().clamp(min=1)
+
+
+def as_samples(batch: TensorDictBase, sequence_length: int) -> TensorDictBase:
+    """Cut ``[B, T]`` into the units that are shuffled: ``[N]`` steps, or ``[N, L]`` sequences."""
+    return batch.reshape(-1) if sequence_length == 1 else batch.reshape(-1, sequence_length)
+
+
+def minibatches(
+    samples: TensorDictBase, minibatch_size: int, generator: torch.Generator
+) -> tuple[Tensor, ...]:
+    """One epoch's indices: every sample once, in a new order. The last group may be smaller."""
+    steps_per_sample = samples.numel() // len(samples)
+    order = torch.randperm(len(samples), generator=generator).to(samples["done"].device)
+    return order.split(max(1, minibatch_size // steps_per_sample))
+
+
+def require_whole_sequences(name: str, steps: int, sequence_length: int) -> None:
+    if steps % sequence_length:
+        nearest = max(1, steps // sequence_length) * sequence_length
+        raise SettingError(
+            f"{name}={steps} cannot be cut into sequences of {sequence_length} steps; "
+            f"use a multiple of {sequence_length}, such as {nearest}"
+        )
+
+
+def require_keys(source: str, batch: object, keys: Iterable[str], shape: torch.Size) -> None:
+    """Check that ``source`` returned a batch holding one number per step under each key."""
+    if not isinstance(batch, TensorDictBase):
+        raise ContractError(f"{source} must return the batch, but returned {type(batch).__name__}")
+    for key in keys:
+        value = batch.get(key, None)
+        if value is None:
+            raise ContractError(f"{source} did not write '{key}' into the batch")
+        if value.shape != shape:
+            raise ContractError(
+                f"{source} wrote '{key}' with shape {list(value.shape)}; it must have the "
+                f"batch's shape, {list(shape)}, with no trailing 1"
+            )
+
+
+def pack(
+    entries: Mapping[str, Tensor], bare_name: str, shape: Iterable[int]
+) -> Tensor | TensorDict:
+    """A space's entries as the batch holds them: one tensor, or a ``TensorDict`` by entry name."""
+    if list(entries) == [bare_name]:
+        return entries[bare_name]
+    return TensorDict(dict(entries), batch_size=list(shape))
+
+
+def unpack(value: Tensor | TensorDictBase, bare_name: str) -> dict[str, Tensor]:
+    """The inverse of :func:`pack`."""
+    return {bare_name: value} if isinstance(value, Tensor) else dict(value.items())

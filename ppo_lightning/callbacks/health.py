@@ -1,0 +1,73 @@
+import math
+import warnings
+from typing import Any
+
+from lightning.pytorch import Callback, Trainer
+
+from ppo_lightning.errors import PPOWarning
+
+RATIO_ERROR = {"32-true": 0.01, "16-mixed": 0.1, "bf16-mixed": 0.5}
+EXPLODED_KL = 1.0
+STEPS_WITHOUT_AN_EPISODE = 30_000
+
+
+class HealthChecks(Callback):
+    """Warns once about each sign that a run is going wrong, with the likely cause."""
+
+    def __init__(self) -> None:
+        self.warned: set[str] = set()
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
+        if not trainer.is_global_zero:
+            return
+        metrics, data = pl_module.metrics, pl_module.data
+        if (error := metrics.get("policy/first_ratio_error", 0)) > RATIO_ERROR[
+            str(trainer.precision)
+        ]:
+            self._warn(
+                "ratio",
+                f"The first minibatch's probability ratio is {error:.2g} away from 1 before any "
+                "weight has changed. The agent probably acts and scores differently: a mask, "
+                "recurrent state or normalisation that only one of them uses.",
+            )
+        if (kl := metrics.get("policy/kl", 0)) > EXPLODED_KL:
+            self._warn(
+                "kl",
+                f"KL has exploded: one update moved the policy by {kl:.2g}, where 0.01 to 0.1 is "
+                "usual. Lower learning_rate or update_epochs, or set max_kl.",
+            )
+        # Late in a run, a policy that has stopped exploring has more likely converged.
+        early = pl_module.env_steps <= data.total_steps / 2
+        if early and metrics.get("policy/entropy", math.inf) < _collapsed_entropy(
+            data.spaces.action
+        ):
+            self._warn(
+                "entropy",
+                f"Entropy has collapsed to {metrics['policy/entropy']:.2g}, so the policy no longer "
+                "explores. Unless the task is solved, lower learning_rate or raise entropy.weight.",
+            )
+        steps_each = pl_module.env_steps // (data.num_envs * trainer.world_size)
+        finished = pl_module.env_steps >= data.total_steps
+        if "episode/return" not in metrics and (finished or steps_each >= STEPS_WITHOUT_AN_EPISODE):
+            self._warn(
+                "episodes",
+                f"No episode has finished in {steps_each:,} steps of each environment, so there is "
+                "no return to report. Train for longer, or give the environment a time limit: "
+                "--data.env_kwargs='{max_episode_steps: 1000}'.",
+            )
+        if finished and "episode/return" in metrics:
+            for key in getattr(data, "info_keys", ()):
+                if not any(
+                    not math.isnan(e.get(f"info/{key}", 0)) for e in pl_module.episodes.latest
+                ):
+                    self._warn(key, f"info_keys names '{key}', but no recent episode reported it.")
+
+    def _warn(self, kind: str, message: str) -> None:
+        if kind not in self.warned:
+            self.warned.add(kind)
+            warnings.warn(message, PPOWarning, stacklevel=2)
+
+
+def _collapsed_entropy(action: Any) -> float:
+    """Near certainty for a choice, and a deviation of 0.005 for a continuous number."""
+    return float(sum(0.005 if entry.categorical else -3.9 * entry.size for entry in action))

@@ -1,0 +1,59 @@
+import sys
+import time
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import ProgressBar
+from tqdm import tqdm
+
+SECONDS_BETWEEN_LINES = 15
+
+
+class Progress(ProgressBar):
+    """Environment steps, return, speed and time left: a bar in a terminal, plain lines in a file."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.enabled = True
+        self.bar: tqdm[Any] | None = None
+
+    def disable(self) -> None:
+        self.enabled = False
+
+    def enable(self) -> None:
+        self.enabled = True
+
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        self.since = self.printed = time.monotonic()
+        self.steps_then = pl_module.env_steps
+        if self.enabled and sys.stderr.isatty():
+            self.bar = tqdm(
+                total=pl_module.data.total_steps, bar_format="{percentage:3.0f}%|{bar}| {desc}"
+            )
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
+        if not self.enabled:
+            return
+        now, steps, total = time.monotonic(), pl_module.env_steps, pl_module.data.total_steps
+        rate = (steps - self.steps_then) / (now - self.since)
+        if trainer.current_epoch == 0:  # it includes compiling, so it says little about the rest
+            self.since, self.steps_then = now, steps
+        value = pl_module.metrics.get("episode/return")
+        text = (
+            f"{steps:,}/{total:,} steps, return {'-' if value is None else f'{value:,.2f}'}, "
+            f"{rate:,.0f} steps/s, {tqdm.format_interval(max(0, total - steps) / rate)} left"
+        )
+        if self.bar is not None:
+            self.bar.set_description_str(text, refresh=False)
+            self.bar.update(min(steps, total) - self.bar.n)
+        elif now - self.printed >= SECONDS_BETWEEN_LINES or trainer.should_stop:
+            self.printed = now
+            print(text, file=sys.stderr, flush=True)
+
+    def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
+        if self.bar is not None:
+            self.bar.close()
+            self.bar = None
+
+    def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
+        self.on_train_end(trainer, pl_module)

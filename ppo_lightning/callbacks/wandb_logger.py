@@ -1,0 +1,103 @@
+"""Lightning's ``WandbLogger``, made so that it never prompts and never stops a run."""
+
+import os
+import shlex
+import uuid
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from lightning.fabric.loggers.logger import rank_zero_experiment
+from lightning.pytorch.loggers import WandbLogger
+from lightning.pytorch.utilities import rank_zero_only
+
+from ppo_lightning.errors import PPOWarning, first_line
+
+PATIENCE_SECONDS = 20
+
+
+class RunWandbLogger(WandbLogger):
+    """Logs into the run folder, under one id however often the run is resumed.
+
+    W&B's own environment variables (``WANDB_PROJECT``, ``WANDB_MODE`` and so on) apply.
+    """
+
+    def __init__(self, run_dir: Path, config: Mapping[str, Any] | None = None) -> None:
+        super().__init__(
+            name=os.environ.get("WANDB_NAME", run_dir.resolve().name),
+            save_dir=run_dir,
+            project=os.environ.get("WANDB_PROJECT", "ppo_lightning"),
+            config=config,
+            allow_val_change=True,
+        )
+        self.run_dir = run_dir
+        self.failed = False
+        #: What to tell the user at the end: the run's address, or how to upload it.
+        self.hint: str | None = None
+
+    @property
+    @rank_zero_experiment
+    def experiment(self) -> Any:
+        if self._experiment is None:
+            self._experiment = self._start()
+        return self._experiment
+
+    def _start(self) -> Any:
+        import wandb
+
+        id_file = self.run_dir / "wandb" / "id"
+        id_file.parent.mkdir(parents=True, exist_ok=True)
+        if not (id_file.exists() and id_file.read_text()):
+            id_file.write_text(os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:8])
+        os.environ.setdefault("WANDB_SILENT", "true")
+        settings = wandb.Settings(
+            init_timeout=float(os.environ.get("WANDB_INIT_TIMEOUT", PATIENCE_SECONDS)),
+            finish_timeout=float(os.environ.get("WANDB_FINISH_TIMEOUT", 3 * PATIENCE_SECONDS)),
+            console="off",
+        )
+        arguments: dict[str, Any] = self._wandb_init | {
+            "id": id_file.read_text(),
+            "settings": settings,
+        }
+        run = None
+        try:
+            mode = wandb.setup().settings.mode
+            if mode == "disabled":
+                return wandb.init(mode="disabled")
+            if mode not in ("offline", "dryrun") and wandb.login(prompt=False, verify=False):
+                run = wandb.init(**arguments)
+                self.hint = run.url
+        except wandb.Error as error:
+            _warn(f"W&B cannot be reached ({first_line(error)}), so this run logs offline.")
+        if run is None:
+            run = wandb.init(**arguments | {"mode": "offline", "resume": None})
+            folder = shlex.quote(str(self.run_dir / "wandb"))
+            self.hint = f"logged offline; upload with: wandb sync {folder}/offline-run-*"
+        run.define_metric("env_steps")
+        run.define_metric("*", step_metric="env_steps")
+        return run
+
+    @rank_zero_only
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        if self.failed:
+            return
+        try:
+            self.experiment.log(dict(metrics))
+        except Exception as error:
+            self.failed = True
+            _warn(f"Logging to W&B failed ({first_line(error)}). Training and metrics.csv go on.")
+
+    @rank_zero_only
+    def finalize(self, status: str) -> None:
+        super().finalize(status)
+        if self._experiment is not None and not self.failed:
+            run, self.failed = self._experiment, True
+            try:
+                run.finish(exit_code=int(status == "failed"))
+            except Exception as error:
+                _warn(f"W&B did not finish cleanly ({first_line(error)}).")
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, PPOWarning, stacklevel=3)

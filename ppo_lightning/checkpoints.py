@@ -1,0 +1,63 @@
+"""The checkpoint format: what this library adds to Lightning's, and reading it safely."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ppo_lightning.errors import PPOError, SettingError
+
+KEY = "ppo_lightning"
+FORMAT_VERSION = 1
+
+
+def find_checkpoint(path: str | os.PathLike[str]) -> Path:
+    """A checkpoint file itself, or a run folder's ``last.ckpt``."""
+    found = Path(path).expanduser()
+    if found.is_dir():
+        found = found / "checkpoints" / "last.ckpt"
+    if not found.is_file():
+        raise SettingError(f"there is no checkpoint at {found}")
+    return found
+
+
+def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """Load plain data and tensors only; nothing pickled in the file runs."""
+    found = find_checkpoint(path)
+    try:
+        checkpoint: dict[str, Any] = torch.load(found, map_location="cpu", weights_only=True)
+    except Exception as error:
+        raise SettingError(
+            f"{found} cannot be read: it is cut short, is not a checkpoint, or holds more than "
+            f"tensors and plain data ({type(error).__name__})"
+        ) from error
+    require_known_format(checkpoint, str(found))
+    return checkpoint
+
+
+def require_known_format(checkpoint: Any, name: str) -> None:
+    saved = checkpoint.get(KEY) if isinstance(checkpoint, dict) else None
+    version = saved.get("format_version") if isinstance(saved, dict) else None
+    if not isinstance(version, int):
+        raise SettingError(f"{name} was not written by ppo_lightning")
+    if version > FORMAT_VERSION:
+        raise SettingError(
+            f"{name} has format version {version}, and this ppo_lightning reads up to "
+            f"{FORMAT_VERSION}; upgrade it"
+        )
+
+
+def write_atomically(path: Path, write: Callable[[Path], object]) -> None:
+    """Whatever happens during ``write``, ``path`` holds either its old content or the new."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write(partial)
+        with partial.open("rb+") as file:
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except (OSError, RuntimeError) as error:  # torch.save reports a full disk as a RuntimeError
+        partial.unlink(missing_ok=True)
+        raise PPOError(f"cannot write {path} ({error}); the previous file is untouched") from error

@@ -1,0 +1,61 @@
+"""The ``ppo-lightning`` command."""
+
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from ppo_lightning.cli import commands, fit
+from ppo_lightning.errors import PPOError, PPOWarning, SettingError
+
+COMMANDS = {"fit": fit.run, "evaluate": commands.evaluate, "export": commands.export}
+USAGE = """\
+usage: ppo-lightning COMMAND [--help] ...
+
+  fit       train a policy:        ppo-lightning fit --config cartpole
+  evaluate  play a trained policy: ppo-lightning evaluate RUN --episodes 10
+  export    write it for deployment: ppo-lightning export RUN --output policy.onnx"""
+# Lightning's advertisements and advice about data loaders and GPUs, none of which applies here.
+CHATTER = ("Tip:", "TPU available", "`Trainer.fit` stopped", "Restor")
+
+
+def main(args: Sequence[str] | None = None) -> None:
+    """Run a command. ``PPO_LIGHTNING_DEBUG=1`` shows the traceback behind a short error."""
+    command, *rest = list(sys.argv[1:] if args is None else args) or ["--help"]
+    if command in ("-h", "--help"):
+        print(USAGE)
+        return
+    # A console script, unlike python -m, does not look for the user's files here.
+    if os.getcwd() not in sys.path:
+        sys.path.insert(0, os.getcwd())
+    logging.getLogger("lightning.pytorch.utilities.rank_zero").addFilter(_is_news)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _brief(warnings.showwarning)
+            warnings.filterwarnings("ignore", ".*LeafSpec.*")  # between Lightning and torch
+            if command not in COMMANDS:
+                raise SettingError(
+                    f"'{command}' is not a command; use one of {', '.join(COMMANDS)}"
+                )
+            COMMANDS[command](rest)
+    except PPOError as error:
+        if os.environ.get("PPO_LIGHTNING_DEBUG"):
+            raise
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, SettingError) else 1)
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    return not any(words in record.getMessage()[:24] for words in CHATTER)
+
+
+def _brief(show: Any) -> Any:
+    def show_briefly(message: Any, category: type[Warning], *rest: Any) -> None:
+        if issubclass(category, PPOWarning):
+            print(f"warning: {message}", file=sys.stderr)
+        else:
+            show(message, category, *rest)
+
+    return show_briefly

@@ -1,0 +1,57 @@
+"""The commands that work on a saved run."""
+
+import json
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout
+from typing import Any
+
+from ppo_lightning.cli.parsing import Parser
+from ppo_lightning.workflows import evaluate as evaluation
+from ppo_lightning.workflows import export as exporting
+
+
+def evaluate(args: list[str]) -> None:
+    parser = _parser(evaluation.evaluate, flags=["sample"])
+    parser.add_argument(
+        "--sample", action="store_true", help="Sample actions instead of the likeliest."
+    )
+    parser.add_argument("--json", action="store_true", help="Print one JSON object.")
+    settings = parser.parse_args(args).as_dict()
+    as_json = settings.pop("json")
+    with _stdout_to_stderr():
+        result = evaluation.evaluate(**settings)
+    summary = (
+        "Mean return {mean_return:,.2f} (deviation {std_return:,.2f}) over {episodes} episodes."
+    )
+    print(json.dumps(result) if as_json else summary.format(**result))
+
+
+def export(args: list[str]) -> None:
+    settings = _parser(exporting.export).parse_args(args).as_dict()
+    names = exporting.export(**settings)
+    print(
+        f"Wrote {settings['output']}\n  inputs:  {', '.join(names['inputs'])}\n  outputs: {', '.join(names['outputs'])}"
+    )
+
+
+def _parser(function: Callable[..., Any], flags: list[str] | None = None) -> Parser:
+    parser = Parser(prog=f"ppo-lightning {function.__name__}", description=None)
+    parser.add_argument("run", type=str, help="A run folder or a checkpoint.")
+    parser.add_function_arguments(function, skip={"run", *(flags or ())})
+    return parser
+
+
+@contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """Simulators print, some of them from C, and stdout is for the result alone."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(saved, 1)
+        os.close(saved)

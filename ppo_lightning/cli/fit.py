@@ -1,0 +1,246 @@
+"""``fit``: LightningCLI's parser and Trainer, with a run folder around them."""
+
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+import yaml
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.pytorch import Trainer
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+
+from ppo_lightning.callbacks import RunCheckpoints, run_folder
+from ppo_lightning.callbacks.saving import requeue_signal
+from ppo_lightning.callbacks.wandb_logger import RunWandbLogger
+from ppo_lightning.cli.config_files import parse_yaml
+from ppo_lightning.cli.parsing import Parser
+from ppo_lightning.cli.run_plan import PLACEMENT, RunPlan, plan_run, require_resumable
+from ppo_lightning.errors import PPOError, SettingError, require_range
+from ppo_lightning.module import PPO
+from ppo_lightning.on_policy import OnPolicy
+from ppo_lightning.recipes import class_path
+from ppo_lightning.rollouts.base import Rollouts
+from ppo_lightning.rollouts.gym_rollouts import GymRollouts
+from ppo_lightning.workflows.warm_start import warm_start
+
+OPTIONS: dict[str, tuple[Any, Any, str]] = {
+    "run_dir": (str | None, None, "The run's folder. By default a new one under runs/."),
+    "resume": (Literal["auto"] | None, None, "Continue the run in run_dir if there is one."),
+    "ckpt_path": (str | None, None, "Continue the run that wrote this checkpoint."),
+    "init_from": (
+        str | None,
+        None,
+        "Start a new run from this run's settings, weights and normalisers.",
+    ),
+    "reset_critic": (bool, False, "With init_from: start the critic anew."),
+    "reset_noise": (
+        bool,
+        False,
+        "With init_from: put the exploration noise back to initial_log_std.",
+    ),
+    "checkpoint_seconds": (float, 60.0, "Seconds between saves of last.ckpt."),
+    "eval_every": (
+        int | None,
+        None,
+        "Environment steps between evaluations, which then pick best.ckpt.",
+    ),
+    "eval_episodes": (int, 10, "Episodes in each evaluation."),
+    "threads": (
+        int | None,
+        None,
+        "Torch's CPU threads. By default 1 for small networks, else all.",
+    ),
+}
+SMALL_NETWORK = 500_000
+
+
+class FitCLI(LightningCLI):
+    model: OnPolicy
+    datamodule: Rollouts
+
+    def __init__(self, plan: RunPlan) -> None:
+        self.plan = plan
+        super().__init__(
+            OnPolicy,
+            Rollouts,
+            subclass_mode_model=True,
+            subclass_mode_data=True,
+            save_config_callback=None,
+            trainer_defaults={"devices": 1, "enable_model_summary": False},
+            parser_class=Parser,
+            parser_kwargs={
+                "prog": "ppo-lightning fit",
+                "description": "Train a policy.",
+                "dump_header": [],
+            },
+            auto_configure_optimizers=False,
+            load_from_checkpoint_support=False,
+            run=False,
+        )
+
+    def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_lightning_class_args(Trainer, "trainer")
+        parser.set_defaults(
+            {f"trainer.{key}": value for key, value in self.trainer_defaults.items()}
+        )
+        for key, base, default in (("model", OnPolicy, PPO), ("data", Rollouts, GymRollouts)):
+            parser.add_subclass_arguments(base, key, default={"class_path": class_path(default)})
+        for name, (kind, value, text) in OPTIONS.items():
+            switch: dict[str, Any] = {"nargs": "?", "const": True} if kind is bool else {}
+            parser.add_argument(f"--{name}", type=kind, default=value, help=text, **switch)
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        self.config = parser.parse_args(self.plan.args)
+
+    def instantiate_trainer(self, **kwargs: Any) -> Trainer:
+        config, given = self.config, dict(self.config_init["trainer"].items())
+        if given["gradient_clip_val"] or given["accumulate_grad_batches"] != 1:
+            raise SettingError(
+                "the Trainer neither clips nor accumulates gradients here; use --model.max_grad_norm "
+                "and --model.minibatch_size"
+            )
+        if not config.init_from and (config.reset_critic or config.reset_noise):
+            raise SettingError("--reset_critic and --reset_noise need --init_from")
+        dumped = parse_yaml(self.parser.dump(config, skip_none=False))
+        settings = {key: value for key, value in dumped.items() if key not in PLACEMENT}
+        if self.plan.saved_config is not None:
+            require_resumable(self.plan.saved_config, settings)
+        callbacks = given["callbacks"] or []
+        folder = run_folder(
+            self.plan.run_dir,
+            resume=self.plan.may_exist,
+            callbacks=callbacks if isinstance(callbacks, list) else [callbacks],
+            logger=True if given["logger"] is None else given["logger"],
+            enable_progress_bar=given["enable_progress_bar"] is not False,
+            checkpoint_seconds=config.checkpoint_seconds,
+            eval_every=config.eval_every,
+            eval_episodes=config.eval_episodes,
+            config=yaml.safe_dump(settings, sort_keys=False, allow_unicode=True),
+        )
+        if given["default_root_dir"]:
+            del folder["default_root_dir"]
+        # last.ckpt is always written, by a callback that Lightning counts as checkpointing.
+        return Trainer(**given | folder | {"enable_checkpointing": True})
+
+
+def run(args: list[str]) -> None:
+    plan = plan_run(args)
+    with _settings_errors():
+        cli = FitCLI(plan)
+    model, data, config, trainer = cli.model, cli.datamodule, cli.config, cli.trainer
+    if config.init_from and plan.checkpoint is None:
+        warm_start(
+            model,
+            data,
+            config.init_from,
+            reset_critic=config.reset_critic,
+            reset_noise=config.reset_noise,
+        )
+    model.build(data)
+    _set_threads(config.threads, model)
+    with _run_directory(plan.run_dir, trainer), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "GPU available but not used")
+        trainer.fit(model, datamodule=data, ckpt_path=plan.checkpoint, weights_only=True)
+    (saving,) = (c for c in trainer.checkpoint_callbacks if isinstance(c, RunCheckpoints))
+    if trainer.is_global_zero:
+        _print_result(model, data, plan.run_dir, trainer)
+        if saving.stopped_by and saving.stopped_by == requeue_signal(trainer):
+            _requeue()
+    trainer.strategy.barrier()  # Lightning kills rank 0 as soon as another exits with an error
+    if saving.stopped_by and trainer.is_global_zero:
+        sys.exit(128 + saving.stopped_by)
+
+
+@contextmanager
+def _settings_errors() -> Iterator[None]:
+    """jsonargparse wraps what a constructor raises in several layers of its own."""
+    try:
+        yield
+    except (ValueError, MisconfigurationException) as error:
+        cause: BaseException = error
+        while not isinstance(cause, PPOError) and (inner := cause.__cause__):
+            cause = inner
+        raise SettingError(str(cause)) from error
+
+
+@contextmanager
+def _run_directory(folder: Path, trainer: Trainer) -> Iterator[None]:
+    """Make the folder, and leave nothing behind if the run fails before its first checkpoint."""
+    if not trainer.is_global_zero:
+        yield
+        return
+    existed = folder.exists()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        before = set(folder.iterdir())
+    except OSError as error:
+        raise SettingError(f"cannot make the run folder {folder}: {error.strerror}") from error
+    try:
+        yield
+    except SIGTERMException:  # it came before the first rollout, and would exit with 0
+        sys.exit(128 + signal.SIGTERM)
+    except (PPOError, MisconfigurationException) as error:
+        if not (folder / "checkpoints").exists() and "another process" not in str(error):
+            for path in {
+                folder / name for name in ("config.yaml", "metrics.csv", ".lock", "wandb")
+            } - before:
+                shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+            if not existed and not any(folder.iterdir()):
+                folder.rmdir()
+        if isinstance(error, PPOError):
+            raise
+        raise SettingError(str(error)) from error
+
+
+def _set_threads(threads: int | None, model: OnPolicy) -> None:
+    if threads is not None:
+        require_range("threads", threads, 1, 1024)
+        torch.set_num_threads(threads)
+    elif (
+        sum(p.numel() for p in model.parameters()) < SMALL_NETWORK
+        and "OMP_NUM_THREADS" not in os.environ
+    ):
+        torch.set_num_threads(1)  # waking other threads costs more than these products take
+
+
+def _print_result(model: OnPolicy, data: Rollouts, folder: Path, trainer: Trainer) -> None:
+    value, finished = (
+        model.episodes.means().get("episode/return"),
+        model.env_steps >= data.total_steps,
+    )
+    result = "no episode finished"
+    if value is not None:
+        result = f"return {value:,.2f} over the last {len(model.episodes.latest)} episodes"
+    print(
+        f"{'Finished' if finished else 'Stopped'} at {model.env_steps:,} steps after {model.elapsed:,.0f} s: {result}."
+    )
+    print(f"  files:    {folder} (config.yaml, metrics.csv, checkpoints/)")
+    for logger in trainer.loggers:
+        if isinstance(logger, RunWandbLogger) and logger.hint:
+            print(f"  W&B:      {logger.hint}")
+    if finished:
+        print(f"  evaluate: ppo-lightning evaluate {shlex.quote(str(folder))}")
+    else:
+        print(
+            f"  continue: ppo-lightning fit --ckpt_path {shlex.quote(str(folder / 'checkpoints' / 'last.ckpt'))}"
+        )
+
+
+def _requeue() -> None:
+    job = os.environ["SLURM_JOB_ID"]
+    if "SLURM_ARRAY_JOB_ID" in os.environ:
+        job = f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
+    try:
+        subprocess.run(["scontrol", "requeue", job], check=True)
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise PPOError(f"the run is saved, but job {job} could not be requeued: {error}") from error

@@ -1,0 +1,151 @@
+"""From ``fit``'s arguments to where the run lives, what it continues, and its layers of config."""
+
+import argparse
+import json
+import os
+import time
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn
+
+from ppo_lightning import checkpoints
+from ppo_lightning.cli.config_files import parse_yaml, read_config
+from ppo_lightning.errors import SettingError
+
+#: Settings of one invocation. They stay out of config.yaml, so that it can start other runs.
+PLACEMENT = ("run_dir", "resume", "ckpt_path", "init_from", "reset_critic", "reset_noise")
+#: What may differ on a resume. The checkpoint would overrule the rest, or no longer fit it.
+CHANGEABLE = (
+    *("trainer", "checkpoint_seconds", "eval_every", "eval_episodes", "threads"),
+    *(
+        f"data.{key}"
+        for key in "total_steps num_envs rollout_steps backend num_workers worker_timeout info_keys".split()
+    ),
+    *(
+        f"model.{key}"
+        for key in "learning_rate schedules update_epochs minibatch_size max_grad_norm max_kl".split()
+    ),
+    *(
+        f"model.{key}"
+        for key in "normalize_advantages recompute_advantages critic_warmup_steps compile".split()
+    ),
+    *("model.estimator.gamma", "model.estimator.gae_lambda", "model.policy_loss.target_kl"),
+    "model.agent.freeze_normalizer",
+)
+# Lightning starts the other DDP processes with the same arguments, and they must pick the same folder.
+NEW_FOLDER_VARIABLE = "PPO_LIGHTNING_NEW_RUN_DIR"
+
+
+@dataclass
+class RunPlan:
+    args: list[str]  #: configs first, so that flags beat them whatever the order typed
+    run_dir: Path
+    checkpoint: Path | None  #: the one to continue from
+    saved_config: dict[str, Any] | None  #: that checkpoint's
+    may_exist: bool
+
+
+class _FirstPass(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise SettingError(message)
+
+
+def plan_run(args: list[str]) -> RunPlan:
+    parser = _FirstPass(add_help=False, allow_abbrev=False)
+    parser.add_argument("-c", "--config", action="append", default=[])
+    for name in ("run_dir", "resume", "ckpt_path", "init_from"):
+        parser.add_argument(f"--{name}")
+    known, flags = parser.parse_known_args(args)
+    configs = [read_config(name) for name in known.config]
+    given = {
+        key: config.pop(key) for config in configs for key in list(config) if key in vars(known)
+    }
+    given |= {
+        key: value for key, value in vars(known).items() if key != "config" and value is not None
+    }
+    given = {key: str(value) for key, value in given.items() if value is not None}
+    if given.get("resume", "auto") != "auto" or ("resume" in given and "run_dir" not in given):
+        raise SettingError("use --resume=auto together with --run_dir")
+
+    run_dir = Path(given["run_dir"]).expanduser() if "run_dir" in given else None
+    checkpoint, may_exist = None, "resume" in given
+    if run_dir and may_exist and _last(run_dir).exists():
+        checkpoint = _last(run_dir)
+    elif "ckpt_path" in given:
+        if "init_from" in given:
+            raise SettingError(
+                "--ckpt_path continues a run and --init_from starts a new one; give one"
+            )
+        checkpoint = checkpoints.find_checkpoint(given["ckpt_path"])
+        home = checkpoint.absolute().parent.parent
+        if run_dir is None and checkpoint.absolute() == _last(home):
+            run_dir = checkpoint.parent.parent if len(checkpoint.parts) > 2 else home
+        may_exist |= run_dir is not None and _last(run_dir).resolve() == checkpoint.resolve()
+
+    saved = _saved_config(checkpoint) if checkpoint else None
+    base = saved
+    if checkpoint is None and "init_from" in given:
+        base = parse_yaml(checkpoints.read_checkpoint(given["init_from"]).get("config") or "{}")
+        base.pop("trainer", None)  # its limits, loggers and callbacks belong to that run
+    layers = [
+        f"--config={json.dumps(config, default=str)}" for config in [base, *configs] if config
+    ]
+    placement = [f"--{key}={value}" for key, value in given.items()]
+    return RunPlan(
+        [*layers, *placement, *flags], run_dir or _new_folder(), checkpoint, saved, may_exist
+    )
+
+
+def require_resumable(saved: dict[str, Any], config: dict[str, Any]) -> None:
+    """Refuse a changed setting that resuming could not honour."""
+    before, after = dict(_flatten(saved)), dict(_flatten(config))
+    for key in sorted(before.keys() | after.keys()):
+        # A setting that only this version has is at its default, or was asked for by name.
+        changed = key in before and before[key] != after.get(key) or _is_new_item(key, before)
+        if changed and not any(key == free or key.startswith(f"{free}.") for free in CHANGEABLE):
+            raise SettingError(
+                f"{key} was {before.get(key)!r} and cannot become {after.get(key)!r} on a resume; "
+                "start a new run from these weights with --init_from"
+            )
+
+
+def _is_new_item(key: str, before: dict[str, Any]) -> bool:
+    return key not in before and any(
+        f".{name}." in key for name in ("env_kwargs", "extra_objectives", "encoders")
+    )
+
+
+def _flatten(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    if not isinstance(value, dict) or not value:
+        yield key, value
+        return
+    for name, inner in value.items():
+        yield from _flatten(inner, key if name == "init_args" else f"{key}.{name}".lstrip("."))
+
+
+def _saved_config(path: Path) -> dict[str, Any]:
+    checkpoint = checkpoints.read_checkpoint(path)
+    if "optimizer_states" not in checkpoint:
+        raise SettingError(
+            f"{path} holds a policy alone; resume from last.ckpt, or use it with --init_from"
+        )
+    if not checkpoint.get("config"):
+        raise SettingError(
+            f"{path} was made in Python; continue it there with trainer.fit(ckpt_path=...)"
+        )
+    config: dict[str, Any] = parse_yaml(checkpoint["config"])
+    return config
+
+
+def _last(run_dir: Path) -> Path:
+    return run_dir / "checkpoints" / "last.ckpt"
+
+
+def _new_folder() -> Path:
+    if os.environ.get("LOCAL_RANK", "0") == "0" or NEW_FOLDER_VARIABLE not in os.environ:
+        os.environ[NEW_FOLDER_VARIABLE] = (
+            f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
+        )
+    return Path(os.environ[NEW_FOLDER_VARIABLE])

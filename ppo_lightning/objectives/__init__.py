@@ -1,0 +1,18 @@
+"""Objectives: arithmetic on a scored minibatch, with no network."""
+
+from ppo_lightning.objectives.base import Objective
+from ppo_lightning.objectives.clip import ClipLoss
+from ppo_lightning.objectives.entropy import EntropyBonus
+from ppo_lightning.objectives.kl_penalty import AdaptiveKLLoss, FixedKLLoss
+from ppo_lightning.objectives.unclipped import UnclippedLoss
+from ppo_lightning.objectives.value import ValueLoss
+
+__all__ = [
+    "AdaptiveKLLoss",
+    "ClipLoss",
+    "EntropyBonus",
+    "FixedKLLoss",
+    "Objective",
+    "UnclippedLoss",
+    "ValueLoss",
+]

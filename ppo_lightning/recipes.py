@@ -1,0 +1,93 @@
+"""A component's class path and arguments as plain data, so that a checkpoint can rebuild it."""
+
+import importlib
+import inspect
+from abc import ABCMeta
+from collections.abc import Mapping
+from pathlib import PurePath
+from typing import Any, TypeVar
+
+from ppo_lightning.errors import SettingError, first_line
+
+T = TypeVar("T")
+
+
+class Recorded(ABCMeta):
+    """Metaclass whose instances remember the arguments that they were made with."""
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        instance = super().__call__(*args, **kwargs)
+        signature = inspect.signature(type(instance).__init__)
+        bound = signature.bind(instance, *args, **kwargs)
+        bound.apply_defaults()
+        arguments = {}
+        for name, value in list(bound.arguments.items())[1:]:
+            kind = signature.parameters[name].kind
+            if kind is inspect.Parameter.VAR_KEYWORD:
+                arguments.update(value)
+            elif kind is not inspect.Parameter.VAR_POSITIONAL or value:
+                arguments[name] = value
+        instance._arguments = arguments
+        return instance
+
+
+def class_path(cls: Any) -> str:
+    return f"{cls.__module__}.{cls.__qualname__}"
+
+
+def import_object(path: str) -> Any:
+    module, _, name = path.rpartition(".")
+    try:
+        return getattr(importlib.import_module(module), name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise SettingError(
+            f"cannot import '{path}' ({first_line(error)}). Give the full path, such as "
+            "my_file.MyClass, and run from the folder that holds the file"
+        ) from error
+
+
+def import_subclass(path: str, base: type[T]) -> type[T]:
+    found = import_object(path)
+    if not (isinstance(found, type) and issubclass(found, base)):
+        raise SettingError(f"'{path}' is not a subclass of {base.__name__}")
+    return found
+
+
+def to_recipe(value: Any) -> Any:
+    """Plain data that :func:`from_recipe` rebuilds. Raises ``TypeError`` if there is none."""
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if isinstance(value, PurePath):
+        return str(value)
+    if isinstance(value, list | tuple):
+        return [to_recipe(item) for item in value]
+    if isinstance(value, Mapping):
+        return {"items": {key: to_recipe(item) for key, item in value.items()}}
+    if isinstance(value, type):
+        return {"class_path": class_path(value)}
+    if isinstance(type(value), Recorded):
+        arguments = {name: to_recipe(item) for name, item in value._arguments.items()}
+        return {"class_path": class_path(type(value)), "init_args": arguments}
+    raise TypeError(f"a {type(value).__name__} is not plain data")
+
+
+def from_recipe(recipe: Any, base: type[Any], argument_base: type[Any]) -> Any:
+    """Rebuild a value. It is a ``base``; classes among its arguments are ``argument_base``s."""
+
+    def rebuild(part: Any) -> Any:
+        return from_recipe(part, argument_base, argument_base)
+
+    if isinstance(recipe, list):
+        return [rebuild(item) for item in recipe]
+    if not isinstance(recipe, dict):
+        return recipe
+    if "items" in recipe:
+        return {key: rebuild(item) for key, item in recipe["items"].items()}
+    cls = import_subclass(recipe["class_path"], base)
+    if "init_args" not in recipe:
+        return cls
+    if not isinstance(cls, Recorded):
+        raise SettingError(
+            f"'{recipe['class_path']}' is not a component that a checkpoint may make"
+        )
+    return cls(**{name: rebuild(item) for name, item in recipe["init_args"].items()})

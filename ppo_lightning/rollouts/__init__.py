@@ -1,0 +1,1 @@
+"""Rollouts: the only part of the library that knows environments."""

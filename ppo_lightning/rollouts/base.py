@@ -1,0 +1,100 @@
+"""The data module's contract with the Lightning module."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+from lightning.pytorch import LightningDataModule, Trainer
+from tensordict import TensorDict
+
+from ppo_lightning.acting import Acting
+from ppo_lightning.errors import require_range
+from ppo_lightning.rollouts.collector import RolloutCollector
+from ppo_lightning.spaces import Spaces
+
+
+class Rollouts(LightningDataModule, ABC):
+    """Gives Lightning one rollout per epoch, collected with the agent's current weights."""
+
+    def __init__(self, num_envs: int, rollout_steps: int, total_steps: int) -> None:
+        super().__init__()
+        require_range("num_envs", num_envs, 1)
+        require_range("rollout_steps", rollout_steps, 1)
+        require_range("total_steps", total_steps, 1)
+        self.num_envs = num_envs
+        self.rollout_steps = rollout_steps
+        self.total_steps = int(total_steps)
+        self.collector: RolloutCollector | None = None
+
+    @abstractmethod
+    def read_spaces(self) -> Spaces: ...
+
+    @abstractmethod
+    def make_collector(self, agent: Acting) -> RolloutCollector:
+        """A collector for training; not yet seeded."""
+
+    @abstractmethod
+    def evaluate(
+        self, agent: Acting, episodes: int, seed: int, sample: bool = False
+    ) -> list[float]:
+        """The raw returns of whole episodes, played apart from the training environments."""
+
+    @abstractmethod
+    def settings(self) -> dict[str, Any]:
+        """The constructor's arguments, from which a checkpoint remakes this for evaluation."""
+
+    @cached_property
+    def spaces(self) -> Spaces:
+        return self.read_spaces()
+
+    def start(self, agent: Acting, seed: int) -> RolloutCollector:
+        self.stop()
+        self.collector = self.make_collector(agent)
+        self.collector.set_seed(seed)
+        return self.collector
+
+    def stop(self) -> None:
+        if self.collector is not None:
+            self.collector.shutdown()
+            self.collector = None
+
+    def train_dataloader(self) -> "NextRollout":
+        return NextRollout(self)
+
+    def teardown(self, stage: str) -> None:
+        self.stop()
+
+    def on_exception(self, exception: BaseException) -> None:
+        self.stop()
+
+    @property
+    def trainer(self) -> Trainer | None:
+        return self._trainer
+
+    @trainer.setter
+    def trainer(self, trainer: Trainer | None) -> None:
+        # Being attached is the only moment before Lightning caps a run at 1000 epochs and warns.
+        self._trainer = trainer
+        if trainer is not None:
+            trainer.log_every_n_steps = 1
+            if trainer.max_epochs is None:
+                trainer.fit_loop.max_epochs = -1
+
+
+class NextRollout:
+    """A loader of length 1. Without a length Lightning prefetches, from stale weights."""
+
+    def __init__(self, rollouts: Rollouts) -> None:
+        self.rollouts = rollouts
+
+    def __len__(self) -> int:
+        return 1
+
+    def __iter__(self) -> Iterator[TensorDict]:
+        collector, trainer = self.rollouts.collector, self.rollouts.trainer
+        assert collector is not None and trainer is not None
+        # Acting in the update's precision keeps the first ratio at 1.
+        with trainer.precision_plugin.forward_context():
+            rollout = next(iter(collector))
+        yield rollout

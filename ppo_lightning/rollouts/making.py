@@ -1,0 +1,146 @@
+"""Making one Gymnasium environment from settings, and finding out what it offers."""
+
+import copy
+import importlib.util
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import gymnasium as gym
+
+from ppo_lightning.errors import PPOError, SettingError, first_line, missing_extra
+from ppo_lightning.recipes import import_subclass
+from ppo_lightning.spaces import MASK, MaskSource, Spaces
+
+Env = gym.Env[Any, Any]
+
+
+class Scorekeeper(gym.Wrapper[Any, Any, Any, Any]):
+    """Sits under the configured wrappers, to see the rewards and resets that they hide."""
+
+    def __init__(self, env: Env) -> None:
+        super().__init__(env)
+        self.score = 0.0
+        self.games = 0
+
+    def step(self, action: Any) -> Any:
+        result = self.env.step(action)
+        self.score += float(result[1])
+        return result
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        self.score = 0.0
+        self.games += 1
+        return self.env.reset(seed=seed, options=options)
+
+
+@dataclass(frozen=True)
+class EnvMaker:
+    """Everything needed to make one environment, here or in a worker."""
+
+    env_id: str | Callable[..., Any]
+    env_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    wrappers: Sequence[Any] = ()
+    #: A time limit for environments that are registered without one.
+    default_time_limit: int | None = None
+
+    @property
+    def name(self) -> str:
+        return (
+            self.env_id
+            if isinstance(self.env_id, str)
+            else getattr(self.env_id, "__name__", "the environment")
+        )
+
+    def __call__(self) -> Env:
+        try:
+            env = self._make()
+            if self.wrappers:
+                env = Scorekeeper(env)
+            for wrapper in self.wrappers:
+                env = _wrap(env, wrapper)
+        except PPOError:
+            raise
+        except Exception as error:
+            if (
+                isinstance(error, gym.error.DependencyNotInstalled)
+                and "mujoco" in str(error).lower()
+            ):
+                raise missing_extra("mujoco", self.name) from error
+            raise SettingError(f"cannot make '{self.name}': {first_line(error)}") from error
+        if self.default_time_limit and find_wrapper(env, gym.wrappers.TimeLimit) is None:
+            env = gym.wrappers.TimeLimit(env, self.default_time_limit)
+        return env
+
+    def _make(self) -> Env:
+        kwargs = copy.deepcopy(dict(self.env_kwargs))
+        if not isinstance(self.env_id, str):
+            env = self.env_id(**kwargs)
+            if not isinstance(env, gym.Env):
+                raise SettingError(
+                    f"{self.name} returned a {type(env).__name__}, not a gymnasium.Env; "
+                    "a TorchRL environment needs backend=torchrl"
+                )
+            return env
+        if self.env_id.startswith("ALE/") or "NoFrameskip" in self.env_id:
+            if importlib.util.find_spec("ale_py") is None:
+                raise missing_extra("atari", self.name)
+            ale_py = importlib.import_module("ale_py")
+            ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
+        # The checker and the order check cost time on every step, and the collector does their job.
+        env = gym.make(self.env_id, **{"disable_env_checker": True, **kwargs})
+        if isinstance(env, gym.wrappers.TimeLimit) and isinstance(
+            env.env, gym.wrappers.OrderEnforcing
+        ):
+            env.env = env.env.env
+        return env
+
+
+def _wrap(env: Env, wrapper: Any) -> Env:
+    if callable(wrapper):
+        wrapped: Env = wrapper(env)
+        return wrapped
+    settings = {"class_path": wrapper} if isinstance(wrapper, str) else dict(wrapper)
+    if "class_path" not in settings or set(settings) - {"class_path", "init_args"}:
+        raise SettingError(
+            f"a wrapper is a class path, or has class_path and init_args; got {wrapper}"
+        )
+    path = settings["class_path"]
+    cls = import_subclass(path if "." in path else f"gymnasium.wrappers.{path}", gym.Wrapper)
+    return cls(env, **(settings.get("init_args") or {}))
+
+
+def find_wrapper(env: Env, kind: type[Any]) -> Any:
+    while isinstance(env, gym.Wrapper):
+        if isinstance(env, kind):
+            return env
+        env = env.env
+    return None
+
+
+def read_spaces(make: EnvMaker, drop: Sequence[str], use_masks: bool) -> Spaces:
+    """The spaces and the mask's source, from an environment that is made only to be asked."""
+    env = make()
+    try:
+        spaces = Spaces.from_gymnasium(env.observation_space, env.action_space, drop=drop)
+        source = _mask_source(env) if use_masks and spaces.mask_size else None
+        return Spaces.from_gymnasium(
+            env.observation_space, env.action_space, drop=drop, mask_source=source
+        )
+    finally:
+        env.close()
+
+
+def _mask_source(env: Env) -> MaskSource | None:
+    if isinstance(env.observation_space, gym.spaces.Dict) and MASK in env.observation_space.spaces:
+        return "observation"
+    try:
+        _, info = env.reset(seed=0)
+    except Exception as error:
+        raise SettingError(
+            f"the environment's reset(seed=0) failed ({first_line(error)}); it must take seed and "
+            "options, and return (observation, info)"
+        ) from error
+    if MASK in info:
+        return "info"
+    return "method" if env.has_wrapper_attr("action_masks") else None

@@ -1,0 +1,47 @@
+"""Schedules: a setting's value as a function of how much of ``total_steps`` is done."""
+
+import math
+from abc import ABC, abstractmethod
+
+from ppo_lightning.errors import require_positive, require_range
+
+
+class Schedule(ABC):
+    @abstractmethod
+    def value(self, start: float, progress: float) -> float:
+        """The value at ``progress`` (0 to 1), for a setting configured as ``start``."""
+
+
+class Constant(Schedule):
+    """Keeps the configured value: switches off a schedule that a config file sets."""
+
+    def value(self, start: float, progress: float) -> float:
+        return start
+
+
+class Linear(Schedule):
+    """A straight line from the configured value to ``end``.
+
+    Args:
+        end: The final value.
+        until: The share of the run after which the value stays at ``end``.
+    """
+
+    def __init__(self, end: float = 0.0, until: float = 1.0) -> None:
+        require_range("end", end, 0)
+        require_positive("until", until)
+        self.end = end
+        self.until = until
+
+    def value(self, start: float, progress: float) -> float:
+        return self.end + (start - self.end) * self.remaining(min(1.0, progress / self.until))
+
+    def remaining(self, progress: float) -> float:
+        return 1 - progress
+
+
+class Cosine(Linear):
+    """Half a cosine wave from the configured value to ``end``."""
+
+    def remaining(self, progress: float) -> float:
+        return (1 + math.cos(math.pi * progress)) / 2

@@ -1,0 +1,169 @@
+"""The same losses, compiled: the gradient alone, or the whole step with clipping and Adam."""
+
+import logging
+import types
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+from lightning.pytorch.utilities import rank_zero_info
+from tensordict import TensorDict
+from torch import Tensor, nn
+
+from ppo_lightning.errors import SettingError, first_line
+from ppo_lightning.updates.eager import GRADIENT_NORM, Update, clip_
+from ppo_lightning.updates.losses import Losses
+
+log = logging.getLogger(__name__)
+
+
+class CompiledGradient(Update):
+    """Compiles forward and backward as one graph. Any optimiser and any number of processes."""
+
+    description = "compiled gradient"
+
+    def __init__(
+        self, module: LightningModule, losses: Losses, max_grad_norm: float | None, required: bool
+    ) -> None:
+        super().__init__(module, losses, max_grad_norm)
+        self.required = required
+        self.weights = nn.utils.parameters_to_vector(self.parameters).detach()
+        for parameter, view in zip(self.parameters, self.views(self.weights), strict=True):
+            parameter.data = view
+        names = {parameter: name for name, parameter in losses.named_parameters()}
+        self.layout = [(names[parameter], tuple(parameter.shape)) for parameter in self.parameters]
+        self.sizes = [parameter.numel() for parameter in self.parameters]
+        self.graph: Callable[..., Any] | None = _compile(self.traced, self.weights.device)
+        self.checked = False
+
+    def gradient_of(
+        self, columns: list[Tensor], indices: Tensor
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        minibatch = TensorDict(batch_size=[len(indices), *self.sample_shape])
+        for key, column in zip(self.keys, columns, strict=True):
+            minibatch.set(key, column[indices])
+
+        def loss(weights: Tensor) -> Any:
+            parts = zip(self.layout, weights.split(self.sizes), strict=True)
+            parameters = {name: part.view(shape) for (name, shape), part in parts}
+            return torch.func.functional_call(self.losses, parameters, (minibatch,))
+
+        return torch.func.grad(loss, has_aux=True)(self.weights)  # type: ignore[no-any-return]
+
+    def traced(self, columns: list[Tensor], indices: Tensor, *extra: Tensor) -> Any:
+        return self.gradient_of(columns, indices)
+
+    def run_epoch(self, samples: TensorDict, minibatches: Sequence[Tensor]) -> None:
+        items = list(samples.items(include_nested=True, leaves_only=True))
+        self.keys = [key for key, _ in items]
+        self.columns = [column.contiguous() for _, column in items]
+        self.sample_shape = list(samples.batch_size[1:])
+        super().run_epoch(samples, minibatches)
+        self.columns = []
+
+    def compute_gradient(self, samples: TensorDict, indices: Tensor) -> dict[str, Tensor]:
+        result = self.run_graph(indices)
+        if result is None:
+            return super().compute_gradient(samples, indices)
+        self.gradient.copy_(result[0])
+        return dict(result[1])
+
+    def run_graph(self, *arguments: Tensor) -> Any:
+        """The graph's result; None if it cannot be compiled, and then nothing has changed."""
+        if self.graph is None:
+            return None
+        try:
+            if self.checked:
+                return self.graph(self, self.columns, *arguments)
+            self.checked = True
+            with warnings.catch_warnings():
+                warnings.filterwarnings(
+                    "ignore", module=r"torch(\..*)?$"
+                )  # about its own internals
+                return self.graph(self, self.columns, *arguments)
+        except Exception as error:
+            log.debug("compiling failed", exc_info=True)
+            self.graph, self.description = None, Update.description
+            if self.required:
+                raise SettingError(
+                    f"compile=true, but the update cannot be compiled ({first_line(error)}). "
+                    "Use compile=auto or compile=false"
+                ) from error
+            rank_zero_info(
+                f"The update runs eagerly, since compiling failed ({first_line(error)})."
+            )
+            return None
+
+
+class CompiledStep(CompiledGradient):
+    """Also compiles clipping and Adam, for one process. Adam's state stays the optimiser's own."""
+
+    description = "compiled step"
+
+    def __init__(
+        self, module: LightningModule, losses: Losses, max_grad_norm: float | None, required: bool
+    ) -> None:
+        super().__init__(module, losses, max_grad_norm, required)
+        group = self.optimizer.param_groups[0]
+        self.betas, self.eps = tuple(group["betas"]), group["eps"]
+        self.rates = torch.zeros_like(self.weights)
+        self.mean, self.square = torch.zeros_like(self.weights), torch.zeros_like(self.weights)
+        self.steps = self.weights.new_zeros(len(self.parameters))
+        views = zip(self.steps, self.views(self.mean), self.views(self.square), strict=True)
+        for parameter, parts in zip(self.parameters, views, strict=True):
+            state = self.optimizer.state[parameter]
+            for key, view in zip(("step", "exp_avg", "exp_avg_sq"), parts, strict=True):
+                state[key] = view.copy_(state[key]) if key in state else view
+        self.rate_views = dict(zip(self.parameters, self.views(self.rates), strict=True))
+
+    def traced(self, columns: list[Tensor], indices: Tensor, *extra: Tensor) -> Any:
+        (corrections,) = extra
+        gradient, terms = self.gradient_of(columns, indices)
+        terms[GRADIENT_NORM] = clip_(gradient, self.max_grad_norm)
+        self.mean.lerp_(gradient, 1 - self.betas[0])
+        self.square.lerp_(gradient.square(), 1 - self.betas[1])
+        scale = (self.square / corrections[1]).sqrt() + self.eps
+        self.weights.sub_(self.rates / corrections[0] * self.mean / scale)
+        return tuple(terms), torch.stack(list(terms.values()))
+
+    def compute_gradient(self, samples: TensorDict, indices: Tensor) -> dict[str, Tensor]:
+        return Update.compute_gradient(self, samples, indices)
+
+    def run_steps(self, samples: TensorDict, minibatches: Sequence[Tensor]) -> None:
+        for group in self.optimizer.param_groups:
+            for parameter in group["params"]:
+                if parameter in self.rate_views:
+                    self.rate_views[parameter].fill_(group["lr"])
+        numbers = torch.arange(1, len(minibatches) + 1)[:, None] + int(self.steps[0])
+        corrections = (1 - torch.tensor(self.betas, dtype=torch.float64) ** numbers).to(
+            self.weights
+        )
+
+        rows, names = [], ()
+        for indices, correction in zip(minibatches, corrections, strict=True):
+            result = self.run_graph(indices, correction)
+            if result is None:
+                break
+            names = result[0]
+            rows.append(result[1])
+        if rows:
+            self.epochs[-1].append((list(names), torch.stack(rows)))
+            self._count_steps(len(rows))
+        super().run_steps(samples, minibatches[len(rows) :])
+
+    def _count_steps(self, steps: int) -> None:
+        self.steps += steps
+        # This is Lightning's global_step; ModelCheckpoint saves nothing while it stands still.
+        progress = self.module.trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress
+        for tracker in (progress.total, progress.current):
+            tracker.ready += steps
+            tracker.completed += steps
+
+
+def _compile(method: Any, device: torch.device) -> Callable[..., Any]:
+    # Dynamo keeps at most 8 graphs for one code object; a copy gives each run its own 8.
+    function = types.FunctionType(method.__code__.replace(), method.__globals__)
+    options = {"cpp_wrapper": device.type == "cpu"}
+    return torch.compile(function, fullgraph=True, dynamic=False, options=options)  # type: ignore[arg-type]

@@ -1,0 +1,107 @@
+"""The plain update: gradient, all-reduce, clip, step. It honours every Lightning hook."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+from lightning.pytorch.strategies import ParallelStrategy
+from tensordict import TensorDict
+from torch import Tensor, nn
+
+from ppo_lightning import processes
+from ppo_lightning.updates.losses import KL, RATIO_ERROR, Losses
+
+GRADIENT_NORM = "update/gradient_norm"
+
+
+class Update:
+    description = "eager"
+
+    def __init__(
+        self, module: LightningModule, losses: Losses, max_grad_norm: float | None
+    ) -> None:
+        self.module = module
+        self.losses = losses
+        self.max_grad_norm = max_grad_norm
+        self.optimizer: Any = module.optimizers()
+        self.parameters: list[nn.Parameter] = [
+            parameter
+            for group in self.optimizer.param_groups
+            for parameter in group["params"]
+            if parameter.requires_grad
+        ]
+        # Each .grad is a view of one vector, so zeroing, averaging and clipping are one call each.
+        self.gradient = torch.zeros_like(nn.utils.parameters_to_vector(self.parameters))
+        self.gradients = self.views(self.gradient)
+        self.epochs: list[list[tuple[list[str], Tensor]]] = []
+
+    def views(self, vector: Tensor) -> list[Tensor]:
+        parts = vector.split([parameter.numel() for parameter in self.parameters])
+        return [part.view(p.shape) for part, p in zip(parts, self.parameters, strict=True)]
+
+    def run_epoch(self, samples: TensorDict, minibatches: Sequence[Tensor]) -> None:
+        """Take one optimiser step on each group of indices."""
+        self.epochs.append([])
+        self.run_steps(samples, minibatches)
+
+    def run_steps(self, samples: TensorDict, minibatches: Sequence[Tensor]) -> None:
+        for indices in minibatches:
+            for parameter, gradient in zip(self.parameters, self.gradients, strict=True):
+                parameter.grad = gradient
+            terms = self.compute_gradient(samples, indices)
+            processes.average_(self.gradient)
+            terms[GRADIENT_NORM] = clip_(self.gradient, self.max_grad_norm, self._loss_scale())
+            self.optimizer.step()
+            self.epochs[-1].append((list(terms), torch.stack(list(terms.values()))[None]))
+
+    def compute_gradient(self, samples: TensorDict, indices: Tensor) -> dict[str, Tensor]:
+        self.gradient.zero_()
+        terms: dict[str, Tensor]
+        loss, terms = self.losses(samples[indices])
+        # DDP's own averaging is switched off: it fails when a parameter goes unused.
+        strategy = self.module.trainer.strategy
+        with (
+            strategy.block_backward_sync()
+            if isinstance(strategy, ParallelStrategy)
+            else nullcontext()
+        ):
+            self.module.manual_backward(loss)
+        return terms
+
+    def epoch_kl(self) -> float:
+        """The mean KL of the latest epoch's minibatches, the same in every process."""
+        return processes.average_metrics(_means(self.epochs[-1]))[KL]
+
+    def finish(self) -> dict[str, float]:
+        """Each term's mean over this update's minibatches; the ratio error of its first."""
+        steps = [step for epoch in self.epochs for step in epoch]
+        names, first = steps[0]
+        metrics = _means(steps) | {RATIO_ERROR: float(first[0, names.index(RATIO_ERROR)])}
+        metrics["update/epochs"] = len(self.epochs)
+        del metrics[KL]
+        self.epochs = []
+        return metrics
+
+    def _loss_scale(self) -> float:
+        scaler = getattr(self.module.trainer.precision_plugin, "scaler", None)
+        return 1.0 if scaler is None else float(scaler.get_scale())
+
+
+def clip_(gradient: Tensor, max_norm: float | None, scale: float = 1.0) -> Tensor:
+    """Shrink a gradient that is ``scale`` times too large, and return its true norm."""
+    norm = (gradient if scale == 1 else gradient / scale).norm()
+    if max_norm is not None:
+        gradient *= (max_norm / (norm + 1e-6)).clamp(max=1)
+    # GradScaler overflows on purpose now and then, and skips that step.
+    return norm if scale == 1 else norm.nan_to_num(0, 0)
+
+
+def _means(steps: list[tuple[list[str], Tensor]]) -> dict[str, float]:
+    """Each part holds the names of its terms, and one row of them for each minibatch."""
+    columns: dict[str, list[float]] = {}
+    for names, rows in steps:
+        for name, values in zip(names, rows.T.tolist(), strict=True):
+            columns.setdefault(name, []).extend(values)
+    return {name: sum(values) / len(values) for name, values in columns.items()}

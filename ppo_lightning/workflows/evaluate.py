@@ -1,0 +1,76 @@
+"""Playing a saved policy in its environment, or in a changed one."""
+
+import importlib.util
+import os
+from pathlib import Path
+from statistics import fmean, pstdev
+from typing import Any
+
+import torch
+
+from ppo_lightning import checkpoints, randomness
+from ppo_lightning.errors import SettingError, missing_extra, require_range
+from ppo_lightning.recipes import from_recipe, import_subclass
+from ppo_lightning.rollouts.base import Rollouts
+from ppo_lightning.rollouts.gym_rollouts import GymRollouts
+from ppo_lightning.rollouts.video import record_first_episode
+from ppo_lightning.workflows.policy import policy_from
+
+
+def evaluate(
+    run: str | os.PathLike[str],
+    *,
+    episodes: int = 10,
+    seed: int = 0,
+    env_id: str | None = None,
+    env_kwargs: dict[str, Any] | None = None,
+    sample: bool = False,
+    video: str | None = None,
+) -> dict[str, Any]:
+    """Play a saved policy, and report its raw returns.
+
+    Args:
+        run: A run folder or a checkpoint.
+        episodes: How many whole episodes to play.
+        seed: Seeds the environment and any sampling.
+        env_id: Another environment with the same spaces.
+        env_kwargs: Arguments for the environment, laid over the run's own.
+        sample: Sample actions instead of taking the likeliest.
+        video: Also film the first episode into this .mp4 file.
+    """
+    require_range("episodes", episodes, 1)
+    require_range("seed", seed, 0, 2**31 - 2**20)
+    checkpoint = checkpoints.read_checkpoint(run)
+    policy = policy_from(checkpoint)
+    data = _data(checkpoint[checkpoints.KEY]["data"], env_id, env_kwargs)
+    policy.spaces.require_same(data.spaces)
+    if video is not None:
+        if importlib.util.find_spec("imageio_ffmpeg") is None:
+            raise missing_extra("video", "--video")
+        if not isinstance(data, GymRollouts) or data.backend not in ("sync", "async"):
+            raise SettingError("--video needs a Gymnasium back end")
+        data.env_kwargs["render_mode"] = "rgb_array"
+        data.wrappers.append(record_first_episode(Path(video)))
+    randomness.seed_globals(seed)
+    returns = data.evaluate(policy.agent, episodes, seed, sample)
+    return {
+        "mean_return": fmean(returns),
+        "std_return": pstdev(returns),
+        "returns": returns,
+        "episodes": episodes,
+    }
+
+
+def _data(saved: Any, env_id: str | None, env_kwargs: dict[str, Any] | None) -> Rollouts:
+    if saved is None:
+        if env_id is None:
+            raise SettingError("this run's environment was made in Python; name one with --env_id")
+        return GymRollouts(env_id, env_kwargs=env_kwargs)
+    settings = from_recipe(saved["settings"], torch.nn.Module, torch.nn.Module)
+    if env_id not in (None, settings.get("env_id")):
+        # Arguments meant for one environment would mostly be refused by another.
+        settings |= {"env_id": env_id, "env_kwargs": {}}
+    if env_kwargs:
+        settings["env_kwargs"] |= env_kwargs
+    cls = import_subclass(saved["class_path"], Rollouts)  # type: ignore[type-abstract]
+    return cls(**settings)

@@ -1,0 +1,84 @@
+"""A policy as one file that runs without this library."""
+
+import importlib.util
+import logging
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ppo_lightning.checkpoints import write_atomically
+from ppo_lightning.errors import SettingError, missing_extra
+from ppo_lightning.spaces import MASK
+from ppo_lightning.workflows.policy import Policy, load_policy
+
+STATE, NEXT_STATE = "recurrent_state", "next_recurrent_state"
+
+
+class GreedyPolicy(nn.Module):
+    """Batched greedy actions, with normalising, masks, memory and action bounds inside."""
+
+    def __init__(self, policy: Policy) -> None:
+        super().__init__()
+        self.agent = policy.agent
+        self.observed = [entry.name for entry in policy.inputs]
+        self.acted = [entry.name for entry in policy.spaces.action]
+        # Two rows, because a dimension of size 1 would be taken as fixed.
+        self.example = {
+            entry.name: torch.zeros(2, *entry.shape, dtype=getattr(torch, entry.stored_dtype.name))
+            for entry in policy.inputs
+        }
+        state = policy.agent.initial_state(2)
+        self.masked, self.recurrent = policy.spaces.mask_source is not None, bool(state.numel())
+        if self.masked:
+            self.example[MASK] = torch.ones(2, policy.spaces.mask_size, dtype=torch.bool)
+        if self.recurrent:
+            self.example[STATE] = state
+        # ONNX has one namespace for inputs and outputs.
+        self.outputs = [f"action/{name}" if name in self.example else name for name in self.acted]
+        self.outputs += [NEXT_STATE] if self.recurrent else []
+
+    def forward(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+        observation = {name: inputs[name] for name in self.observed}
+        state = (
+            inputs[STATE] if self.recurrent else torch.zeros(inputs[self.observed[0]].shape[0], 0)
+        )
+        decision = self.agent.act(observation, inputs[MASK] if self.masked else None, state, None)
+        values = [decision.action[name] for name in self.acted] + [decision.state] * self.recurrent
+        return dict(zip(self.outputs, values, strict=True))
+
+
+def export(run: str | os.PathLike[str], *, output: str) -> dict[str, list[str]]:
+    """Write the greedy policy for deployment, and return the names of its inputs and outputs.
+
+    Args:
+        run: A run folder or a checkpoint.
+        output: A file ending in .onnx, or in .pt2 for torch.export.
+    """
+    path = Path(output).expanduser()
+    if path.suffix not in (".onnx", ".pt2"):
+        raise SettingError(f"--output must end in .onnx or .pt2, and is '{path.name}'")
+    if path.suffix == ".onnx" and importlib.util.find_spec("onnxscript") is None:
+        raise missing_extra("export", "ONNX export")
+    model = GreedyPolicy(load_policy(run)).eval().requires_grad_(False)
+    shapes = {"inputs": {name: {0: torch.export.Dim("batch")} for name in model.example}}
+    program = torch.export.export(model, (model.example,), dynamic_shapes=shapes)
+
+    def write(partial: Path) -> None:
+        if path.suffix == ".pt2":
+            with partial.open("wb") as file:
+                torch.export.save(program, file)
+            return
+        logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it lists absent optional packages
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)
+            converted: Any = torch.onnx.export(
+                program, input_names=list(model.example), output_names=model.outputs, verbose=False
+            )
+        partial.write_bytes(converted.model_proto.SerializeToString())
+
+    write_atomically(path, write)
+    return {"inputs": list(model.example), "outputs": model.outputs}

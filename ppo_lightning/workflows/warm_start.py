@@ -1,0 +1,51 @@
+"""Starting a new run from another's weights and normalisers."""
+
+import os
+
+from ppo_lightning import checkpoints
+from ppo_lightning.errors import SettingError
+from ppo_lightning.on_policy import OnPolicy
+from ppo_lightning.rollouts.base import Rollouts
+from ppo_lightning.spaces import Spaces
+
+
+def warm_start(
+    model: OnPolicy,
+    data: Rollouts,
+    path: str | os.PathLike[str],
+    *,
+    reset_critic: bool = False,
+    reset_noise: bool = False,
+) -> None:
+    """Load a run's weights and normalisers into ``model``, before ``fit``.
+
+    The optimiser, the schedules and the objectives' coefficients start anew.
+    """
+    checkpoint = checkpoints.read_checkpoint(path)
+    saved, weights = checkpoint[checkpoints.KEY], checkpoint["state_dict"]
+    Spaces.from_plain(saved["spaces"]).require_same(data.spaces)
+    model.build(data)
+
+    critic = set(model.agent.critic_parameters()) if reset_critic or not saved["critic"] else set()
+    loaded = {}
+    for name, own in model.state_dict(keep_vars=True).items():
+        fits = name in weights and getattr(weights[name], "shape", None) == getattr(
+            own, "shape", None
+        )
+        if name.startswith("agent."):
+            if own in critic:
+                continue
+            if not fits:
+                raise SettingError(
+                    f"{path} has no weights of shape {list(own.shape)} for '{name}'; keep the agent's "
+                    "settings as they were in that run"
+                )
+            loaded[name] = weights[name]
+        elif fits and (getattr(own, "requires_grad", False) or name.startswith("transforms.")):
+            loaded[name] = weights[name]
+    model.load_state_dict(loaded, strict=False)
+    if reset_noise:
+        try:
+            model.agent.reset_exploration()
+        except NotImplementedError as error:
+            raise SettingError(f"reset_noise: {error}; raise entropy.weight instead") from error
