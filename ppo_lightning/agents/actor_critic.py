@@ -35,6 +35,9 @@ class ActorCritic(ActorCriticNetworks):
         record = {"action": pack(kept, "action", state.shape[:1]), "old_distribution": distribution}
         if self.memory:
             record["actor_state"] = state
+        elif self.critic_output is not None and self.critic_tower is None:
+            # The critic is only this layer, and the features are the costly part.
+            record["old_value"] = self.critic_output(features).squeeze(-1).float()
         return Decision(sent, record, after)
 
     def annotate(self, batch: TensorDict) -> TensorDict:
@@ -44,7 +47,7 @@ class ActorCritic(ActorCriticNetworks):
             return batch
         if self.memory and not self.shared:
             self._add_critic_state(batch)
-        batch["old_value"], batch["next_value"] = self.values(batch)
+        batch["old_value"], batch["next_value"] = self._values(batch, batch.get("old_value", None))
         return batch
 
     def score(self, batch: TensorDict) -> TensorDict:
@@ -62,6 +65,9 @@ class ActorCritic(ActorCriticNetworks):
         return batch
 
     def values(self, batch: TensorDict) -> tuple[Tensor, Tensor]:
+        return self._values(batch, None)
+
+    def _values(self, batch: TensorDict, value: Tensor | None) -> tuple[Tensor, Tensor]:
         observation = unpack(batch["observation"], "observation")
         piece = max(1, NUMBERS_PER_PIECE // sum(v[0, 0].numel() for v in observation.values()))
         # Elsewhere the next observation is the next step's, whose value is known already.
@@ -72,7 +78,7 @@ class ActorCritic(ActorCriticNetworks):
             start = self._start(batch, "actor_state" if self.shared else "critic_state")
             value, after = self._value(self.normalize(observation), *start)
             ends["state"] = after[cut]
-        else:
+        elif value is None:
             steps = batch.select("observation").reshape(-1)
             value = in_pieces(self._step_value, steps, piece).reshape(batch.batch_size)
         next_value = value.roll(-1, 1)

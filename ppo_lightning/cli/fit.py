@@ -1,6 +1,7 @@
 """``fit``: LightningCLI's parser and Trainer, with a run folder around them."""
 
 import os
+import secrets
 import shlex
 import shutil
 import signal
@@ -101,6 +102,16 @@ class FitCLI(LightningCLI):
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         self.config = parser.parse_args(self.plan.args)
+
+    def _set_seed(self) -> None:
+        # Lightning's True means seed 0 and a warning. Here it draws one, which config.yaml keeps.
+        if self.config.seed_everything is True:
+            self.config.seed_everything = int(
+                os.environ.get("PL_GLOBAL_SEED", secrets.randbelow(2**31))
+            )
+        if self.config.seed_everything is not False:
+            require_range("seed_everything", self.config.seed_everything, 0, 2**32 - 1)
+        super()._set_seed()
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         config, given = self.config, dict(self.config_init["trainer"].items())

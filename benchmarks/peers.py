@@ -1,0 +1,117 @@
+"""Runs one peer on one workload, and prints the time at which each iteration ended.
+
+It runs in the peers' own environment, so it does not import ppo_lightning.
+"""
+
+import json
+import sys
+import time
+
+import gymnasium as gym
+import numpy as np
+from workloads import WARMUP_ROLLOUTS, WORKLOADS, Workload
+
+
+def simulator(load: Workload, rollouts: int) -> list[float]:
+    """Random actions drawn beforehand, with no checker, no vector wrapper and nothing stored."""
+    envs = [gym.make(load.env_id, disable_env_checker=True) for _ in range(load.num_envs)]
+    for seed, env in enumerate(envs):
+        env.reset(seed=seed)
+    actions = [[env.action_space.sample() for env in envs] for _ in range(load.rollout_steps)]
+    times = []
+    for _ in range(rollouts):
+        for row in actions:
+            for env, action in zip(envs, row, strict=True):
+                _, _, terminated, truncated, _ = env.step(action)
+                if terminated or truncated:
+                    env.reset()
+        times.append(time.time())
+    return times
+
+
+def baselines(load: Workload, rollouts: int, jax: bool = False) -> list[float]:
+    from stable_baselines3 import PPO
+    from stable_baselines3.common.callbacks import BaseCallback
+    from stable_baselines3.common.env_util import make_atari_env, make_vec_env
+    from stable_baselines3.common.vec_env import VecFrameStack
+
+    times = []
+
+    class Clock(BaseCallback):
+        def _on_step(self) -> bool:
+            return True
+
+        def _on_rollout_start(self) -> None:
+            times.append(time.time())
+
+    settings = {
+        "n_steps": load.rollout_steps,
+        "n_epochs": load.epochs,
+        "batch_size": load.minibatch_size,
+    }
+    if load.env_id.startswith("ALE/"):
+        import ale_py
+
+        gym.register_envs(ale_py)
+        game = {"frameskip": 1, "repeat_action_probability": 0.0}
+        env = VecFrameStack(make_atari_env(load.env_id, load.num_envs, env_kwargs=game), 4)
+        model = PPO("CnnPolicy", env, seed=0, **settings)
+    elif jax:
+        import sbx
+
+        env = make_vec_env(load.env_id, load.num_envs)
+        model = sbx.PPO("MlpPolicy", env, seed=0, policy_kwargs={"net_arch": [64, 64]}, **settings)
+    else:
+        model = PPO("MlpPolicy", make_vec_env(load.env_id, load.num_envs), seed=0, **settings)
+    model.learn(rollouts * load.steps, callback=Clock())
+    return [*times[1:], time.time()]
+
+
+def torchrl(load: Workload, rollouts: int) -> list[float]:
+    """TorchRL's stock collector, SerialEnv, GAE and ClipPPOLoss."""
+    import torch
+    from tensordict.nn import AddStateIndependentNormalScale, TensorDictModule
+    from torchrl.collectors import Collector
+    from torchrl.envs import DoubleToFloat, GymEnv, SerialEnv, TransformedEnv
+    from torchrl.modules import MLP, IndependentNormal, ProbabilisticActor, ValueOperator
+    from torchrl.objectives import ClipPPOLoss
+    from torchrl.objectives.value import GAE
+
+    env = SerialEnv(load.num_envs, lambda: GymEnv(load.env_id, categorical_action_encoding=True))
+    env = TransformedEnv(env, DoubleToFloat())
+    inputs, action = env.observation_spec["observation"].shape[-1], env.action_spec
+    if action.dtype.is_floating_point:
+        size, keys, distribution = action.shape[-1], ["loc", "scale"], IndependentNormal
+        network = torch.nn.Sequential(
+            MLP(inputs, size, num_cells=[64, 64]), AddStateIndependentNormalScale(size)
+        )
+    else:
+        keys, distribution = ["logits"], torch.distributions.Categorical
+        network = MLP(inputs, action.n, num_cells=[64, 64])
+    module = TensorDictModule(network, ["observation"], keys)
+    actor = ProbabilisticActor(module, keys, distribution_class=distribution, return_log_prob=True)
+    critic = ValueOperator(MLP(inputs, 1, num_cells=[64, 64]))
+    estimator, loss = GAE(gamma=0.99, lmbda=0.95, value_network=critic), ClipPPOLoss(actor, critic)
+    optimizer, times = torch.optim.Adam(loss.parameters(), 3e-4), []
+    for batch in Collector(
+        env, actor, frames_per_batch=load.steps, total_frames=rollouts * load.steps
+    ):
+        with torch.no_grad():
+            samples = estimator(batch).reshape(-1)
+        for _ in range(load.epochs):
+            for indices in torch.randperm(load.steps).split(load.minibatch_size):
+                terms = loss(samples[indices])
+                optimizer.zero_grad()
+                (terms["loss_objective"] + terms["loss_critic"]).backward()
+                torch.nn.utils.clip_grad_norm_(loss.parameters(), 0.5)
+                optimizer.step()
+        times.append(time.time())
+    return times
+
+
+if __name__ == "__main__":
+    name, load = sys.argv[1], WORKLOADS[sys.argv[2]]
+    np.random.seed(0)
+    peers = {"simulator": simulator, "sb3": baselines, "torchrl": torchrl}
+    peers["sbx"] = lambda *arguments: baselines(*arguments, jax=True)
+    print(json.dumps(peers[name](load, WARMUP_ROLLOUTS + load.rollouts)))

@@ -1,0 +1,153 @@
+"""Contract checks to run on your own components, in a test or a script.
+
+Each raises ``ContractError`` with what is wrong, and leaves the component that it is given as it was.
+"""
+
+import copy
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+
+from ppo_lightning.advantages import AdvantageEstimator
+from ppo_lightning.agents import Agent
+from ppo_lightning.batch import as_samples, require_keys
+from ppo_lightning.errors import ContractError
+from ppo_lightning.objectives.base import Objective, reduce_terms
+from ppo_lightning.rollouts.base import Rollouts
+from ppo_lightning.transforms import Transform
+
+SCORED = ("log_prob", "entropy", "value", "log_ratio", "kl")
+
+
+def example_batch(num_envs: int = 3, steps: int = 8, seed: int = 0) -> TensorDict:
+    """A random ``[num_envs, steps]`` batch with every per-step key, and both kinds of ending."""
+    generator = torch.Generator().manual_seed(seed)
+    keys = [
+        "reward",
+        "old_value",
+        "next_value",
+        "old_log_prob",
+        "advantage",
+        "value_target",
+        *SCORED,
+    ]
+    batch = TensorDict(
+        {key: torch.randn(num_envs, steps, generator=generator) for key in keys}, [num_envs, steps]
+    )
+    ending = torch.randint(6, (num_envs, steps), generator=generator)
+    batch["terminated"], batch["done"] = ending == 0, ending <= 1
+    batch["is_init"] = batch["done"].roll(1, 1).index_fill(1, torch.tensor(0), True)
+    batch["next_value"] = torch.where(
+        batch["done"], batch["next_value"], batch["old_value"].roll(-1, 1)
+    )
+    batch["log_ratio"] = batch["log_ratio"] / 4
+    batch["log_prob"] = batch["old_log_prob"] + batch["log_ratio"]
+    batch["kl"] = batch["log_ratio"].expm1() - batch["log_ratio"]
+    batch["valid"] = torch.ones_like(batch["done"])
+    return batch
+
+
+def check_objective(objective: Objective, batch: TensorDict | None = None) -> None:
+    """Its terms have the right shapes, its loss has a gradient, and invalid steps do not count.
+
+    Give a ``batch`` if it reads keys that :func:`example_batch` lacks.
+    """
+    name, batch = type(objective).__name__, example_batch() if batch is None else batch.clone()
+    batch["valid"] = torch.arange(batch.numel()).reshape(batch.batch_size) % 3 > 0
+
+    def loss(given: TensorDict) -> Tensor:
+        return reduce_terms(copy.deepcopy(objective), given)["loss"]
+
+    scored = batch.apply(lambda x: x.detach().requires_grad_(x.is_floating_point()))
+    value = loss(scored)
+    _require(bool(value.isfinite()), f"{name}'s loss is not finite")
+    _require(value.requires_grad, f"{name}'s loss has no gradient")
+    _require(
+        _close(loss(batch.reshape(-1)), value), f"{name}'s loss changes when the batch is flattened"
+    )
+    for key in ("advantage", "value_target", *SCORED):
+        batch[key] = torch.where(batch["valid"], batch[key], batch[key] + 1)
+    _require(
+        _close(loss(batch), value),
+        f"{name}'s loss depends on invalid steps; a scalar loss must read 'valid'",
+    )
+
+
+def check_estimator(estimator: AdvantageEstimator) -> None:
+    """It writes both keys, and nothing leaks from after a termination or from another episode."""
+    name, keys = type(estimator).__name__, ["advantage", "value_target"]
+    batch = example_batch(4, 16).exclude(*keys, *SCORED)
+    batch["done"][:, 7] = True
+
+    def estimate(given: TensorDict) -> TensorDict:
+        result = copy.deepcopy(estimator)(given.clone())
+        require_keys(f"{name}.forward", result, keys, given.batch_size)
+        return result
+
+    def same(first: TensorDict, second: TensorDict) -> bool:
+        return all(_close(first[key], second[key]) for key in keys)
+
+    expected = estimate(batch)
+    _require(all(expected[key].isfinite().all() for key in keys), f"{name} gives NaN or infinity")
+    changed = batch.clone()
+    changed["next_value"][batch["terminated"]] = torch.nan
+    _require(
+        same(estimate(changed), expected),
+        f"{name} reads next_value on terminated steps; select with torch.where",
+    )
+    changed = batch.clone()
+    changed["reward"][:, 8:] += 10
+    _require(
+        same(estimate(changed)[:, :8], expected[:, :8]),
+        f"{name} carries rewards back across 'done'",
+    )
+    changed["valid"][:, 8:] = False
+    _require(not estimate(changed)["valid"][:, 8:].any(), f"{name} makes invalid steps valid")
+
+
+def check_transform(transform: Transform) -> None:
+    """It returns the batch, with finite rewards of the same shape."""
+    name, batch = (
+        type(transform).__name__,
+        example_batch().exclude("advantage", "value_target", *SCORED),
+    )
+    result = copy.deepcopy(transform)(batch.clone(), 0.99)
+    require_keys(f"{name}.forward", result, list(batch.keys()), batch.batch_size)
+    _require(bool(result["reward"].isfinite().all()), f"{name} gives rewards that are not finite")
+
+
+def check_agent(agent: Agent, data: Rollouts) -> None:
+    """On one real rollout, a newly made agent scores what it did with ratio 1 and KL 0."""
+    name, agent = type(agent).__name__, copy.deepcopy(agent)
+    agent.build(data.spaces, critic=True)
+    agent.eval()
+    try:
+        rollout = next(iter(data.start(agent, seed=0)))
+    finally:
+        data.stop()
+    with torch.no_grad():
+        batch = agent.annotate(rollout)
+    require_keys(
+        f"{name}.annotate", batch, ["old_log_prob", "old_value", "next_value"], rollout.batch_size
+    )
+    scored = agent(as_samples(batch, agent.sequence_length or data.rollout_steps))
+    for key, expected in (("log_ratio", 0), ("kl", 0), ("value", scored["old_value"])):
+        error = float((scored[key].detach() - expected).abs().max())
+        _require(
+            error < 1e-3,
+            f"{name} scores differently from how it acts: '{key}' is off by {error:.2g}",
+        )
+    _require(scored["log_prob"].requires_grad, f"{name}'s log_prob has no gradient")
+    scored["log_prob"].sum().backward()
+    leaks = any(p.grad is not None and p.grad.any() for p in agent.critic_parameters())
+    _require(not leaks, f"{name}'s log_prob depends on parameters that it lists as the critic's")
+
+
+def _close(first: Tensor, second: Tensor) -> bool:
+    return torch.allclose(first, second, atol=1e-5)
+
+
+def _require(condition: bool, message: str) -> None:
+    if not condition:
+        raise ContractError(message)
