@@ -47,8 +47,8 @@ class OnPolicy(Resumable):
         super().__init__(agent, transforms, critic="value_loss" in objectives)
         if estimator.needs_values and not self.has_critic:
             raise SettingError(
-                f"{type(estimator).__name__} needs a critic, and value_loss is null; keep value_loss, "
-                "or use MonteCarlo with baseline=false"
+                f"{type(estimator).__name__} needs a critic, and value_loss is null; keep "
+                "value_loss, or use MonteCarlo with baseline=false"
             )
         self.estimator = estimator
         self.objectives = dict(objectives)
@@ -184,8 +184,8 @@ class OnPolicy(Resumable):
         for key, value in metrics.items():
             if key.endswith(("/loss", "policy/kl", "gradient_norm")) and not math.isfinite(value):
                 raise DivergedError(
-                    f"{key} became {value} at {self.env_steps:,} steps. The last checkpoint is from "
-                    "before this update; try a lower learning rate"
+                    f"{key} became {value} at {self.env_steps:,} steps. The last checkpoint is "
+                    "from before this update; try a lower learning rate"
                 )
         self.metrics = {}
         self.record({"env_steps": self.env_steps, **self.episodes.means(), **metrics})

@@ -1,4 +1,4 @@
-"""A Lightning module's life around an agent: building it, starting collection, saving and resuming."""
+"""A Lightning module's life around an agent: building, collecting, saving and resuming."""
 
 import time
 import warnings
@@ -67,7 +67,8 @@ class Resumable(LightningModule):
     def setup(self, stage: str) -> None:
         if self.trainer.precision not in PRECISIONS:
             raise SettingError(
-                f"precision={self.trainer.precision} is not supported; use one of {', '.join(PRECISIONS)}"
+                f"precision={self.trainer.precision} is not supported; "
+                f"use one of {', '.join(PRECISIONS)}"
             )
         self.build(self.data)
         if self.seed is None:
@@ -75,8 +76,8 @@ class Resumable(LightningModule):
         self._data_recipe = _recipe_or_none(self.data.settings())
         if _recipe_or_none(self.agent) is None:
             warnings.warn(
-                f"An argument of {type(self.agent).__name__} is not plain data, so checkpoints cannot "
-                "rebuild it. Load them with load_policy(path, agent=...).",
+                f"An argument of {type(self.agent).__name__} is not plain data, so checkpoints "
+                "cannot rebuild it. Load them with load_policy(path, agent=...).",
                 PPOWarning,
                 stacklevel=2,
             )
@@ -167,7 +168,7 @@ class Resumable(LightningModule):
         assert self.data.collector is not None
         states = saved["processes"]
         if len(states) != self.trainer.world_size:
-            return f"the checkpoint is from {len(states)} process(es) and this run has {self.trainer.world_size}"
+            return f"the process count was {len(states)} and is now {self.trainer.world_size}"
         own = states[self.global_rank]
         for key, now in (("device", self.device.type), ("num_envs", self.data.num_envs)):
             if own[key] != now:

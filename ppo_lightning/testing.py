@@ -1,6 +1,6 @@
 """Contract checks to run on your own components, in a test or a script.
 
-Each raises ``ContractError`` with what is wrong, and leaves the component that it is given as it was.
+Each raises ``ContractError`` with what is wrong, and leaves the component as it was.
 """
 
 import copy

@@ -44,11 +44,11 @@ class Agent(nn.Module, metaclass=Recorded):
 
     @abstractmethod
     def annotate(self, batch: TensorDict) -> TensorDict:
-        """Add ``old_log_prob``, from the distribution that acted, and ``old_value``, ``next_value``."""
+        """Add ``old_log_prob`` (of the distribution that acted), ``old_value``, ``next_value``."""
 
     @abstractmethod
     def values(self, batch: TensorDict) -> tuple[Tensor, Tensor]:
-        """Under the current weights, the values of a rollout's observations and of the next ones."""
+        """The values of a rollout's observations and next observations, by the current weights."""
 
     @abstractmethod
     def score(self, batch: TensorDict) -> TensorDict:

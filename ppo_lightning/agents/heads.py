@@ -59,7 +59,7 @@ class Head(nn.Module, ABC):
 
 
 class Categorical(Head):
-    """Independent choices: ``Discrete``, ``MultiDiscrete`` and ``MultiBinary``. Samples count from 0."""
+    """Independent choices, counted from 0: ``Discrete``, ``MultiDiscrete``, ``MultiBinary``."""
 
     start: Tensor
     source: Tensor
@@ -180,7 +180,7 @@ class Gaussian(Continuous):
 
 
 class SquashedGaussian(Gaussian):
-    """A Gaussian through tanh. The batch keeps the sample from before tanh; KL is unchanged by it."""
+    """A Gaussian through tanh. The batch keeps the sample from before tanh."""
 
     squashed = True
     nodes: Tensor

@@ -12,7 +12,7 @@ SMALLEST_PICTURE = 36
 
 
 def channel_axis(entry: Entry) -> int | None:
-    """Where an image keeps its channels: the end that is not one of a square's sides, or is shorter."""
+    """An image's channels lie at the end that is not a square's side, or else the shorter end."""
     if len(entry.shape) == 2:
         return None
     first, middle, last = entry.shape
@@ -26,7 +26,7 @@ def image_sides(entry: Entry) -> list[int]:
 
 
 class Normalizer(nn.Module):
-    """Standardises one entry: vectors by element, grids by channel. Pictures of bytes are scaled."""
+    """Standardises one entry: vectors by element, grids by channel. Pictures are only scaled."""
 
     def __init__(self, entry: Entry, standardize: bool) -> None:
         super().__init__()

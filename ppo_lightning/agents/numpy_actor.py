@@ -85,10 +85,10 @@ class NumpyActor:
 
         entry = self.head.entry
         if self.bounds is None:
-            return {entry.name: (noisy.argmax(1) + entry.low).astype(entry.dtype, copy=False)}
+            return {entry.name: noisy.argmax(1) + entry.low}
         scale, center, low, high = self.bounds
         action = np.minimum(np.maximum(noisy * scale + center, low), high)
-        return {entry.name: action.astype(entry.dtype, copy=False).reshape(-1, *entry.shape)}
+        return {entry.name: action.reshape(-1, *entry.shape)}
 
     def finish(self) -> tuple[TensorDict, Tensor]:
         outputs = torch.from_numpy(self.outputs).transpose(0, 1).contiguous()

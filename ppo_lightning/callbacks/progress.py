@@ -10,7 +10,7 @@ SECONDS_BETWEEN_LINES = 15
 
 
 class Progress(ProgressBar):
-    """Environment steps, return, speed and time left: a bar in a terminal, plain lines in a file."""
+    """Environment steps, return, speed and time left: a bar in a terminal, lines in a file."""
 
     def __init__(self) -> None:
         super().__init__()

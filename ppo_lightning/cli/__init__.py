@@ -5,6 +5,7 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from ppo_lightning.cli import commands, fit
@@ -14,8 +15,8 @@ COMMANDS = {"fit": fit.run, "evaluate": commands.evaluate, "export": commands.ex
 USAGE = """\
 usage: ppo-lightning COMMAND [--help] ...
 
-  fit       train a policy:        ppo-lightning fit --config cartpole
-  evaluate  play a trained policy: ppo-lightning evaluate RUN --episodes 10
+  fit       train a policy:          ppo-lightning fit --config cartpole
+  evaluate  play a trained policy:   ppo-lightning evaluate RUN --episodes 10
   export    write it for deployment: ppo-lightning export RUN --output policy.onnx"""
 # Lightning's advertisements and advice about data loaders and GPUs, none of which applies here.
 CHATTER = ("Tip:", "TPU available", "`Trainer.fit` stopped", "Restor")
@@ -28,8 +29,8 @@ def main(args: Sequence[str] | None = None) -> None:
         print(USAGE)
         return
     # A console script, unlike python -m, does not look for the user's files here.
-    if os.getcwd() not in sys.path:
-        sys.path.insert(0, os.getcwd())
+    if str(Path.cwd()) not in sys.path:
+        sys.path.insert(0, str(Path.cwd()))
     logging.getLogger("lightning.pytorch.utilities.rank_zero").addFilter(_is_news)
     try:
         with warnings.catch_warnings():

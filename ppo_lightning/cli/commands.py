@@ -31,9 +31,9 @@ def evaluate(args: list[str]) -> None:
 def export(args: list[str]) -> None:
     settings = _parser(exporting.export).parse_args(args).as_dict()
     names = exporting.export(**settings)
-    print(
-        f"Wrote {settings['output']}\n  inputs:  {', '.join(names['inputs'])}\n  outputs: {', '.join(names['outputs'])}"
-    )
+    print(f"Wrote {settings['output']}")
+    for side in ("inputs", "outputs"):
+        print(f"  {side}: {', '.join(names[side])}")
 
 
 def _parser(function: Callable[..., Any], flags: list[str] | None = None) -> Parser:

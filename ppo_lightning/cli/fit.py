@@ -117,8 +117,8 @@ class FitCLI(LightningCLI):
         config, given = self.config, dict(self.config_init["trainer"].items())
         if given["gradient_clip_val"] or given["accumulate_grad_batches"] != 1:
             raise SettingError(
-                "the Trainer neither clips nor accumulates gradients here; use --model.max_grad_norm "
-                "and --model.minibatch_size"
+                "the Trainer neither clips nor accumulates gradients here; use "
+                "--model.max_grad_norm and --model.minibatch_size"
             )
         if not config.init_from and (config.reset_critic or config.reset_noise):
             raise SettingError("--reset_critic and --reset_noise need --init_from")
@@ -232,9 +232,8 @@ def _print_result(model: OnPolicy, data: Rollouts, folder: Path, trainer: Traine
     result = "no episode finished"
     if value is not None:
         result = f"return {value:,.2f} over the last {len(model.episodes.latest)} episodes"
-    print(
-        f"{'Finished' if finished else 'Stopped'} at {model.env_steps:,} steps after {model.elapsed:,.0f} s: {result}."
-    )
+    verb = "Finished" if finished else "Stopped"
+    print(f"{verb} at {model.env_steps:,} steps after {model.elapsed:,.0f} s: {result}.")
     print(f"  files:    {folder} (config.yaml, metrics.csv, checkpoints/)")
     for logger in trainer.loggers:
         if isinstance(logger, RunWandbLogger) and logger.hint:
@@ -242,9 +241,8 @@ def _print_result(model: OnPolicy, data: Rollouts, folder: Path, trainer: Traine
     if finished:
         print(f"  evaluate: ppo-lightning evaluate {shlex.quote(str(folder))}")
     else:
-        print(
-            f"  continue: ppo-lightning fit --ckpt_path {shlex.quote(str(folder / 'checkpoints' / 'last.ckpt'))}"
-        )
+        last = shlex.quote(str(folder / "checkpoints" / "last.ckpt"))
+        print(f"  continue: ppo-lightning fit --ckpt_path {last}")
 
 
 def _requeue() -> None:

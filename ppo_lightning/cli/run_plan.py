@@ -17,24 +17,16 @@ from ppo_lightning.errors import SettingError
 #: Settings of one invocation. They stay out of config.yaml, so that it can start other runs.
 PLACEMENT = ("run_dir", "resume", "ckpt_path", "init_from", "reset_critic", "reset_noise")
 #: What may differ on a resume. The checkpoint would overrule the rest, or no longer fit it.
-CHANGEABLE = (
-    *("trainer", "checkpoint_seconds", "eval_every", "eval_episodes", "threads"),
-    *(
-        f"data.{key}"
-        for key in "total_steps num_envs rollout_steps backend num_workers worker_timeout info_keys".split()
-    ),
-    *(
-        f"model.{key}"
-        for key in "learning_rate schedules update_epochs minibatch_size max_grad_norm max_kl".split()
-    ),
-    *(
-        f"model.{key}"
-        for key in "normalize_advantages recompute_advantages critic_warmup_steps compile".split()
-    ),
-    *("model.estimator.gamma", "model.estimator.gae_lambda", "model.policy_loss.target_kl"),
-    "model.agent.freeze_normalizer",
-)
-# Lightning starts the other DDP processes with the same arguments, and they must pick the same folder.
+CHANGEABLE = """
+    trainer checkpoint_seconds eval_every eval_episodes threads
+    data.total_steps data.num_envs data.rollout_steps data.info_keys
+    data.backend data.num_workers data.worker_timeout
+    model.learning_rate model.schedules model.update_epochs model.minibatch_size model.compile
+    model.max_grad_norm model.max_kl model.normalize_advantages model.recompute_advantages
+    model.critic_warmup_steps model.estimator.gamma model.estimator.gae_lambda
+    model.policy_loss.target_kl model.agent.freeze_normalizer
+""".split()  # noqa: SIM905
+# Lightning starts the other DDP processes with the same arguments; all must pick one folder.
 NEW_FOLDER_VARIABLE = "PPO_LIGHTNING_NEW_RUN_DIR"
 
 
@@ -103,7 +95,7 @@ def require_resumable(saved: dict[str, Any], config: dict[str, Any]) -> None:
     before, after = dict(_flatten(saved)), dict(_flatten(config))
     for key in sorted(before.keys() | after.keys()):
         # A setting that only this version has is at its default, or was asked for by name.
-        changed = key in before and before[key] != after.get(key) or _is_new_item(key, before)
+        changed = (key in before and before[key] != after.get(key)) or _is_new_item(key, before)
         if changed and not any(key == free or key.startswith(f"{free}.") for free in CHANGEABLE):
             raise SettingError(
                 f"{key} was {before.get(key)!r} and cannot become {after.get(key)!r} on a resume; "

@@ -10,7 +10,7 @@ from ppo_lightning.errors import ContractError, require_range
 
 
 class Objective(nn.Module, ABC):
-    """One term of the loss. Its parameters train, and its buffers are saved and can be scheduled."""
+    """One term of the loss. Its parameters train; its buffers are saved and can be scheduled."""
 
     @abstractmethod
     def forward(self, batch: TensorDict) -> dict[str, Tensor]:

@@ -107,6 +107,7 @@ class ArrayCollector(RolloutCollector):
         )
         is_init = np.zeros((self.steps + 1, self.num_envs), bool)
         is_init[0] = self.is_init
+        dtypes = [(entry.name, entry.dtype) for entry in envs.spaces.action]
         endings: list[tuple[int, Ending]] = []
 
         try:
@@ -116,7 +117,10 @@ class ArrayCollector(RolloutCollector):
                 if masks is not None:
                     masks[:, step] = envs.mask
                     self.require_choices(envs.spaces, masks[:, step], step)
-                ended = envs.step(actor(envs.observation, envs.mask, is_init[step]))
+                actions = actor(envs.observation, envs.mask, is_init[step])
+                for name, dtype in dtypes:
+                    actions[name] = actions[name].astype(dtype, copy=False)
+                ended = envs.step(actions)
                 rewards[:, step] = envs.reward
                 if infos:
                     self._store_info(infos, step, ended)

@@ -36,7 +36,7 @@ class GymRollouts(Rollouts):
         num_envs: Environments in each training process.
         rollout_steps: Steps that each environment takes between updates.
         total_steps: Training stops at the first rollout that reaches this, over all processes.
-        backend: ``sync`` steps in this process and ``async`` in workers; or ``envpool``, ``torchrl``.
+        backend: ``sync`` (this process), ``async`` (workers), ``envpool`` or ``torchrl``.
         num_workers: Worker processes, or EnvPool's threads. By default one for each core.
         worker_timeout: Seconds after which a silent worker counts as hung.
         wrappers: Wrappers, innermost first: each a class path, or ``class_path`` and ``init_args``.

@@ -47,7 +47,7 @@ class TorchRLCollector(RolloutCollector):
             env = SerialEnv(num_envs or 1, partial(make_torchrl_env, make))
         elif num_envs not in (None, env.batch_size[0]):
             raise SettingError(
-                f"'{make.name}' is a batch of {env.batch_size[0]} environments; set num_envs to that"
+                f"'{make.name}' is a batch of {env.batch_size[0]}; set num_envs to that"
             )
         super().__init__(agent, env.batch_size[0], steps, greedy)
         self.env = TransformedEnv(env, InitTracker(IS_INIT), auto_unwrap=False)

@@ -37,8 +37,8 @@ def warm_start(
                 continue
             if not fits:
                 raise SettingError(
-                    f"{path} has no weights of shape {list(own.shape)} for '{name}'; keep the agent's "
-                    "settings as they were in that run"
+                    f"{path} has no weights of shape {list(own.shape)} for '{name}'; keep the "
+                    "agent's settings as they were in that run"
                 )
             loaded[name] = weights[name]
         elif fits and (getattr(own, "requires_grad", False) or name.startswith("transforms.")):

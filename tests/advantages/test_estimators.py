@@ -1,0 +1,110 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from tensordict import TensorDict
+from torch.testing import assert_close
+from torchrl.objectives.value import GAE as TorchRLGAE
+
+from ppo_lightning import GAE, TD0, MonteCarlo, NStep
+from ppo_lightning.testing import check_estimator, example_batch
+
+batches = st.builds(example_batch, st.integers(1, 3), st.integers(1, 40), st.integers(0, 999))
+unit = st.floats(0, 1, width=32)
+CLOSE = {"atol": 1e-4, "rtol": 1e-4}
+
+
+def row(**keys):
+    return TensorDict({k: torch.tensor([v]) for k, v in keys.items()}, [1, len(keys["done"])])
+
+
+def advantage(estimator, batch):
+    return estimator(batch.clone())["advantage"]
+
+
+@pytest.mark.parametrize(
+    ("terminated", "gae_lambda", "expected"),
+    [
+        (False, 1, [3.375, 4.75, 7.5]),
+        (False, 0.5, [5.21875, 5.875, 7.5]),
+        (False, 0, [6.5, 7, 7.5]),
+        (True, 1, [1.75, 1.5, 1]),
+    ],
+)
+def test_worked_example(terminated, gae_lambda, expected):
+    batch = row(
+        reward=[1.0] * 3,
+        old_value=[10.0, 11, 12],
+        next_value=[11.0, 12, 13],
+        done=[False, False, True],
+        terminated=[False, False, terminated],
+    )
+    assert GAE(0.5, gae_lambda)(batch)["value_target"].tolist() == [expected]
+
+
+@given(batches, unit)
+def test_the_ends_of_lambda_are_td0_and_monte_carlo(batch, gamma):
+    steps = batch.shape[1]
+    for gae_lambda, twins in (
+        (0, [TD0(gamma), NStep(gamma, 1)]),
+        (1, [MonteCarlo(gamma), NStep(gamma, steps)]),
+    ):
+        for twin in twins:
+            assert_close(advantage(GAE(gamma, gae_lambda), batch), advantage(twin, batch), **CLOSE)
+
+
+@given(batches, unit, unit)
+def test_gae_is_the_weighted_mean_of_n_step_advantages(batch, gamma, lam):
+    steps = batch.shape[1]
+    weights = [(1 - lam) * lam ** (n - 1) for n in range(1, steps)] + [lam ** (steps - 1)]
+    mean = sum(w * advantage(NStep(gamma, n), batch) for n, w in enumerate(weights, 1))
+    assert_close(advantage(GAE(gamma, lam), batch), mean, **CLOSE)
+
+
+@given(batches, unit, unit)
+def test_gae_equals_torchrl(batch, gamma, lam):
+    keys = {
+        "reward": "reward",
+        "done": "done",
+        "terminated": "terminated",
+        "state_value": "next_value",
+    }
+    nested = {
+        "state_value": batch["old_value"][..., None],
+        "next": {k: batch[v][..., None] for k, v in keys.items()},
+    }
+    oracle = TorchRLGAE(gamma=gamma, lmbda=lam, value_network=None, vectorized=False)
+    expected, ours = oracle(TensorDict(nested, batch.shape)), GAE(gamma, lam)(batch)
+    for key in ("advantage", "value_target"):
+        assert_close(ours[key], expected[key][..., 0], **CLOSE)
+
+
+def test_n_step_sums_n_residuals():
+    batch = row(
+        reward=[1.0, 2, 4, 8],
+        old_value=[0.0] * 4,
+        next_value=[0.0] * 4,
+        done=[False] * 4,
+        terminated=[False] * 4,
+    )
+    assert advantage(NStep(0.5, 3), batch).tolist() == [[3, 6, 8, 8]]
+
+
+@pytest.mark.parametrize(("to_go", "expected"), [(True, [3, 4, 5, 2]), (False, [3, 3, 5, 5])])
+def test_reinforce_reads_no_value_and_leaves_out_the_unfinished_episode(to_go, expected):
+    batch = row(
+        reward=[1.0, 4, 4, 2, 9], done=[False, True, False, True, False], terminated=[False] * 5
+    )
+    result = MonteCarlo(0.5, baseline=False, reward_to_go=to_go)(batch)
+    assert result["advantage"][0, :4].tolist() == expected
+    assert result["valid"].tolist() == [[True, True, True, True, False]]
+
+
+@pytest.mark.parametrize(
+    "estimator", [GAE(), TD0(), NStep(n=3), MonteCarlo(), MonteCarlo(baseline=False)]
+)
+def test_nan_after_a_termination_does_not_spread(estimator):
+    check_estimator(estimator)
+    batch = example_batch()
+    batch["next_value"][batch["terminated"]] = torch.nan
+    assert advantage(estimator, batch).isfinite().all()

@@ -1,0 +1,123 @@
+"""W&B offline, and against a server on loopback."""
+
+import json
+import struct
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+from helpers import SMALL, finish, rows, start, wait_for_rows
+from wandb.proto.wandb_internal_pb2 import Record
+
+BLOCK, HEADER = 32768, 7
+
+
+def records(path):
+    """The client has no reader; a .wandb file is a LevelDB log of protobuf records."""
+    data, at, pending = path.read_bytes(), HEADER, b""
+    while at + HEADER <= len(data):
+        if BLOCK - at % BLOCK < HEADER:
+            at += BLOCK - at % BLOCK
+            continue
+        _, length, kind = struct.unpack_from("<IHB", data, at)
+        pending, at = pending + data[at + HEADER : at + HEADER + length], at + HEADER + length
+        if kind in (1, 4):
+            yield Record.FromString(pending)
+            pending = b""
+
+
+class Accepting(BaseHTTPRequestHandler):
+    """Answers every request with just enough for a run to start."""
+
+    def do_POST(self):
+        self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        bucket = {
+            "id": "x",
+            "name": "x",
+            "displayName": "x",
+            "project": {"name": "p", "entity": {"name": "e"}},
+        }
+        body = json.dumps(
+            {"data": {"viewer": {"entity": "e"}, "upsertBucket": {"bucket": bucket}}}
+        ).encode()
+        self.send_response(200)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def server(tmp_path):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Accepting) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        server.variables = {
+            "WANDB_BASE_URL": f"http://127.0.0.1:{server.server_port}",
+            "WANDB_MODE": "online",
+            "WANDB_API_KEY": "",
+            "WANDB_FINISH_TIMEOUT": "2",
+            "HOME": str(tmp_path),
+        }
+        yield server
+
+
+def test_with_no_key_a_resumed_run_logs_offline_under_one_id(server):
+    flags = [
+        "--data.env_id=toy_envs:Counter-v0",
+        "--data.info_keys=[success]",
+        "--data.num_envs=4",
+        "--run_dir=run",
+    ]
+    for steps in (128, 192):
+        output = finish(
+            start(
+                "fit",
+                *SMALL,
+                *flags,
+                "--resume=auto",
+                f"--data.total_steps={steps}",
+                **server.variables,
+            )
+        )
+        assert "wandb sync" in output and "warn" not in output.lower()
+    logged = [
+        record
+        for path in sorted(Path("run/wandb").glob("offline-*/*.wandb"))
+        for record in records(path)
+    ]
+    points = [
+        {i.key or i.nested_key[0]: json.loads(i.value_json) for i in r.history.item}
+        for r in logged
+        if r.history.item
+    ]
+    assert [point["env_steps"] for point in points] == [64, 128, 192]
+    assert {key: points[-1][key] for key in rows("run")[-1]} == {
+        k: float(v) for k, v in rows("run")[-1].items()
+    }
+    assert "info/success" in points[-1]
+    runs = [record.run for record in logged if record.HasField("run")]
+    assert len({run.run_id for run in runs}) == 1
+    assert {"model", "data"} <= {item.key for item in runs[0].config.update}
+    assert ("*", "env_steps") in {(r.metric.glob_name, r.metric.step_metric) for r in logged}
+
+
+@pytest.mark.parametrize("when", ["at the start", "mid-run"])
+def test_a_server_that_goes_down_does_not_stop_training(server, when):
+    def stop():
+        server.shutdown()
+        server.server_close()
+
+    variables = server.variables | {"WANDB_API_KEY": "k" * 40}
+    if when == "at the start":
+        stop()
+        variables["WANDB_INIT_TIMEOUT"] = "2"
+    flags = ["--data.total_steps=320", "--run_dir=run", "--trainer.callbacks=user_parts.Slow"]
+    process = start("fit", *SMALL, *flags, **variables)
+    if when == "mid-run":
+        wait_for_rows(process, "run", 2)
+        stop()
+    assert ("logs offline" in finish(process)) == (when == "at the start")
+    assert len(rows("run")) == 10

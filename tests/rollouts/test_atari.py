@@ -1,0 +1,22 @@
+import pytest
+import torch
+from helpers import collect
+
+from ppo_lightning import CNN, ActorCritic, GymRollouts
+from ppo_lightning.cli.config_files import read_config
+
+
+@pytest.mark.parametrize(
+    ("overlay", "game"), [("atari", "ALE/SpaceInvaders-v5"), ("atari_envpool", "SpaceInvaders-v5")]
+)
+def test_a_lost_life_ends_the_episode_and_the_return_is_the_whole_games(overlay, game):
+    settings = read_config("atari")["data"] | read_config(overlay)["data"]
+    data = GymRollouts(**settings | {"env_id": game, "num_envs": 1, "rollout_steps": 1200})
+    batch = collect(data, ActorCritic(encoders={"observation": CNN(4, [(2, 8, 8)])}))[0]
+    end = int(batch["episode_length"].nonzero()[0])
+    assert (
+        batch["observation"].shape[1:] == (4, 84, 84) and batch["observation"].dtype == torch.uint8
+    )
+    assert batch["terminated"][: end + 1].sum() == 3
+    assert batch["episode_length"][end] == end + 1
+    assert batch["episode_return"][end] == batch["reward"][: end + 1].sum() >= 5

@@ -1,0 +1,103 @@
+from functools import partial
+
+import numpy as np
+import pytest
+from gymnasium.spaces import (
+    Box,
+    Dict,
+    Discrete,
+    Graph,
+    MultiBinary,
+    MultiDiscrete,
+    Sequence,
+    Text,
+    Tuple,
+)
+from helpers import collect, fit, small_data, small_ppo
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from toy_envs import AnySpaces
+
+from ppo_lightning import CNN, ActorCritic, Flatten, load_policy
+from ppo_lightning.errors import SettingError
+from ppo_lightning.spaces import Spaces
+
+LEAVES = [
+    Discrete(2, start=5),
+    Discrete(1),
+    MultiDiscrete([[2, 3], [4, 2]], start=[[0, -1], [3, 0]]),
+    MultiBinary([2, 2]),
+    Box(-1, 1, ()),
+    Box(0.1, 0.3, (2, 3), np.float64),
+    Box(-3, 3, (2,), np.int32),
+    Box(-np.inf, np.inf, (2,)),
+    Box(0, 255, (5, 5, 3), np.uint8),
+]
+KEYS = st.sampled_from(["reward", "done", "a.b", "a/b", "a", "b", "observation", "action", "keys"])
+SPACES = st.recursive(
+    st.sampled_from(LEAVES),
+    lambda inner: (
+        st.dictionaries(KEYS, inner, min_size=1, max_size=3).map(Dict)
+        | st.lists(inner, min_size=1, max_size=2).map(Tuple)
+    ),
+    max_leaves=5,
+)
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(SPACES, SPACES)
+def test_any_nested_spaces_train_and_load(observations, actions):
+    model = small_ppo(update_epochs=1)
+    for row in fit(model, small_data(partial(AnySpaces, observations, actions), rollout_steps=8)):
+        assert row["policy/first_ratio_error"] < 1e-3
+    model.trainer.save_checkpoint("saved.ckpt")
+    policy = load_policy("saved.ckpt")
+    assert all(
+        actions.contains(policy.predict(observations.sample(), sample=s)) for s in (False, True)
+    )
+
+
+@pytest.mark.parametrize("space", [Text(5), Sequence(Discrete(2)), Graph(Discrete(2), None)])
+def test_an_unusable_entry_is_named_and_can_be_dropped(space):
+    make = partial(AnySpaces, Dict(outer=Dict(odd=space), x=Discrete(2)), Discrete(2))
+    with pytest.raises(SettingError, match=r"--data.drop=\[outer/odd\]"):
+        small_data(make).read_spaces()
+    assert list(collect(small_data(make, drop=["outer"]))["observation"].keys()) == ["x"]
+
+
+@pytest.mark.parametrize(
+    ("shape", "channels"),
+    [
+        ((3, 40, 40), 3),
+        ((40, 48, 1), 1),
+        ((40, 40), 1),
+        ((7, 7, 3), 3),
+        ((5, 5, 8), 8),
+        ((8, 5, 5), 8),
+    ],
+)
+def test_images_get_a_cnn_and_stay_bytes(shape, channels):
+    agent = ActorCritic()
+    batch = collect(
+        small_data(partial(AnySpaces, Box(0, 255, shape, np.uint8), Discrete(2))), agent
+    )
+    assert agent.actor_tower.encoders[0].network[0].in_channels == channels
+    assert batch["observation"].numpy().dtype == np.uint8
+
+
+def test_an_encoder_can_be_chosen_for_an_entry():
+    agent = ActorCritic(encoders={"b": Flatten()})
+    agent.build(Spaces.from_gymnasium(Dict(a=LEAVES[-1], b=LEAVES[-1]), Discrete(2)), critic=False)
+    assert [type(encoder) for encoder in agent.actor_tower.encoders] == [CNN, Flatten]
+
+
+@pytest.mark.parametrize(
+    "mask", [[1, 0, 1, 1, 0, 1, 1], {"a": ([1, 0], [1, 1, 0])}, {"a": [1, 0, 1, 1, 0], "c": [1, 1]}]
+)
+def test_masks_may_be_flat_or_nested(mask):
+    spaces = Spaces.from_gymnasium(
+        Discrete(2), Dict(a=MultiDiscrete([2, 3]), b=Box(0, 1), c=Discrete(2))
+    )
+    assert spaces.flatten_mask(mask).tolist() == [1, 0, 1, 1, 0, 1, 1]
+    with pytest.raises(SettingError, match=r"3 flags.*7 choices"):
+        spaces.flatten_mask([1, 1, 1])

@@ -1,0 +1,139 @@
+import logging
+from pathlib import Path
+
+import pytest
+import torch
+from auxiliary_head import RewardPredictingAgent, RewardPrediction
+from custom_estimator import BoundedGAE
+from custom_objective import QuadraticPenalty
+from helpers import fit, small_data, small_ppo
+from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.plugins import MixedPrecision
+from torch.testing import assert_close
+from user_parts import LinearAgent, Returns
+
+from ppo_lightning import AdaptiveKLLoss, Linear
+from ppo_lightning.errors import SettingError
+from ppo_lightning.updates import choosing
+
+
+def train(compile, env="CartPole-v1", callbacks=(), precision="32-true", **settings):
+    model = small_ppo(compile=compile, **settings)
+    return model, fit(model, small_data(env, rollouts=3), callbacks, precision=precision)
+
+
+def assert_same_training(first, second):
+    (a, a_rows), (b, b_rows) = first, second
+    close = {"atol": 2e-5, "rtol": 1e-3}
+    assert_close(a.state_dict(), b.state_dict(), **close)
+    assert_close(*(m.trainer.optimizers[0].state_dict()["state"] for m in (a, b)), **close)
+    assert a.global_step == b.global_step == 12
+    for rows in zip(a_rows, b_rows, strict=True):
+        assert_close(*({k: v for k, v in row.items() if "time/" not in k} for row in rows), **close)
+
+
+def test_the_compiled_step_equals_eager_with_users_parts():
+    def run(compile):
+        return train(
+            compile,
+            "Pendulum-v1",
+            agent=RewardPredictingAgent(),
+            estimator=BoundedGAE(),
+            policy_loss=AdaptiveKLLoss(),
+            extra_objectives={"reward": RewardPrediction(), "drift": QuadraticPenalty()},
+            schedules={"learning_rate": Linear(), "value_loss/weight": Linear()},
+            critic_warmup_steps=32,
+        )
+
+    compiled = run(True)
+    assert compiled[0].update.description == "compiled step"
+    assert_same_training(compiled, run(False))
+    assert compiled[0].extra_objectives["reward"].log_weight < 0
+    untrained = small_ppo(agent=RewardPredictingAgent())
+    untrained.build(small_data("Pendulum-v1"))
+    assert not torch.equal(compiled[0].agent.reward_head.weight, untrained.agent.reward_head.weight)
+
+
+class Norms(Callback):
+    def __init__(self):
+        self.seen = []
+
+    def on_before_optimizer_step(self, trainer, pl_module, optimizer):
+        self.seen.append(
+            torch.nn.utils.get_total_norm([p.grad for p in pl_module.parameters()]).item()
+        )
+
+
+@pytest.mark.parametrize("reason", ["optimiser", "hook"])
+def test_another_optimiser_or_a_hook_selects_the_compiled_gradient(reason):
+    norms = Norms()
+    settings = (
+        {"optimizer": torch.optim.RMSprop} if reason == "optimiser" else {"callbacks": [norms]}
+    )
+    compiled = train(True, agent=LinearAgent(), **settings)
+    assert compiled[0].update.description == "compiled gradient"
+    assert len(norms.seen) == (12 if reason == "hook" else 0)
+    assert_same_training(compiled, train(False, agent=LinearAgent(), **settings))
+
+
+def test_stock_callbacks_work_on_the_compiled_step():
+    saving = ModelCheckpoint("kept", monitor="env_steps", mode="max", save_top_k=-1)
+    stopping = EarlyStopping("episode/return", mode="max", stopping_threshold=1)
+    model = small_ppo(compile=True)
+    data = small_data(rollouts=9)
+    history = fit(model, data, [saving, stopping], enable_checkpointing=True)
+    assert model.update.description == "compiled step"
+    assert ["episode/return" in row for row in history] == [False] * (len(history) - 1) + [True]
+    assert len(list(Path("kept").iterdir())) == len(history) < 9
+
+
+def test_early_stopping_waits_for_the_first_episode():
+    stopping = EarlyStopping("episode/return", mode="min", stopping_threshold=0)
+    data = small_data("Pendulum-v1", rollouts=9, env_kwargs={"max_episode_steps": 40})
+    assert len(fit(small_ppo(), data, [stopping])) == 3
+
+
+def untraceable():
+    return Returns(lambda b: {"loss": -b["log_prob"] * (1 if b["advantage"].mean() > 0 else 2)})
+
+
+def test_auto_falls_back_in_one_line_when_a_part_does_not_trace(monkeypatch, caplog):
+    monkeypatch.setattr(choosing, "STEPS_THAT_REPAY_COMPILING", 1)
+    with caplog.at_level(logging.INFO):
+        fallen = train("auto", policy_loss=untraceable())
+    (line,) = (message for message in caplog.messages if "runs eagerly" in message)
+    assert "\n" not in line
+    assert_same_training(fallen, train(False, policy_loss=untraceable()))
+    with pytest.raises(SettingError, match="compile=true, but"):
+        train(True, policy_loss=untraceable())
+
+
+def test_auto_falls_back_without_a_compiler(monkeypatch):
+    monkeypatch.setattr(choosing, "STEPS_THAT_REPAY_COMPILING", 1)
+    with torch._inductor.config.patch({"cpp.cxx": ("no-such-compiler",)}):
+        fallen = train("auto", agent=LinearAgent(), entropy=None)
+    assert fallen[0].update.description == "eager"
+    assert_same_training(fallen, train(False, agent=LinearAgent(), entropy=None))
+
+
+def test_a_short_run_is_not_compiled():
+    assert train("auto")[0].update.description == "eager"
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "scaled"])
+def test_gradients_are_clipped_at_their_true_size(precision):
+    norms, model = Norms(), small_ppo(max_grad_norm=0.01)
+    scaled = {
+        "plugins": [MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=64))]
+    }
+    row = fit(
+        model,
+        small_data(),
+        [norms],
+        **(scaled if precision == "scaled" else {"precision": precision}),
+    )[0]
+    assert norms.seen == pytest.approx([0.01] * 8, rel=1e-3)
+    unclipped = Norms()
+    fit(small_ppo(max_grad_norm=None), small_data(), [unclipped])
+    assert row["update/gradient_norm"] == pytest.approx(sum(unclipped.seen[:4]) / 4, rel=0.1)

@@ -1,0 +1,70 @@
+from functools import partial
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, flatten
+from helpers import cli, fit, small_data, small_ppo
+from toy_envs import AnySpaces, Recall
+
+from ppo_lightning import ActorCritic, load_policy
+
+MIXED = Dict(image=Box(0, 255, (6, 6, 3), np.uint8), inner=Dict(code=Discrete(2, start=5)))
+CASES = {
+    "bounds": (partial(AnySpaces, Box(99, 101, (3,)), Box(0, 0.1, (2,))), {}, ["observation"]),
+    "nested": (
+        partial(AnySpaces, MIXED, Dict(a=Discrete(2, start=5), b=MultiDiscrete([2, 3]))),
+        {},
+        ["image", "inner/code"],
+    ),
+    "memory and masks": (
+        Recall,
+        {"memory": "lstm", "critic_only": ["secret"]},
+        ["cue", "action_mask", "recurrent_state"],
+    ),
+}
+
+
+def runner(path):
+    if path.endswith(".pt2"):
+        program = torch.export.load(path).module()
+        return lambda feed: {
+            k: v.numpy() for k, v in program({k: torch.tensor(v) for k, v in feed.items()}).items()
+        }
+    session = onnxruntime.InferenceSession(path)
+    return lambda feed: dict(
+        zip([o.name for o in session.get_outputs()], session.run(None, feed), strict=True)
+    )
+
+
+@pytest.mark.parametrize("path", ["policy.onnx", "policy.pt2"])
+@pytest.mark.parametrize("case", CASES)
+def test_an_exported_policy_equals_predict(case, path):
+    make, settings, names = CASES[case]
+    model = small_ppo(agent=ActorCritic(**settings), learning_rate=0.05)
+    fit(model, small_data(make))
+    model.trainer.save_checkpoint("saved.ckpt")
+    assert cli("export", "saved.ckpt", "--output", path) == 0
+
+    run, policy, env = runner(path), load_policy("saved.ckpt"), make()
+    for rows in (1, 3):
+        policy.reset()
+        state = np.zeros((rows, 128), np.float32)
+        for seed in range(5):
+            observation, info = env.reset(seed=seed)
+            mask = info.get("action_mask", {}).get("door")
+            values = {entry.name: entry.pick(observation) for entry in policy.inputs} | {
+                "action_mask": mask
+            }
+            feed = {
+                name: state if name == "recurrent_state" else np.stack([values[name]] * rows)
+                for name in names
+            }
+            outputs = run(feed)
+            state = outputs.get("next_recurrent_state")
+            actions = (
+                policy.spaces.nest_action(outputs, rows - 1),
+                policy.predict(observation, action_mask=mask),
+            )
+            np.testing.assert_allclose(*(flatten(env.action_space, a) for a in actions), atol=1e-5)
