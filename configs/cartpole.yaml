@@ -11,5 +11,5 @@ model:
   learning_rate: 1e-3
   schedules:
     learning_rate: Linear
-  update_epochs: 10
+  update_epochs: 20
   minibatch_size: 256
