@@ -35,12 +35,23 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         whole, broken = Path(scratch, "whole"), Path(scratch, "broken")
         # Frequent saves, so that some kills land inside one.
-        command = [*FIT, f"--data.total_steps={arguments.kills * 3000}", "--checkpoint_seconds=0.2", *flags]
+        command = [
+            *FIT,
+            f"--data.total_steps={arguments.kills * 3000}",
+            "--checkpoint_seconds=0.2",
+            *flags,
+        ]
         for kill in range(arguments.kills):
-            process = subprocess.Popen([*command, f"--run_dir={broken}"], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+            process = subprocess.Popen(
+                [*command, f"--run_dir={broken}"],
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+            )
             # The clock starts with training; most of a short life would otherwise be imports.
             began, metrics = time.time(), broken / "metrics.csv"
-            while process.poll() is None and not (metrics.exists() and metrics.stat().st_mtime > began):
+            while process.poll() is None and not (
+                metrics.exists() and metrics.stat().st_mtime > began
+            ):
                 time.sleep(0.01)
             time.sleep(chance.uniform(0, 1))
             number = signal.SIGTERM if kill % 2 else signal.SIGKILL
@@ -50,11 +61,13 @@ def main() -> None:
                 sys.exit("the run ended before the signal, or failed")
         for run in (broken, whole):
             subprocess.run([*command, f"--run_dir={run}"], check=True, capture_output=True)
-        weights = [torch.load(run / "checkpoints/last.ckpt")["state_dict"] for run in (whole, broken)]
+        weights = [
+            torch.load(run / "checkpoints/last.ckpt")["state_dict"] for run in (whole, broken)
+        ]
         torch.testing.assert_close(*weights, rtol=0, atol=0)
         if rows(whole) != rows(broken):
             sys.exit("the metrics differ")
-        print(f"After {arguments.kills} kills, weights and {len(rows(whole))} rows of metrics are equal.")
+        print(f"The weights and all {len(rows(whole))} rows of metrics are equal.")
 
 
 if __name__ == "__main__":

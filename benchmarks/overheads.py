@@ -39,4 +39,8 @@ if __name__ == "__main__":
     else:
         for steps in (10_000, 100_000):
             command = [sys.executable, __file__, f"--data.total_steps={steps}"]
-            print(subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()[-1])
+            print(
+                subprocess.run(
+                    command, capture_output=True, text=True, check=True
+                ).stdout.splitlines()[-1]
+            )

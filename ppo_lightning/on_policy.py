@@ -211,7 +211,7 @@ class OnPolicy(Resumable):
     def on_train_epoch_end(self) -> None:
         for logger in self.trainer.loggers:
             logger.log_metrics(dict(self.metrics), step=self.env_steps)
-        shown = {
+        shown: dict[str, float] = {
             key: self.metrics[key] for key in ("env_steps", "episode/return") if key in self.metrics
         }
         self.trainer.progress_bar_metrics.update(shown)

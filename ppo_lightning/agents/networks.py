@@ -162,7 +162,7 @@ class ActorCriticNetworks(Agent):
         return Tower(encoders, self.make_body, memory, self.memory_size)
 
     def _initialize(self) -> None:
-        gains = {self.actor_output: 0.01, self.critic_output: 1.0}
+        gains: dict[Any, float] = {self.actor_output: 0.01, self.critic_output: 1.0}
         for module in self.modules():
             # Frozen layers are pretrained ones.
             if isinstance(module, nn.Linear | nn.Conv2d) and module.weight.requires_grad:

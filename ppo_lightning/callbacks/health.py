@@ -44,7 +44,8 @@ class HealthChecks(Callback):
             self._warn(
                 "entropy",
                 f"Entropy has collapsed to {metrics['policy/entropy']:.2g}, so exploring "
-                "has stopped. Unless the task is solved, lower learning_rate or raise entropy.weight.",
+                "has stopped. Unless the task is solved, lower learning_rate or raise "
+                "entropy.weight.",
             )
         steps_each = pl_module.env_steps // (data.num_envs * trainer.world_size)
         finished = pl_module.env_steps >= data.total_steps

@@ -70,8 +70,10 @@ class RunWandbLogger(WandbLogger):
                 self.hint = run.url
         except wandb.Error as error:
             _warn(f"W&B cannot be reached ({first_line(error)}), so this run logs offline.")
+            wandb.teardown()  # or the failed attempt keeps the id in use
         if run is None:
-            run = wandb.init(**arguments | {"mode": "offline", "resume": None})
+            arguments.update(mode="offline", resume=None)
+            run = wandb.init(**arguments)
             folder = shlex.quote(str(self.run_dir / "wandb"))
             self.hint = f"logged offline; upload with: wandb sync {folder}/offline-run-*"
         run.define_metric("env_steps")

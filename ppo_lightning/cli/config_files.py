@@ -11,6 +11,7 @@ from ppo_lightning.errors import SettingError
 MAX_BYTES = 1_000_000
 MAX_DEPTH = 32
 MAX_VALUES = 100_000
+SCIENTIFIC = re.compile(r"^[-+]?(\d[\d_]*(\.\d*)?|\.\d+)[eE][-+]?\d+$")
 _PACKAGE = Path(__file__).parents[1]
 # The build copies configs/ into the package; in a checkout it lies beside it.
 SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
@@ -37,9 +38,11 @@ def _scientific(loader: Loader, node: Any) -> int | float:
 
 
 # Ahead of YAML's own float rule, which would take 2.5e+6 for a float and so refuse it as a count.
-_SCIENTIFIC = ("!scientific", re.compile(r"^[-+]?(\d[\d_]*\.?\d*|\.\d+)[eE][-+]?\d+$"))
 Loader.yaml_implicit_resolvers = {
-    first: [_SCIENTIFIC, *(rule for rule in rules if not rule[0].endswith("timestamp"))]
+    first: [
+        ("!scientific", SCIENTIFIC),
+        *(rule for rule in rules if not rule[0].endswith("timestamp")),
+    ]
     for first, rules in yaml.SafeLoader.yaml_implicit_resolvers.items()
 }
 Loader.add_constructor("!scientific", _scientific)

@@ -141,7 +141,8 @@ class FitCLI(LightningCLI):
         if given["default_root_dir"]:
             del folder["default_root_dir"]
         # last.ckpt is always written, by a callback that Lightning counts as checkpointing.
-        return Trainer(**given | folder | {"enable_checkpointing": True})
+        given.update(folder, enable_checkpointing=True)
+        return Trainer(**given)
 
 
 def run(args: list[str]) -> None:

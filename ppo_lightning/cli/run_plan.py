@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 
 from ppo_lightning import checkpoints
 from ppo_lightning.cli.config_files import parse_yaml, read_config
+from ppo_lightning.cli.parsing import as_meant
 from ppo_lightning.errors import SettingError
 
 #: Settings of one invocation. They stay out of config.yaml, so that it can start other runs.
@@ -86,7 +87,11 @@ def plan_run(args: list[str]) -> RunPlan:
     ]
     placement = [f"--{key}={value}" for key, value in given.items()]
     return RunPlan(
-        [*layers, *placement, *flags], run_dir or _new_folder(), checkpoint, saved, may_exist
+        [*layers, *placement, *as_meant(flags)],
+        run_dir or _new_folder(),
+        checkpoint,
+        saved,
+        may_exist,
     )
 
 

@@ -60,14 +60,13 @@ class AdaptiveKLLoss(FixedKLLoss):
             beta *= 2
         else:
             return
-        bounded = min(max(beta, self.min_beta), self.max_beta)
-        self.beta.fill_(bounded)
-        if bounded != beta and not self._warned:
+        self.beta.fill_(min(max(beta, self.min_beta), self.max_beta))
+        # The lower bound is no fault: a run reaches it whenever its learning rate falls to 0.
+        if beta > self.max_beta and not self._warned:
             self._warned = True
-            cause = "too high" if beta > bounded else "too low, or the policy has converged"
             warnings.warn(
-                f"beta has stopped at its bound, {bounded:g}, with KL at {kl:.2g} against "
-                f"target_kl={self.target_kl:g}. The learning rate is probably {cause}.",
+                f"beta has stopped at its bound, {self.max_beta:g}, with KL at {kl:.2g} against "
+                f"target_kl={self.target_kl:g}. The learning rate is probably too high.",
                 PPOWarning,
                 stacklevel=2,
             )

@@ -77,7 +77,7 @@ class Rollouts(LightningDataModule, ABC):
         # Being attached is the only moment before Lightning caps a run at 1000 epochs and warns.
         self._trainer = trainer
         if trainer is not None:
-            trainer.log_every_n_steps = 1
+            trainer.log_every_n_steps = 1  # type: ignore[attr-defined]
             if trainer.max_epochs is None:
                 trainer.fit_loop.max_epochs = -1
 

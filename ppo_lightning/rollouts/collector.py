@@ -17,7 +17,7 @@ from ppo_lightning.rollouts.environments import CannotSnapshot, Ending, Environm
 from ppo_lightning.spaces import Arrays, Spaces
 
 
-class RolloutCollector(BaseCollector):  # type: ignore[misc]
+class RolloutCollector(BaseCollector):
     """Yields ``[B, T]`` batches without end, each from the agent's weights of that moment.
 
     ``load_state_dict`` raises ``CannotSnapshot`` if it had to restart the episodes.

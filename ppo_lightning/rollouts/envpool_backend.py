@@ -20,7 +20,7 @@ def _make_pool(make: EnvMaker, **settings: Any) -> Any:
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*precision lowered")  # about EnvPool's own bounds
-            pool = envpool.make(make.env_id, env_type="gymnasium", **settings, **make.env_kwargs)
+            pool = envpool.make(make.name, env_type="gymnasium", **settings, **make.env_kwargs)
             _ = pool.observation_space, pool.action_space
     except Exception as error:
         raise SettingError(f"EnvPool cannot make '{make.name}': {first_line(error)}") from error

@@ -100,7 +100,7 @@ def _wrap(env: Env, wrapper: Any) -> Env:
     if callable(wrapper):
         wrapped: Env = wrapper(env)
         return wrapped
-    settings = {"class_path": wrapper} if isinstance(wrapper, str) else dict(wrapper)
+    settings: Any = {"class_path": wrapper} if isinstance(wrapper, str) else dict(wrapper)
     if "class_path" not in settings or set(settings) - {"class_path", "init_args"}:
         raise SettingError(
             f"a wrapper is a class path, or has class_path and init_args; got {wrapper}"

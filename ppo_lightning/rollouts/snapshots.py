@@ -10,7 +10,6 @@ import pickle
 import random
 import zlib
 from collections.abc import Sequence
-from functools import cache
 from typing import Any
 
 import cloudpickle
@@ -29,7 +28,7 @@ def dump(envs: Sequence[Env], extra: Any) -> bytes:
     stream = io.BytesIO()
     kept = {id(part): name for name, part in _kept(envs).items()}
 
-    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    class Pickler(cloudpickle.Pickler):
         def persistent_id(self, value: Any) -> Any:
             if isinstance(value, EzPickle) and id(value) not in kept:
                 raise CannotSnapshot(
@@ -84,16 +83,10 @@ def _is_mujoco(simulator: Any) -> bool:
     return type(getattr(simulator, "data", None)).__name__ == "MjData"
 
 
-@cache
-def _model_fields(model_type: type) -> list[str]:
-    return [name for name in dir(model_type) if name.startswith(MODEL_PREFIXES)]
-
-
 def _engine_state(simulator: Any) -> Any:
     if _is_mujoco(simulator):
-        model = {
-            name: getattr(simulator.model, name) for name in _model_fields(type(simulator.model))
-        }
+        names = [name for name in dir(simulator.model) if name.startswith(MODEL_PREFIXES)]
+        model = {name: getattr(simulator.model, name) for name in names}
         return pickle.dumps(simulator.data), model, simulator.model.opt.gravity
     return simulator.ale.cloneState(include_rng=True) if hasattr(simulator, "ale") else None
 

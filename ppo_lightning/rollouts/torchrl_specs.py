@@ -26,7 +26,7 @@ def make_torchrl_env(make: EnvMaker) -> EnvBase:
             "wrappers are for Gymnasium; give a TorchRL environment its own transforms"
         )
     try:
-        env = source(**make.env_kwargs)  # type: ignore[operator]
+        env = source(**make.env_kwargs)
     except PPOError:
         raise
     except Exception as error:

@@ -19,7 +19,7 @@ class Film(gym.Wrapper[Any, Any, Any, Any]):
         path.parent.mkdir(parents=True, exist_ok=True)
         self.keeper = find_wrapper(env, Scorekeeper)
         self.game: int | None = None
-        self.writer = imageio.get_writer(
+        self.writer: Any = imageio.get_writer(
             path, fps=env.metadata.get("render_fps", 30), macro_block_size=2
         )
 

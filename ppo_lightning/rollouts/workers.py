@@ -5,6 +5,7 @@ import os
 import pickle
 import random
 import signal
+import sys
 import threading
 import traceback
 from collections.abc import Sequence
@@ -23,6 +24,9 @@ from ppo_lightning.rollouts.making import EnvMaker
 from ppo_lightning.spaces import Arrays, Spaces
 
 STARTUP_SECONDS = 300
+# Importing TorchRL makes spawn the default, under which each worker imports torch anew and lacks
+# the environments that the user's script has registered.
+CONTEXT: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
 
 
 @dataclass
@@ -51,7 +55,7 @@ class Workers(Environments):
         for number, rows in enumerate(np.array_split(range(num_envs), min(num_workers, num_envs))):
             first, (ours, theirs) = int(rows[0]), multiprocessing.Pipe()
             arguments = cloudpickle.dumps((make, spaces, len(rows), info_keys, first))
-            process = multiprocessing.Process(
+            process = CONTEXT.Process(
                 target=_serve, args=(theirs, arguments), name=f"worker {number}", daemon=True
             )
             process.start()

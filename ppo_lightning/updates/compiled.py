@@ -50,7 +50,7 @@ class CompiledGradient(Update):
             parameters = {name: part.view(shape) for (name, shape), part in parts}
             return torch.func.functional_call(self.losses, parameters, (minibatch,))
 
-        return torch.func.grad(loss, has_aux=True)(self.weights)  # type: ignore[no-any-return]
+        return torch.func.grad(loss, has_aux=True)(self.weights)
 
     def traced(self, columns: list[Tensor], indices: Tensor, *extra: Tensor) -> Any:
         return self.gradient_of(columns, indices)

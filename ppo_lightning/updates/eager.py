@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, cast
 
 import torch
 from lightning.pytorch import LightningModule
@@ -25,7 +25,7 @@ class Update:
         self.module = module
         self.losses = losses
         self.max_grad_norm = max_grad_norm
-        self.optimizer: Any = module.optimizers()
+        self.optimizer = cast(Any, module.optimizers())
         self.parameters: list[nn.Parameter] = [
             parameter
             for group in self.optimizer.param_groups

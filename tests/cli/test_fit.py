@@ -50,6 +50,21 @@ def test_a_flag_beats_a_config_in_any_order_and_numbers_are_as_typed(capsys):
     assert (data["total_steps"], data["num_envs"]) == (2_500_000, 1000)
 
 
+def test_another_class_keeps_what_was_set_and_has_its_own_defaults(capsys):
+    flags = ["--model.optimizer=AdamW", "--model.estimator=TD0", "--model.entropy=ValueLoss"]
+    model = printed_config(capsys, "--config=cartpole", *flags)["model"]["init_args"]
+    assert model["optimizer"]["init_args"]["weight_decay"] == 0.01
+    assert model["entropy"]["init_args"]["weight"] == 0.5
+    assert model["estimator"]["init_args"] == {"gamma": 0.98}
+
+
+def test_null_switches_off_a_setting_at_any_depth(capsys):
+    flags = ["--model.agent.memory", "null", "--model.schedules=null"]
+    model = printed_config(capsys, "--config=memory", *flags)["model"]["init_args"]
+    agent = model["agent"]["init_args"]
+    assert (agent["memory"], agent["hidden_sizes"], model["schedules"]) == (None, [32], None)
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_config_saved_on_windows_reads_the_same(encoding, capsys):
     Path("mé config.yaml").write_text(
@@ -96,7 +111,7 @@ BOMB = "a0: &a0 [1, 1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
     [
         (b"data:\n  num_envs: 1\ndata:\n  num_envs: 2", "'data' is given twice"),
         (b"data:\n\tnum_envs: 1", "line 2"),
-        (b"modle: {}", "modle"),
+        (b"modle: {update_epochs: 1}", "modle"),
         (b"", "holds none"),
         (b"# caf\xe9\ndata: {}", "UTF-8"),
         (b"a: " + b"[" * 5000, "levels"),

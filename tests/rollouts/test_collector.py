@@ -6,21 +6,36 @@ import torch
 from helpers import collect, fit, small_data, small_ppo
 from torch.testing import assert_close
 from torchrl.collectors import BaseCollector, Collector
-from torchrl.envs import GymEnv
+from torchrl.envs import GymWrapper
 from toy_envs import Counter, Masked
 
 from ppo_lightning import GAE, ActorCritic
 from ppo_lightning.errors import SettingError, SimulatorError
 
 
+class SameStart(gym.Wrapper):
+    """The stock collector resets more often before it starts, so seeds alone would not line up."""
+
+    def reset(self, *, seed=None, options=None):
+        return self.env.reset(seed=3)
+
+
 @pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1"])
 def test_transitions_equal_the_stock_collectors(env):
-    data = small_data(env, num_envs=1, rollout_steps=60, env_kwargs={"max_episode_steps": 20})
+    data = small_data(
+        env,
+        num_envs=1,
+        rollout_steps=60,
+        env_kwargs={"max_episode_steps": 20},
+        wrappers=[SameStart],
+    )
     agent = ActorCritic(rescale_actions=False)
-    ours = collect(data, agent, rollouts=2, seed=3)[0]
+    ours = collect(data, agent, rollouts=2)[0]
     assert isinstance(data.make_collector(agent), BaseCollector)
 
-    simulator = GymEnv(env, max_episode_steps=20, categorical_action_encoding=True)
+    simulator = GymWrapper(
+        SameStart(gym.make(env, max_episode_steps=20)), categorical_action_encoding=True
+    )
     actions = iter(ours["action"])
     stock = Collector(
         simulator,
@@ -30,8 +45,6 @@ def test_transitions_equal_the_stock_collectors(env):
         use_buffers=False,
     )
     actions = iter(ours["action"])  # again: making the collector tried the policy once
-    stock.set_seed(3)
-    stock.reset()
     theirs = next(iter(stock))
     assert ours["done"].sum() >= 6
     assert_close(ours["observation"], theirs["observation"])
@@ -102,6 +115,11 @@ def test_a_failing_worker_is_named_and_no_child_is_left(fault, message):
     with pytest.raises(SimulatorError, match=message):
         fit(small_ppo(), data)
     assert not multiprocessing.active_children()
+
+
+def test_workers_know_environments_that_this_process_registered():
+    gym.register("RegisteredHere-v0", entry_point=Counter)
+    assert collect(small_data("RegisteredHere-v0", backend="async"))["reward"].sum() == 32
 
 
 def test_workers_give_the_same_rollout_as_one_process():
