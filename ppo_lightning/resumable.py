@@ -72,7 +72,7 @@ class Resumable(LightningModule):
             )
         self.build(self.data)
         if self.seed is None:
-            self.seed = int(torch.randint(2**31, ()))
+            self.seed = processes.gather(int(torch.randint(2**31, ())))[0]
         self._data_recipe = _recipe_or_none(self.data.settings())
         if _recipe_or_none(self.agent) is None:
             warnings.warn(

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ppo_lightning.agents.heads import Categorical, Gaussian
 from ppo_lightning.agents.normalizer import LIMIT
+from ppo_lightning.batch import pack
 from ppo_lightning.moments import RunningMoments
 from ppo_lightning.spaces import Arrays
 
@@ -99,5 +100,6 @@ class NumpyActor:
             if self.bounds is None
             else noisy.reshape(shape + self.head.entry.shape)
         )
-        record = {"action": action, "old_distribution": self.head(outputs, None)}
+        packed = pack({self.head.entry.name: action}, "action", shape)
+        record = {"action": packed, "old_distribution": self.head(outputs, None)}
         return TensorDict(record, shape), self.state

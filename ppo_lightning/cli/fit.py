@@ -201,7 +201,7 @@ def _run_directory(folder: Path, trainer: Trainer) -> Iterator[None]:
         yield
     except SIGTERMException:  # it came before the first rollout, and would exit with 0
         sys.exit(128 + signal.SIGTERM)
-    except (PPOError, MisconfigurationException) as error:
+    except Exception as error:
         if not (folder / "checkpoints").exists() and "another process" not in str(error):
             for path in {
                 folder / name for name in ("config.yaml", "metrics.csv", ".lock", "wandb")
@@ -209,9 +209,9 @@ def _run_directory(folder: Path, trainer: Trainer) -> Iterator[None]:
                 shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
             if not existed and not any(folder.iterdir()):
                 folder.rmdir()
-        if isinstance(error, PPOError):
-            raise
-        raise SettingError(str(error)) from error
+        if isinstance(error, MisconfigurationException):
+            raise SettingError(str(error)) from error
+        raise
 
 
 def _set_threads(threads: int | None, model: OnPolicy) -> None:

@@ -1,6 +1,8 @@
 """Gymnasium environments stepped one after another in this process."""
 
+import traceback
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -38,6 +40,10 @@ class InProcess(Environments):
         for index, env in enumerate(self.envs):
             try:
                 observation, info = env.reset(seed=seed + self.first + index)
+                for entry in self.spaces.observation:
+                    # Copying into the arrays would broadcast a wrong shape without a word.
+                    if np.size(value := entry.pick(observation)) != entry.size:
+                        raise ValueError(f"shape {list(np.shape(value))} does not fit ({entry})")
                 self._observe(index, observation, info)
             except Exception as error:
                 raise self._failure(index, "reset", error) from error
@@ -95,8 +101,10 @@ class InProcess(Environments):
             self.mask[index] = self.spaces.flatten_mask(mask)
 
     def _failure(self, index: int, call: str, error: Exception) -> SimulatorError:
+        frame = traceback.extract_tb(error.__traceback__)[-1]
         return SimulatorError(
-            f"environment {self.first + index} failed in {call}: {first_line(error)}"
+            f"environment {self.first + index} failed in {call}: {first_line(error)} "
+            f"({Path(frame.filename).name}, line {frame.lineno})"
         )
 
     def snapshot(self) -> bytes:

@@ -6,7 +6,7 @@ from pathlib import Path
 from statistics import fmean, pstdev
 from typing import Any
 
-import torch
+import gymnasium as gym
 
 from ppo_lightning import checkpoints, randomness
 from ppo_lightning.errors import SettingError, missing_extra, require_range
@@ -66,10 +66,11 @@ def _data(saved: Any, env_id: str | None, env_kwargs: dict[str, Any] | None) -> 
         if env_id is None:
             raise SettingError("this run's environment was made in Python; name one with --env_id")
         return GymRollouts(env_id, env_kwargs=env_kwargs)
-    settings = from_recipe(saved["settings"], torch.nn.Module, torch.nn.Module)
-    if env_id not in (None, settings.get("env_id")):
+    recipes = saved["settings"]["items"]
+    if env_id not in (None, recipes.get("env_id")):
         # Arguments meant for one environment would mostly be refused by another.
-        settings |= {"env_id": env_id, "env_kwargs": {}}
+        recipes |= {"env_id": env_id, "env_kwargs": {"items": {}}}
+    settings = {name: from_recipe(recipe, gym.Env, gym.Env) for name, recipe in recipes.items()}
     if env_kwargs:
         settings["env_kwargs"] |= env_kwargs
     cls = import_subclass(saved["class_path"], Rollouts)  # type: ignore[type-abstract]

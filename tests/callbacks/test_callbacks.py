@@ -1,6 +1,7 @@
 import warnings
 from pathlib import Path
 
+import filelock
 import pytest
 import torch
 from helpers import SMALL, checkpoint, cli, fit, rows, small_data, small_ppo
@@ -49,6 +50,17 @@ def test_evaluation_changes_no_weight_and_picks_the_best_checkpoint():
     for run, key in (("plain", "episode/return"), ("evaluated", "eval/return")):
         best = max((row for row in rows(run) if row[key]), key=lambda row: float(row[key]))
         assert checkpoint(run, "best")["ppo_lightning"]["env_steps"] == int(best["env_steps"])
+
+
+def test_a_run_on_an_environment_class_can_be_evaluated(capsys):
+    Trainer(accelerator="cpu", **run_folder("run")).fit(small_ppo(), small_data(Counter))
+    assert cli("evaluate", "run", "--episodes=2") == 0
+    assert "Mean return 2.50" in capsys.readouterr().out
+
+
+def test_a_second_process_cannot_train_in_the_same_folder():
+    with filelock.FileLock(Path("run/.lock")), pytest.raises(SettingError, match="another process"):
+        Trainer(accelerator="cpu", **run_folder("run")).fit(small_ppo(), small_data())
 
 
 def test_a_plain_trainer_gets_the_same_folder_and_resumes_in_it():

@@ -117,6 +117,14 @@ def test_a_failing_worker_is_named_and_no_child_is_left(fault, message):
     assert not multiprocessing.active_children()
 
 
+def test_an_observation_of_the_wrong_size_is_refused():
+    class Wrong(Counter):
+        observation_space = gym.spaces.Box(0, 1, (3,))
+
+    with pytest.raises(SimulatorError, match=r"shape \[1\] does not fit"):
+        collect(small_data(Wrong))
+
+
 def test_workers_know_environments_that_this_process_registered():
     gym.register("RegisteredHere-v0", entry_point=Counter)
     assert collect(small_data("RegisteredHere-v0", backend="async"))["reward"].sum() == 32
