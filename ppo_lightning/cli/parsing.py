@@ -41,6 +41,9 @@ class Parser(LightningArgumentParser):
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         lines = dict.fromkeys(line.strip(" -") for line in message.splitlines())
         text = " ".join(line[:300] for line in lines if line and not NOISE.search(line))
+        if unknown := re.search(r"Expected a dot import path string: (\S+)", text):
+            where = "".join(re.findall(r'^(?:"[^"]+": )+', text.removeprefix("Parser key ")))
+            text = f"{where}no class is named '{unknown[1]}'; give your own as file.Class"
         raise SettingError(text.removeprefix("Parser key ")[:700] or message) from ex
 
 
