@@ -1,7 +1,7 @@
 """Making one Gymnasium environment from settings, and finding out what it offers."""
 
 import copy
-import importlib.util
+import importlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,6 +13,7 @@ from ppo_lightning.recipes import import_subclass
 from ppo_lightning.spaces import MASK, MaskSource, Spaces
 
 Env = gym.Env[Any, Any]
+EXTRAS = {"mujoco": "mujoco", "popgym": "memory", "opencv": "atari", "ale_py": "atari"}
 
 
 class Scorekeeper(gym.Wrapper[Any, Any, Any, Any]):
@@ -62,11 +63,10 @@ class EnvMaker:
         except PPOError:
             raise
         except Exception as error:
-            if (
-                isinstance(error, gym.error.DependencyNotInstalled)
-                and "mujoco" in str(error).lower()
-            ):
-                raise missing_extra("mujoco", self.name) from error
+            if isinstance(error, ImportError | gym.error.DependencyNotInstalled):
+                for package, extra in EXTRAS.items():
+                    if package in str(error).lower():
+                        raise missing_extra(extra, self.name) from error
             raise SettingError(f"cannot make '{self.name}': {first_line(error)}") from error
         if self.default_time_limit and find_wrapper(env, gym.wrappers.TimeLimit) is None:
             env = gym.wrappers.TimeLimit(env, self.default_time_limit)
@@ -83,8 +83,6 @@ class EnvMaker:
                 )
             return env
         if self.env_id.startswith("ALE/") or "NoFrameskip" in self.env_id:
-            if importlib.util.find_spec("ale_py") is None:
-                raise missing_extra("atari", self.name)
             ale_py = importlib.import_module("ale_py")
             ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
         # The checker and the order check cost time on every step, and the collector does their job.

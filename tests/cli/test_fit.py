@@ -126,10 +126,18 @@ def test_a_bad_file_is_refused_with_its_cause(content, named, capsys):
     assert named in capsys.readouterr().err
 
 
-def test_a_missing_extra_gives_the_install_command(monkeypatch, capsys):
-    monkeypatch.setitem(sys.modules, "envpool", None)
-    assert cli("fit", "--data.backend=envpool") == 2
-    assert 'pip install ".[envpool]"' in capsys.readouterr().err
+@pytest.mark.parametrize(
+    ("package", "flag", "extra"),
+    [
+        ("envpool", "--data.backend=envpool", "envpool"),
+        ("ale_py", "--config=atari", "atari"),
+        ("popgym", "--config=memory", "memory"),
+    ],
+)
+def test_a_missing_extra_gives_the_install_command(package, flag, extra, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, package, None)
+    assert cli("fit", flag) == 2
+    assert f'pip install ".[{extra}]"' in capsys.readouterr().err
 
 
 def test_a_folder_that_holds_a_run_is_refused_untouched(capsys):
