@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from ppo_lightning.errors import PPOError, SettingError
@@ -47,6 +48,35 @@ def require_known_format(checkpoint: Any, name: str) -> None:
             f"{name} has format version {version}, and this ppo_lightning reads up to "
             f"{FORMAT_VERSION}; upgrade it"
         )
+
+
+def make_loadable(checkpoint: dict[str, Any]) -> None:
+    """Keep what users add from making the whole file unreadable with ``weights_only=True``."""
+    for key in ("hyper_parameters", "datamodule_hyper_parameters"):
+        for name, value in list(checkpoint.get(key, {}).items()):
+            try:
+                checkpoint[key][name] = _plain(value, name)
+            except SettingError:
+                del checkpoint[key][name]  # a component, whose weights are saved anyway
+    if "callbacks" in checkpoint:
+        checkpoint["callbacks"] = _plain(checkpoint["callbacks"], "callbacks")
+
+
+def _plain(value: Any, where: str) -> Any:
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, dict):
+        return {key: _plain(item, f"{where}.{key}") for key, item in value.items()}
+    if type(value) in (list, tuple, set):
+        return type(value)(_plain(item, where) for item in value)
+    if value is None or isinstance(value, bool | int | float | str | bytes | torch.Tensor):
+        return value
+    raise SettingError(
+        f"{where} is a {type(value).__name__}, which a checkpoint cannot hold; save tensors, "
+        "numbers, strings, lists and dicts"
+    )
 
 
 def write_atomically(path: Path, write: Callable[[Path], object]) -> None:

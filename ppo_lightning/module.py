@@ -14,7 +14,12 @@ from ppo_lightning.batch import minibatches, require_whole_sequences
 from ppo_lightning.errors import SettingError, require_positive, require_range
 from ppo_lightning.objectives import ClipLoss, EntropyBonus, Objective, ValueLoss
 from ppo_lightning.on_policy import LEARNING_RATE, OnPolicy
-from ppo_lightning.optimizers import OptimizerMaker, make_optimizer, set_learning_rate
+from ppo_lightning.optimizers import (
+    OptimizerMaker,
+    make_optimizer,
+    require_steerable,
+    set_learning_rate,
+)
 from ppo_lightning.rollouts.base import Rollouts
 from ppo_lightning.schedules import Schedule
 from ppo_lightning.transforms import Transform
@@ -62,7 +67,7 @@ class PPO(OnPolicy):
         """One iteration of the paper's Algorithm 1. The data module has run the policy."""
         warming_up = self.env_steps < self.critic_warmup_steps
         rate = self.scheduled(LEARNING_RATE, self.learning_rate)
-        set_learning_rate(self.trainer.optimizers[0], rate, freeze_actor=warming_up)
+        rate = set_learning_rate(self.trainer.optimizers[0], rate, freeze_actor=warming_up)
 
         batch = self.estimate(self.prepare(rollout))
         if not self.has_valid_steps(batch):
@@ -157,6 +162,8 @@ class PPO(OnPolicy):
         )
 
     def on_train_start(self) -> None:
+        steered = LEARNING_RATE in self.schedules or self.critic_warmup_steps > 0
+        require_steerable(self.trainer, steered)
         super().on_train_start()
         steps = self.data.num_envs * self.data.rollout_steps
         rollouts = self.data.total_steps // (steps * self.trainer.world_size)

@@ -4,6 +4,7 @@ import math
 import re
 import warnings
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from lightning.pytorch.callbacks import EarlyStopping
@@ -21,6 +22,7 @@ from ppo_lightning.batch import (
     valid_mean,
     valid_steps,
 )
+from ppo_lightning.checkpoints import KEY
 from ppo_lightning.errors import DivergedError, PPOWarning, SettingError
 from ppo_lightning.moments import pooled_moments
 from ppo_lightning.objectives import Objective
@@ -57,9 +59,9 @@ class OnPolicy(Resumable):
         buffers = self._coefficients()
         for name in self.schedules.keys() - {LEARNING_RATE, *buffers}:
             raise SettingError(f"schedules names '{name}'; it can name {[LEARNING_RATE, *buffers]}")
-        self._schedule_starts = {
-            name: float(buffers[name]) for name in buffers if name in schedules
-        }
+        self._configured = {name: float(buffer) for name, buffer in buffers.items()}
+        self._outdated: list[str] = []
+        self._metrics_epoch = -1
         #: The latest rollout's metrics.
         self.metrics: dict[str, float] = {}
 
@@ -81,10 +83,33 @@ class OnPolicy(Resumable):
             # These do not exist until an episode ends, which a strict callback takes for a typo.
             if isinstance(callback, EarlyStopping) and callback.monitor in late:
                 callback.strict = False
+        for key in late:
+            warnings.filterwarnings("ignore", f".*monitor='{key}'.*could not find")
 
     def on_train_start(self) -> None:
         super().on_train_start()
         self._previous = (self.env_steps, self.elapsed)
+        self._metrics_epoch = -1
+        while self._outdated:
+            name = self._outdated.pop()
+            self._coefficients()[name].fill_(self._configured[name])
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        checkpoint[KEY] |= {"configured": self._configured, "scheduled": list(self.schedules)}
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """A coefficient that is now set differently, or no longer scheduled, takes its setting."""
+        super().on_load_checkpoint(checkpoint)
+        before, scheduled = (
+            checkpoint[KEY].get("configured", {}),
+            checkpoint[KEY].get("scheduled", ()),
+        )
+        self._outdated = [
+            name
+            for name, value in self._configured.items()
+            if before.get(name, value) != value or name in scheduled
+        ]
 
     def scheduled(self, name: str, start: float) -> float:
         """A setting's value for the rollout that begins at ``env_steps``."""
@@ -94,10 +119,11 @@ class OnPolicy(Resumable):
     @torch.no_grad()
     def prepare(self, rollout: TensorDict) -> TensorDict:
         """Count the rollout, add the agent's old log-probabilities and values, and transform it."""
-        self.metrics = {}
-        for name, start in self._schedule_starts.items():
-            self._coefficients()[name].fill_(self.scheduled(name, start))
-            self.metrics[name] = float(self._coefficients()[name])
+        for name in self.schedules:
+            if name != LEARNING_RATE:
+                value = self.scheduled(name, self._configured[name])
+                self._coefficients()[name].fill_(value)
+                self.record({name: value})
         self.env_steps += sum(processes.gather(int(valid_steps(rollout).sum())))
         self.episodes.add(rollout)
 
@@ -177,7 +203,7 @@ class OnPolicy(Resumable):
     @torch.no_grad()
     def conclude(self, batch: TensorDict, update_metrics: dict[str, float], adapt: bool) -> None:
         """After the update: share the metrics, let the parts adapt, and move the normalisers."""
-        metrics = self.metrics | update_metrics
+        metrics = dict(update_metrics)
         for name, transform in self._named_transforms().items():
             metrics |= {f"{name}/{key}": float(value) for key, value in transform.metrics().items()}
         metrics = processes.average_metrics(metrics)
@@ -187,7 +213,6 @@ class OnPolicy(Resumable):
                     f"{key} became {value} at {self.env_steps:,} steps. The last checkpoint is "
                     "from before this update; try a lower learning rate"
                 )
-        self.metrics = {}
         self.record({"env_steps": self.env_steps, **self.episodes.means(), **metrics})
         if adapt:
             for part in (*self.objectives.values(), *self.transforms):
@@ -204,6 +229,14 @@ class OnPolicy(Resumable):
 
     def record(self, metrics: Mapping[str, float]) -> None:
         """Add to this rollout's row, for loggers and callbacks. ``log`` would round to float32."""
+        if self._metrics_epoch != self.current_epoch:
+            # Left in place, an old eval/return would count as a new one to a monitoring callback.
+            for key in self.metrics:
+                self.trainer.callback_metrics.pop(key, None)
+            self.metrics, self._metrics_epoch = {}, self.current_epoch
+        metrics = {
+            key: value if type(value) is int else float(value) for key, value in metrics.items()
+        }
         self.metrics.update(metrics)
         values = torch.tensor(list(metrics.values()), dtype=torch.float64)
         self.trainer.callback_metrics.update(zip(metrics, values, strict=True))

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+from lightning.pytorch import Trainer
 from torch import nn
 from torch.optim import Optimizer
 
@@ -42,8 +43,24 @@ def make_optimizer(
     return optimizer
 
 
-def set_learning_rate(optimizer: Optimizer, rate: float, freeze_actor: bool) -> None:
-    """Groups from an overridden ``configure_optimizers`` have no role, and keep their own rate."""
+def set_learning_rate(optimizer: Optimizer, rate: float, freeze_actor: bool) -> float:
+    """Returns the rate in force. Groups from an overridden ``configure_optimizers`` keep theirs."""
+    if "role" not in optimizer.param_groups[0]:
+        return float(optimizer.param_groups[0]["lr"])
     for group in optimizer.param_groups:
         if "role" in group:
             group["lr"] = 0.0 if freeze_actor and group["role"] == "actor" else rate
+    return rate
+
+
+def require_steerable(trainer: Trainer, steered: bool) -> None:
+    """Refuse an overridden ``configure_optimizers`` that would be partly ignored."""
+    if len(trainer.optimizers) != 1 or trainer.lr_scheduler_configs:
+        raise SettingError(
+            "configure_optimizers must return one optimizer and no scheduler; use schedules"
+        )
+    if steered and "role" not in trainer.optimizers[0].param_groups[0]:
+        raise SettingError(
+            "a learning-rate schedule and critic warm-up need PPO's own parameter groups; pass "
+            "optimizer instead of overriding configure_optimizers"
+        )

@@ -71,6 +71,13 @@ def to_recipe(value: Any) -> Any:
     raise TypeError(f"a {type(value).__name__} is not plain data")
 
 
+def recipe_or_none(value: Any) -> Any:
+    try:
+        return to_recipe(value)
+    except TypeError:
+        return None
+
+
 def from_recipe(recipe: Any, base: type[Any], argument_base: type[Any]) -> Any:
     """Rebuild a value. It is a ``base``; classes among its arguments are ``argument_base``s."""
 

@@ -13,7 +13,7 @@ from ppo_lightning import checkpoints, processes, randomness
 from ppo_lightning.agents import Agent
 from ppo_lightning.episodes import Episodes
 from ppo_lightning.errors import PPOWarning, SettingError
-from ppo_lightning.recipes import class_path, to_recipe
+from ppo_lightning.recipes import from_recipe, recipe_or_none
 from ppo_lightning.rollouts.base import Rollouts
 from ppo_lightning.rollouts.environments import CannotSnapshot
 from ppo_lightning.spaces import Spaces
@@ -41,7 +41,6 @@ class Resumable(LightningModule):
         self.seed: int | None = None
         self._elapsed = 0.0
         self._started: float | None = None
-        self._data_recipe: Any = None
         self._resume_from: dict[str, Any] | None = None
         self._final_states: list[dict[str, Any]] = []
 
@@ -73,8 +72,7 @@ class Resumable(LightningModule):
         self.build(self.data)
         if self.seed is None:
             self.seed = processes.gather(int(torch.randint(2**31, ())))[0]
-        self._data_recipe = _recipe_or_none(self.data.settings())
-        if _recipe_or_none(self.agent) is None:
+        if recipe_or_none(self.agent) is None:
             warnings.warn(
                 f"An argument of {type(self.agent).__name__} is not plain data, so checkpoints "
                 "cannot rebuild it. Load them with load_policy(path, agent=...).",
@@ -116,15 +114,15 @@ class Resumable(LightningModule):
         assert self.spaces is not None
         return {
             "format_version": checkpoints.FORMAT_VERSION,
-            "agent": _recipe_or_none(self.agent),
+            "agent": recipe_or_none(self.agent),
             "critic": self.has_critic,
             "spaces": self.spaces.to_plain(),
-            "data": self._data_recipe
-            and {"class_path": class_path(type(self.data)), "settings": self._data_recipe},
+            "data": recipe_or_none(self.data),
             "env_steps": self.env_steps,
         }
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoints.make_loadable(checkpoint)
         running = self.data.collector is not None
         checkpoint[checkpoints.KEY] = self.policy_record() | {
             "seed": self.seed,
@@ -136,7 +134,9 @@ class Resumable(LightningModule):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoints.require_known_format(checkpoint, "the checkpoint")
         saved = checkpoint[checkpoints.KEY]
-        if self.spaces is None:
+        if self.spaces is None:  # load_from_checkpoint, which knows no data module
+            if saved["agent"] is not None:
+                self.agent = from_recipe(saved["agent"], Agent, torch.nn.Module)
             self.spaces = Spaces.from_plain(saved["spaces"])
             self.agent.build(self.spaces, critic=self.has_critic)
         Spaces.from_plain(saved["spaces"]).require_same(self.spaces)
@@ -181,11 +181,4 @@ class Resumable(LightningModule):
         randomness.restore_global_state(own["generators"], self.device)
         for part, state in zip((self.agent, *self.transforms), own["parts"], strict=True):
             part.local_state = {key: value.to(self.device) for key, value in state.items()}
-        return None
-
-
-def _recipe_or_none(value: Any) -> Any:
-    try:
-        return to_recipe(value)
-    except TypeError:
         return None

@@ -59,12 +59,12 @@ class Entry:
 
     @property
     def is_image(self) -> bool:
-        """Whether it is a picture or grid: three dimensions, or a large plane of bytes."""
-        if self.categorical or len(self.shape) not in (2, 3):
+        """Whether it is a picture or grid, a large plane of bytes, or a stack of pictures."""
+        if self.categorical or len(self.shape) not in (2, 3, 4):
             return False
-        if len(self.shape) == 2:
-            return self.dtype == np.uint8 and min(self.shape) >= 16
-        return sorted(self.shape)[1] >= 3
+        if len(self.shape) != 3 and self.dtype != np.uint8:
+            return False
+        return min(self.shape) >= 16 if len(self.shape) == 2 else sorted(self.shape[-3:])[1] >= 3
 
     def pick(self, value: Any) -> Any:
         """This entry's part of a nested value."""
@@ -177,10 +177,20 @@ class Spaces:
 
     def require_same(self, other: "Spaces") -> None:
         """Check that a policy trained on these spaces can act in ``other``."""
-        if str(self) != str(other):
+        # Observation bounds may differ: only actions are scaled and clipped by theirs.
+        if str(self) != str(other) or not all(
+            np.array_equal([ours.low, ours.high], [theirs.low, theirs.high])
+            for ours, theirs in zip(self.action, other.action, strict=True)
+        ):
             raise SettingError(
-                f"the spaces do not match.\n  the saved policy: {self}\n  the environment:  {other}"
+                f"the spaces do not match.\n  the saved policy: {self._with_bounds()}\n"
+                f"  the environment:  {other._with_bounds()}"
             )
+
+    def _with_bounds(self) -> str:
+        boxes = [entry for entry in self.action if not entry.categorical]
+        bounds = [f", {e.name} from {_plain_bound(e.low)} to {_plain_bound(e.high)}" for e in boxes]
+        return f"{self}{''.join(bounds)}"
 
     def __str__(self) -> str:
         observation, action = (

@@ -74,6 +74,8 @@ def test_an_unusable_entry_is_named_and_can_be_dropped(space):
         ((7, 7, 3), 3),
         ((5, 5, 8), 8),
         ((8, 5, 5), 8),
+        ((4, 40, 40, 3), 12),
+        ((2, 3, 7, 7), 6),
     ],
 )
 def test_images_get_a_cnn_and_stay_bytes(shape, channels):

@@ -7,6 +7,7 @@ import time
 
 import gymnasium as gym
 import numpy as np
+import torch
 from gymnasium.spaces import Box, Dict, Discrete, flatten
 
 
@@ -60,8 +61,18 @@ class GlobalDice(gym.Env):
         return self.step(0)[0], {}
 
     def step(self, action):
-        observation = np.float32([random.random(), np.random.rand()])
+        observation = np.float32([random.random(), np.random.rand() * torch.rand(()).item()])
         return observation, float(action), random.random() < 0.1, False, {}
+
+
+class Reconnects(Counter):
+    """Holds something that cannot be pickled, and says how to do without it."""
+
+    def __init__(self):
+        super().__init__(lengths=(5, 7), fault="unpicklable")
+
+    def __getstate__(self):
+        return vars(self) | {"lock": None}
 
 
 class ByRank(Counter):
@@ -178,5 +189,5 @@ class Recall(gym.Env):
         return observation, reward * (self.left == 0), self.left == 0, False, info
 
 
-for env in (Counter, GlobalDice, ByRank, Masked, Recall):
+for env in (Counter, GlobalDice, Reconnects, ByRank, Masked, Recall):
     gym.register(f"{env.__name__}-v0", entry_point=env)

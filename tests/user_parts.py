@@ -7,7 +7,7 @@ import torch
 from lightning.pytorch import Callback
 from torch import nn
 
-from ppo_lightning import ActorCritic, Agent, Objective
+from ppo_lightning import ActorCritic, Agent, GymRollouts, Objective
 from ppo_lightning.acting import Decision
 
 
@@ -68,6 +68,12 @@ class Returns(Objective):
 
     def forward(self, batch):
         return self.function(batch)
+
+
+class Corridors(GymRollouts):
+    def __init__(self, length: int = 2):
+        kwargs = {"lengths": [length]}
+        super().__init__("toy_envs:Counter-v0", env_kwargs=kwargs, rollout_steps=4, total_steps=64)
 
 
 class SaveEachRank(Callback):

@@ -85,18 +85,18 @@ class CNN(Encoder):
         self.channels_first = channels_first
 
     def build(self, entry: Entry) -> int:
-        if len(entry.shape) not in (2, 3):
-            raise SettingError(f"CNN needs an entry with two or three dimensions, and got {entry}")
+        if len(entry.shape) not in (2, 3, 4):
+            raise SettingError(f"CNN needs an entry with two to four dimensions, and got {entry}")
         self.axis = channel_axis(entry)
         if self.channels_first is not None and self.axis is not None:
-            self.axis = 0 if self.channels_first else 2
+            self.axis = len(entry.shape) - (3 if self.channels_first else 1)
         side = min(image_sides(entry))
         picture = side >= SMALLEST_PICTURE
         default = [(16, 3, 2 if side > 16 else 1), (32, 3, 2 if side > 8 else 1)]
         layers = self.layers or ([(32, 8, 4), (64, 4, 2), (64, 3, 1)] if picture else default)
 
         self.network = nn.Sequential()
-        channels = 1 if self.axis is None else entry.shape[self.axis]
+        channels = self._channels_first(torch.zeros(1, *entry.shape)).shape[1]
         for width, kernel, stride in layers:
             padding = 0 if picture else kernel // 2
             self.network.extend(
@@ -110,10 +110,16 @@ class CNN(Encoder):
         return features
 
     def forward(self, value: Tensor) -> Tensor:
-        image = value[:, None] if self.axis is None else value.movedim(1 + self.axis, 1)
+        image = self._channels_first(value)
         # Convolutions run about a fifth faster with channels last in memory.
         features: Tensor = self.network(image.float().contiguous(memory_format=torch.channels_last))
         return features
+
+    def _channels_first(self, value: Tensor) -> Tensor:
+        """A stack of pictures becomes one picture with more channels."""
+        return (
+            value[:, None] if self.axis is None else value.movedim(1 + self.axis, 1).flatten(1, -3)
+        )
 
 
 def default_encoder(entry: Entry) -> Encoder:

@@ -9,7 +9,7 @@ from torch import nn
 
 from ppo_lightning.agents.action_heads import ActionHeads
 from ppo_lightning.agents.base import Agent
-from ppo_lightning.agents.encoders import Encoder, default_encoder
+from ppo_lightning.agents.encoders import CNN, Encoder, default_encoder
 from ppo_lightning.agents.heads import Beta, Categorical, Gaussian, Head, SquashedGaussian
 from ppo_lightning.agents.normalizer import SMALLEST_PICTURE, Normalizer, image_sides
 from ppo_lightning.agents.tower import Tower
@@ -163,9 +163,15 @@ class ActorCriticNetworks(Agent):
 
     def _initialize(self) -> None:
         gains: dict[Any, float] = {self.actor_output: 0.01, self.critic_output: 1.0}
+        encoders = [m for m in self.modules() if isinstance(m, Encoder) and type(m) is not CNN]
+        # Users' encoders and frozen layers may hold pretrained weights.
+        kept = {module for encoder in encoders for module in encoder.modules()}
         for module in self.modules():
-            # Frozen layers are pretrained ones.
-            if isinstance(module, nn.Linear | nn.Conv2d) and module.weight.requires_grad:
+            if (
+                isinstance(module, nn.Linear | nn.Conv2d)
+                and module.weight.requires_grad
+                and module not in kept
+            ):
                 nn.init.orthogonal_(module.weight, gains.get(module, 2**0.5))
                 if module.bias is not None:
                     nn.init.zeros_(module.bias)

@@ -15,14 +15,13 @@ def channel_axis(entry: Entry) -> int | None:
     """An image's channels lie at the end that is not a square's side, or else the shorter end."""
     if len(entry.shape) == 2:
         return None
-    first, middle, last = entry.shape
-    if (first == middle) != (middle == last):
-        return 2 if first == middle else 0
-    return 0 if first < last else 2
+    first, middle, last = entry.shape[-3:]
+    leading = first != middle if (first == middle) != (middle == last) else first < last
+    return len(entry.shape) - (3 if leading else 1)
 
 
 def image_sides(entry: Entry) -> list[int]:
-    return [side for axis, side in enumerate(entry.shape) if axis != channel_axis(entry)]
+    return [side for axis, side in enumerate(entry.shape) if axis != channel_axis(entry)][-2:]
 
 
 class Normalizer(nn.Module):

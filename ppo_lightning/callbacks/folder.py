@@ -52,7 +52,6 @@ def run_folder(
         require_unused(folder)
     own: list[Callback] = [
         RunFiles(folder, config),
-        MetricsCSV(folder / "metrics.csv"),
         HealthChecks(),
     ]
     if eval_every is not None:
@@ -61,7 +60,7 @@ def run_folder(
         own.append(Progress())
     saving = RunCheckpoints(folder / "checkpoints", checkpoint_seconds, config)
     return {
-        "callbacks": [*own, *callbacks, saving],
+        "callbacks": [*own, *callbacks, MetricsCSV(folder / "metrics.csv"), saving],
         "logger": RunWandbLogger(folder, yaml.safe_load(config or "{}"))
         if logger is True
         else logger,

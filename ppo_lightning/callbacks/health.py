@@ -54,7 +54,7 @@ class HealthChecks(Callback):
                 "episodes",
                 f"No episode has finished in {steps_each:,} steps of each environment, so there is "
                 "no return to report. Train for longer, or give the environment a time limit: "
-                "--data.env_kwargs='{max_episode_steps: 1000}'.",
+                "--data.env_kwargs.max_episode_steps=1000.",
             )
         if finished and "episode/return" in metrics:
             for key in getattr(data, "info_keys", ()):

@@ -4,7 +4,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import Checkpoint
 
 from ppo_lightning.checkpoints import write_atomically
 from ppo_lightning.errors import PPOError
@@ -12,8 +13,11 @@ from ppo_lightning.errors import PPOError
 FIRST_COLUMNS = ["env_steps", "episode/return", "episode/length"]
 
 
-class MetricsCSV(Callback):
-    """Appends one row per rollout. A resumed run first drops rows from after its checkpoint."""
+class MetricsCSV(Checkpoint):
+    """Appends one row per rollout. A resumed run first drops rows from after its checkpoint.
+
+    It is a ``Checkpoint`` because Lightning runs those last, when the row is complete.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -28,7 +32,10 @@ class MetricsCSV(Callback):
     def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
         if not trainer.is_global_zero:
             return
-        row = {_as_text(key): value for key, value in pl_module.metrics.items()}
+        metrics = dict(pl_module.metrics)
+        for key in trainer.callback_metrics.keys() - metrics.keys():  # from calls to self.log
+            metrics[key] = float(trainer.callback_metrics[key])
+        row = {_as_text(key): value for key, value in metrics.items()}
         if new := [key for key in row if key not in self.columns]:
             self.columns += new
             self._rewrite(self._read())

@@ -34,6 +34,7 @@ class RunCheckpoints(Checkpoint):
         self.unsaved_best: dict[str, Any] | None = None
         #: The signal that stopped the run, if one did.
         self.stopped_by: int | None = None
+        self.exits = True
         self._received = 0
         self._handlers: dict[int, Any] = {}
 
@@ -89,6 +90,10 @@ class RunCheckpoints(Checkpoint):
             self._save(trainer, pl_module)
         for number, handler in self._handlers.items():
             signal.signal(number, handler)
+
+    def teardown(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+        if self.stopped_by and self.exits:  # or the script would go on as if the run had finished
+            raise SystemExit(128 + self.stopped_by)
 
     def _save(self, trainer: Trainer, pl_module: Any) -> None:
         # trainer.save_checkpoint would go through a temporary file on another file system.

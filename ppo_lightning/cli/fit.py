@@ -160,12 +160,13 @@ def run(args: list[str]) -> None:
         )
     model.build(data)
     _set_threads(config.threads, model)
+    (saving,) = (c for c in trainer.checkpoint_callbacks if isinstance(c, RunCheckpoints))
+    saving.exits = False  # the result is printed first
     with _run_directory(plan.run_dir, trainer), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "GPU available but not used")
         trainer.fit(model, datamodule=data, ckpt_path=plan.checkpoint, weights_only=True)
-    (saving,) = (c for c in trainer.checkpoint_callbacks if isinstance(c, RunCheckpoints))
     if trainer.is_global_zero:
-        _print_result(model, data, plan.run_dir, trainer)
+        _print_result(cli, signalled=saving.stopped_by is not None)
         if saving.stopped_by and saving.stopped_by == requeue_signal(trainer):
             _requeue()
     trainer.strategy.barrier()  # Lightning kills rank 0 as soon as another exits with an error
@@ -225,7 +226,9 @@ def _set_threads(threads: int | None, model: OnPolicy) -> None:
         torch.set_num_threads(1)  # waking other threads costs more than these products take
 
 
-def _print_result(model: OnPolicy, data: Rollouts, folder: Path, trainer: Trainer) -> None:
+def _print_result(cli: FitCLI, signalled: bool) -> None:
+    model, data, trainer = cli.model, cli.datamodule, cli.trainer
+    folder, limits = cli.plan.run_dir, cli.config.trainer
     value, finished = (
         model.episodes.means().get("episode/return"),
         model.env_steps >= data.total_steps,
@@ -243,7 +246,12 @@ def _print_result(model: OnPolicy, data: Rollouts, folder: Path, trainer: Traine
         print(f"  evaluate: ppo-lightning evaluate {shlex.quote(str(folder))}")
     else:
         last = shlex.quote(str(folder / "checkpoints" / "last.ckpt"))
-        print(f"  continue: ppo-lightning fit --ckpt_path {last}")
+        lifted = "".join(
+            f" --trainer.{name}={off}"
+            for name, off in (("max_epochs", -1), ("max_steps", -1), ("max_time", "null"))
+            if limits[name] not in (None, -1) and not signalled
+        )
+        print(f"  continue: ppo-lightning fit --ckpt_path {last}{lifted}")
 
 
 def _requeue() -> None:

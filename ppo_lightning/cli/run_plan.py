@@ -100,10 +100,12 @@ def require_resumable(saved: dict[str, Any], config: dict[str, Any]) -> None:
     before, after = dict(_flatten(saved)), dict(_flatten(config))
     for key in sorted(before.keys() | after.keys()):
         # A setting that only this version has is at its default, or was asked for by name.
-        changed = (key in before and before[key] != after.get(key)) or _is_new_item(key, before)
+        changed = (
+            key in before and (key not in after or before[key] != after[key])
+        ) or _is_new_item(key, before)
         if changed and not any(key == free or key.startswith(f"{free}.") for free in CHANGEABLE):
             raise SettingError(
-                f"{key} was {before.get(key)!r} and cannot become {after.get(key)!r} on a resume; "
+                f"{key} was {before.get(key)!r} and cannot change on a resume; "
                 "start a new run from these weights with --init_from"
             )
 

@@ -1,20 +1,20 @@
 """The data module's contract with the Lightning module."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterator
 from functools import cached_property
-from typing import Any
 
 from lightning.pytorch import LightningDataModule, Trainer
 from tensordict import TensorDict
 
 from ppo_lightning.acting import Acting
 from ppo_lightning.errors import require_range
+from ppo_lightning.recipes import Recorded
 from ppo_lightning.rollouts.collector import RolloutCollector
 from ppo_lightning.spaces import Spaces
 
 
-class Rollouts(LightningDataModule, ABC):
+class Rollouts(LightningDataModule, metaclass=Recorded):
     """Gives Lightning one rollout per epoch, collected with the agent's current weights."""
 
     def __init__(self, num_envs: int, rollout_steps: int, total_steps: int) -> None:
@@ -39,10 +39,6 @@ class Rollouts(LightningDataModule, ABC):
         self, agent: Acting, episodes: int, seed: int, sample: bool = False
     ) -> list[float]:
         """The raw returns of whole episodes, played apart from the training environments."""
-
-    @abstractmethod
-    def settings(self) -> dict[str, Any]:
-        """The constructor's arguments, from which a checkpoint remakes this for evaluation."""
 
     @cached_property
     def spaces(self) -> Spaces:

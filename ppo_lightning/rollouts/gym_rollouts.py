@@ -1,6 +1,5 @@
 """The data module for simulated environments, on any back end."""
 
-import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Literal, get_args
@@ -85,9 +84,6 @@ class GymRollouts(Rollouts):
     @property
     def make_env(self) -> EnvMaker:
         return EnvMaker(self.env_id, self.env_kwargs, self.wrappers)
-
-    def settings(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in inspect.signature(GymRollouts).parameters}
 
     def read_spaces(self) -> Spaces:
         readers = {"envpool": envpool_backend.read_spaces, "torchrl": torchrl_specs.read_spaces}

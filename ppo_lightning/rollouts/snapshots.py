@@ -7,19 +7,20 @@ cannot or need not be is named in the stream and taken from the new environment.
 
 import io
 import pickle
-import random
 import zlib
 from collections.abc import Sequence
 from typing import Any
 
 import cloudpickle
-import numpy as np
+import torch
 from gymnasium.utils import EzPickle
 
+from ppo_lightning import randomness
 from ppo_lightning.errors import first_line
 from ppo_lightning.rollouts.environments import CannotSnapshot
 from ppo_lightning.rollouts.making import Env
 
+CPU = torch.device("cpu")
 # The parts of a MuJoCo model that domain randomisation changes; meshes and textures take megabytes.
 MODEL_PREFIXES = ("actuator_", "body_", "dof_", "geom_", "jnt_", "site_", "tendon_")
 
@@ -37,9 +38,9 @@ def dump(envs: Sequence[Env], extra: Any) -> bytes:
             return kept.get(id(value))
 
     try:
-        simulators = [(vars(env.unwrapped), _engine_state(env.unwrapped)) for env in envs]
+        simulators = [(_attributes(env.unwrapped), _engine_state(env.unwrapped)) for env in envs]
         # Users' environments often draw from the global generators.
-        generators = (random.getstate(), np.random.get_state())
+        generators = randomness.global_state(CPU)
         Pickler(stream).dump((list(envs), simulators, generators, extra))
     except Exception as error:
         raise CannotSnapshot(first_line(error)) from error
@@ -59,13 +60,19 @@ def load(snapshot: bytes, fresh: Sequence[Env]) -> tuple[list[Env], Any]:
             io.BytesIO(zlib.decompress(snapshot))
         ).load()
         for env, (attributes, engine) in zip(fresh, simulators, strict=True):
-            vars(env.unwrapped).update(attributes)
+            own_hook = not isinstance(env.unwrapped, EzPickle) and getattr(
+                env.unwrapped, "__setstate__", None
+            )
+            (own_hook or vars(env.unwrapped).update)(attributes)
             _restore_engine(env.unwrapped, engine)
     except Exception as error:
         raise CannotSnapshot(first_line(error)) from error
-    random.setstate(generators[0])
-    np.random.set_state(generators[1])
+    randomness.restore_global_state(generators, CPU)
     return envs, extra
+
+
+def _attributes(simulator: Any) -> Any:
+    return vars(simulator) if isinstance(simulator, EzPickle) else simulator.__getstate__() or {}
 
 
 def _kept(envs: Sequence[Env]) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 import multiprocessing
 import os
 import pickle
-import random
 import signal
 import sys
 import threading
@@ -18,6 +17,7 @@ import cloudpickle
 import numpy as np
 
 from ppo_lightning.errors import PPOError, SimulatorError, first_line
+from ppo_lightning.randomness import seed_globals
 from ppo_lightning.rollouts.environments import CannotSnapshot, Ending, Environments
 from ppo_lightning.rollouts.in_process import InProcess
 from ppo_lightning.rollouts.making import EnvMaker
@@ -157,8 +157,7 @@ def _serve(pipe: Connection, arguments: bytes) -> None:
 def _obey(envs: InProcess, command: str, argument: Any) -> Any:
     if command == "reset":
         # Forked workers would otherwise all draw the same numbers from the global generators.
-        random.seed(argument + envs.first)
-        np.random.seed((argument + envs.first) % 2**32)
+        seed_globals(argument + envs.first)
     try:
         return envs.snapshot() if command == "snapshot" else getattr(envs, command)(argument)
     except CannotSnapshot as error:

@@ -10,7 +10,7 @@ import gymnasium as gym
 
 from ppo_lightning import checkpoints, randomness
 from ppo_lightning.errors import SettingError, missing_extra, require_range
-from ppo_lightning.recipes import from_recipe, import_subclass
+from ppo_lightning.recipes import from_recipe
 from ppo_lightning.rollouts.base import Rollouts
 from ppo_lightning.rollouts.gym_rollouts import GymRollouts
 from ppo_lightning.rollouts.video import record_first_episode
@@ -66,12 +66,14 @@ def _data(saved: Any, env_id: str | None, env_kwargs: dict[str, Any] | None) -> 
         if env_id is None:
             raise SettingError("this run's environment was made in Python; name one with --env_id")
         return GymRollouts(env_id, env_kwargs=env_kwargs)
-    recipes = saved["settings"]["items"]
-    if env_id not in (None, recipes.get("env_id")):
-        # Arguments meant for one environment would mostly be refused by another.
-        recipes |= {"env_id": env_id, "env_kwargs": {"items": {}}}
-    settings = {name: from_recipe(recipe, gym.Env, gym.Env) for name, recipe in recipes.items()}
-    if env_kwargs:
-        settings["env_kwargs"] |= env_kwargs
-    cls = import_subclass(saved["class_path"], Rollouts)  # type: ignore[type-abstract]
-    return cls(**settings)
+    # Arguments meant for one environment would mostly be refused by another.
+    if env_id is not None and saved["init_args"].get("env_id", env_id) != env_id:
+        saved["init_args"]["env_id"] = env_id
+        saved["init_args"].pop("env_kwargs", None)
+    data: Rollouts = from_recipe(saved, Rollouts, gym.Env)
+    if isinstance(data, GymRollouts):
+        data.env_id = env_id or data.env_id
+        data.env_kwargs |= env_kwargs or {}
+    elif env_id or env_kwargs:
+        raise SettingError(f"{type(data).__name__} takes no --env_id or --env_kwargs")
+    return data

@@ -1,12 +1,17 @@
 """Starting a new run from another's weights and normalisers."""
 
 import os
+import warnings
 
 from ppo_lightning import checkpoints
-from ppo_lightning.errors import SettingError
+from ppo_lightning.errors import PPOWarning, SettingError
 from ppo_lightning.on_policy import OnPolicy
+from ppo_lightning.recipes import recipe_or_none
 from ppo_lightning.rollouts.base import Rollouts
 from ppo_lightning.spaces import Spaces
+
+#: Agent settings that do not change what given weights compute.
+HARMLESS = {"freeze_normalizer", "initial_log_std", "orthogonal_init", "sequence_length"}
 
 
 def warm_start(
@@ -25,6 +30,19 @@ def warm_start(
     saved, weights = checkpoint[checkpoints.KEY], checkpoint["state_dict"]
     Spaces.from_plain(saved["spaces"]).require_same(data.spaces)
     model.build(data)
+    before, now = (
+        (recipe or {}).get("init_args", {})
+        for recipe in (saved["agent"], recipe_or_none(model.agent))
+    )
+    if changed := [
+        key for key in before.keys() - HARMLESS if now.get(key, before[key]) != before[key]
+    ]:
+        warnings.warn(
+            f"The agent's {', '.join(sorted(changed))} differ from those of {path}, so the loaded "
+            "weights may no longer act as they did.",
+            PPOWarning,
+            stacklevel=2,
+        )
 
     critic = set(model.agent.critic_parameters()) if reset_critic or not saved["critic"] else set()
     loaded = {}

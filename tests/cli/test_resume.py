@@ -35,6 +35,7 @@ CASES = {
         "--data.backend=async",
     ],
     "memory and masks": ["--data.env_id=toy_envs:Recall-v0", "--model.agent.memory=lstm"],
+    "own pickling": ["--data.env_id=toy_envs:Reconnects-v0"],
     "compiled": ["--model.compile=true"],
 }
 
@@ -139,6 +140,21 @@ def test_a_flag_on_resume_takes_effect_or_is_refused(capsys):
         == 0
     )
     assert [row["update/learning_rate"] for row in rows("broken")[5:]] == ["0.25"]
+
+
+def test_a_dropped_schedule_gives_the_coefficient_its_setting_back(capsys):
+    schedule = "--model.schedules={policy_loss/epsilon: Linear}"
+    flags = [
+        "--model.entropy=null",
+        "--trainer.max_steps=12",
+        "--data.env_kwargs.max_episode_steps=5",
+    ]
+    assert cli("fit", *SMALL, "--data.total_steps=128", schedule, *flags, "--run_dir=broken") == 0
+    printed = capsys.readouterr().out.split("continue: ppo-lightning ")[1].split()
+    assert cli(*printed, "--model.entropy=EntropyBonus") == 2
+    assert cli(*printed, "--model.schedules=null") == 0
+    assert (len(rows("broken")), rows("broken")[-1]["episode/length"]) == (4, "5.0")
+    assert checkpoint("broken")["state_dict"]["policy_loss.epsilon"] == pytest.approx(0.2)
 
 
 def test_a_full_disk_leaves_the_previous_checkpoint(monkeypatch, capsys):

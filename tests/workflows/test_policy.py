@@ -175,6 +175,13 @@ def test_a_warm_start_keeps_the_policy_and_resets_what_is_asked(capsys):
     assert (rows("kept")[0]["env_steps"], rows("kept")[0]["policy_loss/beta"]) == ("32", "1.0")
     assert checkpoint("kept")["optimizer_states"][0]["state"][0]["step"] == 8
 
+    assert cli(*still, "--model.agent.activation=relu") == 0
+    assert "activation differ" in capsys.readouterr().err
+    wider = (
+        "--data.wrappers=[{class_path: RescaleAction, init_args: {min_action: -9, max_action: 9}}]"
+    )
+    assert cli(*still, wider) == 2
+    assert "action from -9.0 to 9.0" in capsys.readouterr().err
     assert cli("fit", "--init_from=run", "--data.env_id=CartPole-v1") == 2
     message = capsys.readouterr().err
     assert "Box[3]" in message and "Box[4]" in message
