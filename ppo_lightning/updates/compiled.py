@@ -165,5 +165,6 @@ class CompiledStep(CompiledGradient):
 def _compile(method: Any, device: torch.device) -> Callable[..., Any]:
     # Dynamo keeps at most 8 graphs for one code object; a copy gives each run its own 8.
     function = types.FunctionType(method.__code__.replace(), method.__globals__)
-    options = {"cpp_wrapper": device.type == "cpu"}
+    # Computing tanh from exp takes about a quarter off the step.
+    options = {"cpp_wrapper": device.type == "cpu", "cpp.use_decompose_tanh": True}
     return torch.compile(function, fullgraph=True, dynamic=False, options=options)  # type: ignore[arg-type]
