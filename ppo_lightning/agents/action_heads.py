@@ -22,11 +22,10 @@ class ActionHeads(nn.Module):
 
     def forward(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
         # In fp32 under any precision: bf16 would round log-probabilities to two digits.
-        parts = outputs.float().split(self.input_sizes, -1)
-        masks = [None] * len(parts) if mask is None else mask.split(self.mask_sizes, -1)
-        return torch.cat(
-            [head(*given) for head, *given in zip(self.heads, parts, masks, strict=True)], -1
-        )
+        parts = _cut(outputs.float(), self.input_sizes)
+        masks = [None] * len(parts) if mask is None else _cut(mask, self.mask_sizes)
+        made = [head(*given) for head, *given in zip(self.heads, parts, masks, strict=True)]
+        return made[0] if len(made) == 1 else torch.cat(made, -1)
 
     def sample(
         self, distribution: Tensor, generator: torch.Generator | None
@@ -52,12 +51,17 @@ class ActionHeads(nn.Module):
         return _add([head.entropy(part) for _, head, part in self._split(distribution)])
 
     def kl(self, old: Tensor, new: Tensor) -> Tensor:
-        pairs = zip(self._split(old), new.split(self.distribution_sizes, -1), strict=True)
+        pairs = zip(self._split(old), _cut(new, self.distribution_sizes), strict=True)
         return _add([head.kl(before, after) for (_, head, before), after in pairs])
 
     def _split(self, distribution: Tensor) -> Iterator[tuple[str, Head, Tensor]]:
-        parts = distribution.split(self.distribution_sizes, -1)
+        parts = _cut(distribution, self.distribution_sizes)
         return zip(self.names, self.heads, parts, strict=True)
+
+
+def _cut(values: Tensor, sizes: list[int]) -> Sequence[Tensor]:
+    # Run eagerly, even a split into one part costs a step forward and a copy backward.
+    return [values] if len(sizes) == 1 else values.split(sizes, -1)
 
 
 def _add(terms: list[Tensor]) -> Tensor:

@@ -82,6 +82,8 @@ class Categorical(Head):
         logits = outputs if mask is None else torch.where(mask, outputs, MASKED)
         if self.ragged:
             logits = torch.where(self.exists, logits[..., self.source], MASKED)
+        if self.size == 1:
+            return logits.log_softmax(-1)
         return self._by_element(logits).log_softmax(-1).flatten(-2)
 
     def noise(self, shape: Sequence[int], generator: torch.Generator) -> Tensor:

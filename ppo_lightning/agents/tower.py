@@ -69,7 +69,8 @@ class Tower(nn.Module):
             for name, shape, encoder in zip(self.names, self.shapes, self.encoders, strict=True)
         ]
         features = self.body(parts[0] if len(parts) == 1 else torch.cat(parts, -1))
-        features = features.reshape(*lead, features.shape[-1])
+        if len(lead) != 1:
+            features = features.reshape(*lead, features.shape[-1])
         if self.memory is None or state is None:
             return features, state
         after = (

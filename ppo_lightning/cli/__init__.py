@@ -8,10 +8,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ppo_lightning.cli import commands, fit
+from ppo_lightning.cli.startup import import_command
 from ppo_lightning.errors import PPOError, PPOWarning, SettingError
 
-COMMANDS = {"fit": fit.run, "evaluate": commands.evaluate, "export": commands.export}
+#: Each command is a function of that name, in this module of the package.
+COMMANDS = {"fit": "fit", "evaluate": "commands", "export": "commands"}
 USAGE = """\
 usage: ppo-lightning COMMAND [--help] ...
 
@@ -40,7 +41,8 @@ def main(args: Sequence[str] | None = None) -> None:
                 raise SettingError(
                     f"'{command}' is not a command; use one of {', '.join(COMMANDS)}"
                 )
-            COMMANDS[command](rest)
+            module = import_command(f"{__name__}.{COMMANDS[command]}", needs_lightning=True)
+            getattr(module, command)(rest)
     except PPOError as error:
         if os.environ.get("PPO_LIGHTNING_DEBUG"):
             raise

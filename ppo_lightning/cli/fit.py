@@ -145,7 +145,7 @@ class FitCLI(LightningCLI):
         return Trainer(**given)
 
 
-def run(args: list[str]) -> None:
+def fit(args: list[str]) -> None:
     plan = plan_run(args)
     with _settings_errors():
         cli = FitCLI(plan)

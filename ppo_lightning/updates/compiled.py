@@ -1,10 +1,8 @@
 """The same losses, compiled: the gradient alone, or the whole step with clipping and Adam."""
 
 import logging
-import types
-import warnings
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, cast
 
 import torch
 from lightning.pytorch import LightningModule
@@ -14,6 +12,7 @@ from torch import Tensor, nn
 
 from ppo_lightning.errors import SettingError, first_line
 from ppo_lightning.updates.eager import GRADIENT_NORM, Update, clip_
+from ppo_lightning.updates.graph import Graph
 from ppo_lightning.updates.losses import Losses
 
 log = logging.getLogger(__name__)
@@ -35,14 +34,14 @@ class CompiledGradient(Update):
         names = {parameter: name for name, parameter in losses.named_parameters()}
         self.layout = [(names[parameter], tuple(parameter.shape)) for parameter in self.parameters]
         self.sizes = [parameter.numel() for parameter in self.parameters]
-        self.graph: Callable[..., Any] | None = _compile(self.traced, self.weights.device)
-        self.checked = False
+        self.graph: Graph | None = Graph(self.traced, self.weights.device)
+        #: What the numbers in the graph's last output are.
+        self.names: list[str] = []
+        self.samples: TensorDict | None = None
 
-    def gradient_of(
-        self, columns: list[Tensor], indices: Tensor
-    ) -> tuple[Tensor, dict[str, Tensor]]:
+    def gradient_of(self, indices: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         minibatch = TensorDict(batch_size=[len(indices), *self.sample_shape])
-        for key, column in zip(self.keys, columns, strict=True):
+        for key, column in zip(self.keys, self.columns, strict=True):
             minibatch.set(key, column[indices])
 
         def loss(weights: Tensor) -> Any:
@@ -52,37 +51,41 @@ class CompiledGradient(Update):
 
         return torch.func.grad(loss, has_aux=True)(self.weights)
 
-    def traced(self, columns: list[Tensor], indices: Tensor, *extra: Tensor) -> Any:
-        return self.gradient_of(columns, indices)
+    def traced(self, indices: Tensor, *extra: Tensor) -> tuple[Tensor, ...]:
+        gradient, terms = self.gradient_of(indices)
+        self.gradient.copy_(gradient)
+        self.names = list(terms)
+        return (torch.stack(list(terms.values())),)
 
     def run_epoch(self, samples: TensorDict, minibatches: Sequence[Tensor]) -> None:
-        items = list(samples.items(include_nested=True, leaves_only=True))
-        self.keys = [key for key, _ in items]
-        self.columns = [column.contiguous() for _, column in items]
-        self.sample_shape = list(samples.batch_size[1:])
+        if samples is not self.samples and self.graph is not None:
+            items = list(samples.items(include_nested=True, leaves_only=True))
+            self.samples, self.keys = samples, [key for key, _ in items]
+            self.columns = [column.contiguous() for _, column in items]
+            self.sample_shape = list(samples.batch_size[1:])
+            self.graph.recheck()
         super().run_epoch(samples, minibatches)
-        self.columns = []
+
+    def finish(self) -> dict[str, float]:
+        self.samples, self.columns = None, []
+        if self.graph is not None:
+            self.graph.recheck()
+        return super().finish()
 
     def compute_gradient(self, samples: TensorDict, indices: Tensor) -> dict[str, Tensor]:
         result = self.run_graph(indices)
         if result is None:
             return super().compute_gradient(samples, indices)
-        self.gradient.copy_(result[0])
-        return dict(result[1])
+        # The optimiser's hooks run between these calls, and may change anything.
+        cast(Graph, self.graph).recheck()
+        return dict(zip(self.names, result, strict=True))
 
-    def run_graph(self, *arguments: Tensor) -> Any:
-        """The graph's result; None if it cannot be compiled, and then nothing has changed."""
+    def run_graph(self, *arguments: Tensor) -> Tensor | None:
+        """The terms of the loss; None if it cannot be compiled, and then nothing has changed."""
         if self.graph is None:
             return None
         try:
-            if self.checked:
-                return self.graph(self, self.columns, *arguments)
-            self.checked = True
-            with warnings.catch_warnings():
-                warnings.filterwarnings(
-                    "ignore", module=r"torch(\..*)?$"
-                )  # about its own internals
-                return self.graph(self, self.columns, *arguments)
+            return self.graph(self, *arguments)[0]
         except Exception as error:
             log.debug("compiling failed", exc_info=True)
             self.graph, self.description = None, Update.description
@@ -118,15 +121,16 @@ class CompiledStep(CompiledGradient):
                 state[key] = view.copy_(state[key]) if key in state else view
         self.rate_views = dict(zip(self.parameters, self.views(self.rates), strict=True))
 
-    def traced(self, columns: list[Tensor], indices: Tensor, *extra: Tensor) -> Any:
+    def traced(self, indices: Tensor, *extra: Tensor) -> tuple[Tensor, ...]:
         (corrections,) = extra
-        gradient, terms = self.gradient_of(columns, indices)
+        gradient, terms = self.gradient_of(indices)
         terms[GRADIENT_NORM] = clip_(gradient, self.max_grad_norm)
         self.mean.lerp_(gradient, 1 - self.betas[0])
         self.square.lerp_(gradient.square(), 1 - self.betas[1])
         scale = (self.square / corrections[1]).sqrt() + self.eps
         self.weights.sub_(self.rates / corrections[0] * self.mean / scale)
-        return tuple(terms), torch.stack(list(terms.values()))
+        self.names = list(terms)
+        return (torch.stack(list(terms.values())),)
 
     def compute_gradient(self, samples: TensorDict, indices: Tensor) -> dict[str, Tensor]:
         return Update.compute_gradient(self, samples, indices)
@@ -141,15 +145,14 @@ class CompiledStep(CompiledGradient):
             self.weights
         )
 
-        rows, names = [], ()
+        rows = []
         for indices, correction in zip(minibatches, corrections, strict=True):
             result = self.run_graph(indices, correction)
             if result is None:
                 break
-            names = result[0]
-            rows.append(result[1])
+            rows.append(result)
         if rows:
-            self.epochs[-1].append((list(names), torch.stack(rows)))
+            self.epochs[-1].append((self.names, torch.stack(rows)))
             self._count_steps(len(rows))
         super().run_steps(samples, minibatches[len(rows) :])
 
@@ -160,11 +163,3 @@ class CompiledStep(CompiledGradient):
         for tracker in (progress.total, progress.current):
             tracker.ready += steps
             tracker.completed += steps
-
-
-def _compile(method: Any, device: torch.device) -> Callable[..., Any]:
-    # Dynamo keeps at most 8 graphs for one code object; a copy gives each run its own 8.
-    function = types.FunctionType(method.__code__.replace(), method.__globals__)
-    # Computing tanh from exp takes about a quarter off the step.
-    options = {"cpp_wrapper": device.type == "cpu", "cpp.use_decompose_tanh": True}
-    return torch.compile(function, fullgraph=True, dynamic=False, options=options)  # type: ignore[arg-type]

@@ -49,7 +49,8 @@ class Update:
     def run_steps(self, samples: TensorDict, minibatches: Sequence[Tensor]) -> None:
         for indices in minibatches:
             for parameter, gradient in zip(self.parameters, self.gradients, strict=True):
-                parameter.grad = gradient
+                if parameter.grad is not gradient:
+                    parameter.grad = gradient
             terms = self.compute_gradient(samples, indices)
             processes.average_(self.gradient)
             terms[GRADIENT_NORM] = clip_(self.gradient, self.max_grad_norm, self._loss_scale())
@@ -59,7 +60,7 @@ class Update:
     def compute_gradient(self, samples: TensorDict, indices: Tensor) -> dict[str, Tensor]:
         self.gradient.zero_()
         terms: dict[str, Tensor]
-        loss, terms = self.losses(samples[indices])
+        loss, terms = self.losses(samples if len(indices) == len(samples) else samples[indices])
         # DDP's own averaging is switched off: it fails when a parameter goes unused.
         strategy = self.module.trainer.strategy
         with (

@@ -26,8 +26,8 @@ class Losses(nn.Module):
     def forward(self, minibatch: TensorDict) -> tuple[Tensor, dict[str, Tensor]]:
         scored = self.agent(minibatch)
         terms = {
-            KL: valid_mean(scored["kl"], scored.get("valid", None)),
-            RATIO_ERROR: (scored["log_ratio"].exp() - 1).abs().max(),
+            KL: valid_mean(scored["kl"].detach(), scored.get("valid", None)),
+            RATIO_ERROR: scored["log_ratio"].detach().exp().sub(1).abs().max(),
         }
         for name, objective in zip(self.names, self.objectives, strict=True):
             for key, value in reduce_terms(objective, scored).items():  # type: ignore[arg-type]

@@ -1,0 +1,52 @@
+from .advantages import GAE, TD0, AdvantageEstimator, MonteCarlo, NStep
+from .agents import CNN, ActorCritic, Agent, Encoder, Flatten, OneHot
+from .callbacks import run_folder
+from .module import PPO
+from .objectives import (
+    AdaptiveKLLoss,
+    ClipLoss,
+    EntropyBonus,
+    FixedKLLoss,
+    Objective,
+    UnclippedLoss,
+    ValueLoss,
+)
+from .rollouts.gym_rollouts import GymRollouts
+from .schedules import Constant, Cosine, Linear, Schedule
+from .transforms import ClipRewards, ScaleRewards, Transform
+from .workflows.policy import Policy, load_policy
+from .workflows.warm_start import warm_start
+
+__all__ = [
+    "CNN",
+    "GAE",
+    "PPO",
+    "TD0",
+    "ActorCritic",
+    "AdaptiveKLLoss",
+    "AdvantageEstimator",
+    "Agent",
+    "ClipLoss",
+    "ClipRewards",
+    "Constant",
+    "Cosine",
+    "Encoder",
+    "EntropyBonus",
+    "FixedKLLoss",
+    "Flatten",
+    "GymRollouts",
+    "Linear",
+    "MonteCarlo",
+    "NStep",
+    "Objective",
+    "OneHot",
+    "Policy",
+    "ScaleRewards",
+    "Schedule",
+    "Transform",
+    "UnclippedLoss",
+    "ValueLoss",
+    "load_policy",
+    "run_folder",
+    "warm_start",
+]

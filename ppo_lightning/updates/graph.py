@@ -1,0 +1,78 @@
+"""``torch.compile`` for a function that is called many times in a row, on small tensors."""
+
+import types
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class Graph:
+    """Compiles ``function(owner, *tensors)``, which returns a tuple of tensors.
+
+    Checking that nothing has changed in Python costs as much as a small network's whole step. So
+    after :meth:`recheck` one call is checked, and later calls of that shape go straight to its code.
+    """
+
+    def __init__(self, function: Any, device: torch.device) -> None:
+        # Dynamo keeps at most 8 graphs for one code object; a copy gives each run its own 8.
+        copy = types.FunctionType(function.__code__.replace(), function.__globals__)
+        self.checked = torch.compile(copy, backend=self._backend, fullgraph=True, dynamic=False)
+        # Computing tanh from exp takes about a quarter off the step.
+        self.options = {"cpp_wrapper": device.type == "cpu", "cpp.use_decompose_tanh": True}
+        self._latest: tuple[Callable[..., Any], Sequence[Any], Sequence[Any]] | None = None
+        self._shortcuts: dict[torch.Size, Callable[..., Any]] = {}
+        self._compiled_anew = True
+
+    def recheck(self) -> None:
+        """Anything that the function reads, other than tensors' contents, may have changed."""
+        self._shortcuts.clear()
+
+    def __call__(self, owner: Any, *tensors: Tensor) -> Sequence[Tensor]:
+        if shortcut := self._shortcuts.get(tensors[0].shape):
+            return shortcut(tensors)  # type: ignore[no-any-return]
+        self._compiled_anew = False
+        result: Sequence[Tensor] = self.checked(owner, *tensors)
+        assert self._latest is not None
+        (code, inputs, outputs), self._latest = self._latest, None
+        # A function that changes Python state compiles on every call, or has further outputs.
+        if not self._compiled_anew and list(map(id, outputs)) == list(map(id, result)):
+            self._shortcuts[tensors[0].shape] = _with_new(tensors, code, inputs)
+        return result
+
+    def _backend(self, graph: torch.fx.GraphModule, example: list[Any]) -> Callable[..., Any]:
+        from torch import _inductor  # 40 MB and a second, which an eager run need not pay
+
+        self._compiled_anew = True
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module=r"torch(\..*)?$")  # about its own internals
+            code = _inductor.compile(graph, example, self.options)
+
+        def remember(*inputs: Any) -> Any:
+            outputs = code(*inputs)
+            self._latest = code, inputs, outputs
+            return outputs
+
+        return remember
+
+
+def _with_new(
+    tensors: Sequence[Tensor], code: Callable[..., Any], inputs: Sequence[Any]
+) -> Callable[..., Any]:
+    """A call of ``code`` on ``inputs``, with others in place of ``tensors``."""
+    given = list(inputs)
+    places = [
+        (at, which)
+        for at, value in enumerate(given)
+        for which, tensor in enumerate(tensors)
+        if value is tensor
+    ]
+
+    def call(new: Sequence[Tensor]) -> Any:
+        for at, which in places:
+            given[at] = new[which]
+        return code(*given)
+
+    return call
