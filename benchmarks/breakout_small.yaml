@@ -1,6 +1,7 @@
 # Laid over atari and atari_envpool: a smaller network and larger steps, to learn on one CPU core.
 seed_everything: 1
 threads: 1
+trainer: {max_epochs: 300}
 data: {total_steps: 500_000, num_workers: 1}
 model:
   agent:

@@ -183,7 +183,7 @@ class OnPolicy(Resumable):
         samples = self.samples(batch)
 
         def score(piece: TensorDict) -> Tensor:
-            scored = self.agent(piece)
+            scored = self.agent.score_policy(piece.copy())
             return torch.stack([scored["kl"], scored["entropy"]], -1)
 
         piece = max(1, NUMBERS_PER_PIECE // sum(entry.size for entry in self.spaces.observation))

@@ -59,10 +59,14 @@ class ActorCritic(ActorCriticNetworks):
         batch["log_prob"] = self.heads.log_prob(distribution, unpack(batch["action"], "action"))
         batch["entropy"] = self.heads.entropy(distribution)
         batch["kl"] = self.heads.kl(batch["old_distribution"], distribution)
-        if self.critic_output is not None:
+        if self.critic_output is not None and "old_value" in batch.keys():
             start = self._start(batch, "critic_state")
             batch["value"], _ = self._value(observation, *start, actor_features=features)
         return batch
+
+    def score_policy(self, batch: TensorDict) -> TensorDict:
+        unchanged = type(self).score is ActorCritic.score
+        return self.score(batch.exclude("old_value") if unchanged else batch)
 
     def values(self, batch: TensorDict) -> tuple[Tensor, Tensor]:
         return self._values(batch, None)

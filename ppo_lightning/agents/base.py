@@ -54,6 +54,10 @@ class Agent(nn.Module, metaclass=Recorded):
     def score(self, batch: TensorDict) -> TensorDict:
         """Add ``log_prob``, ``entropy``, ``kl`` and, with a critic, ``value`` to a minibatch."""
 
+    def score_policy(self, batch: TensorDict) -> TensorDict:
+        """As :meth:`score`, when only ``entropy`` and ``kl`` are read. It may skip the critic."""
+        return self.score(batch)
+
     @abstractmethod
     def critic_parameters(self) -> Iterator[nn.Parameter]:
         """The parameters that only the value depends on."""

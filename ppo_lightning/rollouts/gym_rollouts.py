@@ -13,8 +13,8 @@ from ppo_lightning.rollouts import envpool_backend, torchrl_specs
 from ppo_lightning.rollouts.base import Rollouts
 from ppo_lightning.rollouts.collector import ArrayCollector, RolloutCollector
 from ppo_lightning.rollouts.environments import Environments
-from ppo_lightning.rollouts.in_process import InProcess
 from ppo_lightning.rollouts.making import EnvMaker, read_spaces
+from ppo_lightning.rollouts.planar_mujoco import in_process
 from ppo_lightning.rollouts.torchrl_backend import TorchRLCollector
 from ppo_lightning.rollouts.workers import Workers
 from ppo_lightning.spaces import Spaces
@@ -111,7 +111,7 @@ class GymRollouts(Rollouts):
         elif self.backend == "async":
             envs = Workers(*arguments, workers, self.worker_timeout)
         else:
-            envs = InProcess(*arguments)
+            envs = in_process(*arguments)
         return ArrayCollector(envs, agent, self.rollout_steps)
 
     def evaluate(
@@ -122,7 +122,7 @@ class GymRollouts(Rollouts):
         if self.backend == "torchrl":
             collector = TorchRLCollector(make, self.spaces, agent, None, 64, greedy=not sample)
         else:
-            kind = envpool_backend.EnvPool if self.backend == "envpool" else InProcess
+            kind = envpool_backend.EnvPool if self.backend == "envpool" else in_process
             collector = ArrayCollector(kind(make, self.spaces, 1), agent, 64, greedy=not sample)
         try:
             collector.set_seed(seed)

@@ -94,7 +94,8 @@ def _engine_state(simulator: Any) -> Any:
     if _is_mujoco(simulator):
         names = [name for name in dir(simulator.model) if name.startswith(MODEL_PREFIXES)]
         model = {name: getattr(simulator.model, name) for name in names}
-        return pickle.dumps(simulator.data), model, simulator.model.opt.gravity
+        # Mostly zeros, and a megabyte for each environment until it is compressed.
+        return zlib.compress(pickle.dumps(simulator.data), 1), model, simulator.model.opt.gravity
     return simulator.ale.cloneState(include_rng=True) if hasattr(simulator, "ale") else None
 
 
@@ -106,6 +107,6 @@ def _restore_engine(simulator: Any, state: Any) -> None:
         for name, values in model.items():
             getattr(simulator.model, name)[...] = values
         simulator.model.opt.gravity[:] = gravity
-        mujoco.mj_copyData(simulator.data, simulator.model, pickle.loads(data))
+        mujoco.mj_copyData(simulator.data, simulator.model, pickle.loads(zlib.decompress(data)))
     elif hasattr(simulator, "ale"):
         simulator.ale.restoreState(state)

@@ -21,6 +21,7 @@ from ppo_lightning.randomness import seed_globals
 from ppo_lightning.rollouts.environments import CannotSnapshot, Ending, Environments
 from ppo_lightning.rollouts.in_process import InProcess
 from ppo_lightning.rollouts.making import EnvMaker
+from ppo_lightning.rollouts.planar_mujoco import in_process
 from ppo_lightning.spaces import Arrays, Spaces
 
 STARTUP_SECONDS = 300
@@ -138,7 +139,7 @@ def _serve(pipe: Connection, arguments: bytes) -> None:
             signal.signal(getattr(signal, name), signal.SIG_IGN)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     try:
-        envs, result = InProcess(*pickle.loads(arguments)), None
+        envs, result = in_process(*pickle.loads(arguments)), None
         while True:
             pipe.send_bytes(
                 pickle.dumps((result, (envs.observation, envs.mask, envs.reward, envs.info)), 5)

@@ -13,7 +13,7 @@ class Graph:
     """Compiles ``function(owner, *tensors)``, which returns a tuple of tensors.
 
     Checking that nothing has changed in Python costs as much as a small network's whole step. So
-    after :meth:`recheck` one call is checked, and later calls of that shape go straight to its code.
+    after :meth:`recheck` one call is checked, and later ones of that shape go straight to the code.
     """
 
     def __init__(self, function: Any, device: torch.device) -> None:
@@ -42,13 +42,16 @@ class Graph:
             self._shortcuts[tensors[0].shape] = _with_new(tensors, code, inputs)
         return result
 
-    def _backend(self, graph: torch.fx.GraphModule, example: list[Any]) -> Callable[..., Any]:
+    def compile(self, graph: torch.fx.GraphModule, example: list[Any]) -> Any:
         from torch import _inductor  # 40 MB and a second, which an eager run need not pay
 
-        self._compiled_anew = True
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", module=r"torch(\..*)?$")  # about its own internals
-            code = _inductor.compile(graph, example, self.options)
+            return _inductor.compile(graph, example, self.options)
+
+    def _backend(self, graph: torch.fx.GraphModule, example: list[Any]) -> Callable[..., Any]:
+        self._compiled_anew = True
+        code = self.compile(graph, example)
 
         def remember(*inputs: Any) -> Any:
             outputs = code(*inputs)

@@ -13,7 +13,7 @@ from lightning.pytorch.plugins import MixedPrecision
 from torch.testing import assert_close
 from user_parts import LinearAgent, Returns
 
-from ppo_lightning import AdaptiveKLLoss, Linear
+from ppo_lightning import AdaptiveKLLoss, Linear, Objective
 from ppo_lightning.errors import SettingError
 from ppo_lightning.updates import choosing
 
@@ -137,3 +137,25 @@ def test_gradients_are_clipped_at_their_true_size(precision):
     unclipped = Norms()
     fit(small_ppo(max_grad_norm=None), small_data(), [unclipped])
     assert row["update/gradient_norm"] == pytest.approx(sum(unclipped.seen[:4]) / 4, rel=0.1)
+
+
+class Fading(Objective):
+    """Its weight is a Python number, which the compiled code holds as a constant."""
+
+    def __init__(self):
+        super().__init__()
+        self.strength = 1.0
+
+    def forward(self, batch):
+        return {"loss": -self.strength * batch["log_ratio"].exp() * batch["advantage"]}
+
+    def adapt(self, metrics):
+        self.strength = -1.0
+
+
+def test_a_python_attribute_changed_between_updates_reaches_the_compiled_step():
+    def run(compile):
+        settings = {"agent": LinearAgent(), "entropy": None, "recompute_advantages": True}
+        return train(compile, policy_loss=Fading(), **settings)
+
+    assert_same_training(run(True), run(False))
