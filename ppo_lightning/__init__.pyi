@@ -14,6 +14,7 @@ from .objectives import (
 from .rollouts.gym_rollouts import GymRollouts
 from .schedules import Constant, Cosine, Linear, Schedule
 from .transforms import ClipRewards, ScaleRewards, Transform
+from .trpo import TRPO
 from .workflows.policy import Policy, load_policy
 from .workflows.warm_start import warm_start
 
@@ -22,6 +23,7 @@ __all__ = [
     "GAE",
     "PPO",
     "TD0",
+    "TRPO",
     "ActorCritic",
     "AdaptiveKLLoss",
     "AdvantageEstimator",

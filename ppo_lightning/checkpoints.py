@@ -1,14 +1,13 @@
 """The checkpoint format: what this library adds to Lightning's, and reading it safely."""
 
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from ppo_lightning.errors import PPOError, SettingError
+from ppo_lightning.errors import SettingError
 
 KEY = "ppo_lightning"
 FORMAT_VERSION = 1
@@ -77,17 +76,3 @@ def _plain(value: Any, where: str) -> Any:
         f"{where} is a {type(value).__name__}, which a checkpoint cannot hold; save tensors, "
         "numbers, strings, lists and dicts"
     )
-
-
-def write_atomically(path: Path, write: Callable[[Path], object]) -> None:
-    """Whatever happens during ``write``, ``path`` holds either its old content or the new."""
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write(partial)
-        with partial.open("rb+") as file:
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except (OSError, RuntimeError) as error:  # torch.save reports a full disk as a RuntimeError
-        partial.unlink(missing_ok=True)
-        raise PPOError(f"cannot write {path} ({error}); the previous file is untouched") from error

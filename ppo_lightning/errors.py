@@ -6,9 +6,13 @@ import math
 class PPOError(Exception):
     """Base of the errors that this library raises on purpose."""
 
+    exit_status = 1
+
 
 class SettingError(PPOError, ValueError):
     """A setting, file or argument cannot be used."""
+
+    exit_status = 2
 
 
 class ContractError(PPOError, ValueError):
@@ -21,6 +25,8 @@ class SimulatorError(PPOError, RuntimeError):
 
 class DivergedError(PPOError, RuntimeError):
     """Training produced NaN or infinity."""
+
+    exit_status = 3
 
 
 class PPOWarning(UserWarning):

@@ -1,7 +1,8 @@
 """Making the optimiser, with the actor's parameters in a group apart from the rest."""
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -51,6 +52,17 @@ def set_learning_rate(optimizer: Optimizer, rate: float, freeze_actor: bool) -> 
         if "role" in group:
             group["lr"] = 0.0 if freeze_actor and group["role"] == "actor" else rate
     return rate
+
+
+@contextmanager
+def frozen(parameters: Sequence[nn.Parameter]) -> Iterator[None]:
+    for parameter in parameters:
+        parameter.requires_grad_(False)
+    try:
+        yield
+    finally:
+        for parameter in parameters:
+            parameter.requires_grad_(True)
 
 
 def require_steerable(trainer: Trainer, steered: bool) -> None:

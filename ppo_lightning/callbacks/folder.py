@@ -15,10 +15,11 @@ from ppo_lightning.callbacks.evaluation import PeriodicEvaluation
 from ppo_lightning.callbacks.health import HealthChecks
 from ppo_lightning.callbacks.metrics_csv import MetricsCSV
 from ppo_lightning.callbacks.progress import Progress
+from ppo_lightning.callbacks.report import Report
 from ppo_lightning.callbacks.saving import RunCheckpoints
 from ppo_lightning.callbacks.wandb_logger import RunWandbLogger
-from ppo_lightning.checkpoints import write_atomically
 from ppo_lightning.errors import SettingError
+from ppo_lightning.files import write_text
 
 
 def run_folder(
@@ -31,6 +32,7 @@ def run_folder(
     checkpoint_seconds: float = 60.0,
     eval_every: int | None = None,
     eval_episodes: int = 10,
+    report: bool = True,
     config: str | None = None,
 ) -> dict[str, Any]:
     """Trainer arguments that write a run folder: ``Trainer(**run_folder("runs/first"))``.
@@ -45,6 +47,7 @@ def run_folder(
         checkpoint_seconds: Seconds between saves of ``last.ckpt``.
         eval_every: Environment steps between evaluations, which then pick ``best.ckpt``.
         eval_episodes: Episodes in each evaluation.
+        report: Write ``report.html`` at the end.
         config: The text for ``config.yaml``. By default, a description of the agent and the data.
     """
     folder = Path(path).expanduser()
@@ -54,6 +57,8 @@ def run_folder(
         RunFiles(folder, config),
         HealthChecks(),
     ]
+    if report:
+        own.append(Report(folder))
     if eval_every is not None:
         own.insert(0, PeriodicEvaluation(eval_every, eval_episodes))
     if enable_progress_bar and not any(isinstance(callback, ProgressBar) for callback in callbacks):
@@ -107,9 +112,7 @@ class RunFiles(Callback):
             text = (
                 f"# Made in Python: a description, not a config for fit.\n{yaml.safe_dump(record)}"
             )
-        write_atomically(
-            self.folder / "config.yaml", lambda path: path.write_text(text, encoding="utf-8")
-        )
+        write_text(self.folder / "config.yaml", text)
 
     def on_fit_end(self, trainer: Trainer, pl_module: Any) -> None:
         if self.lock is not None:

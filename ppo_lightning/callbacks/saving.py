@@ -15,6 +15,7 @@ from lightning.pytorch.plugins.environments import SLURMEnvironment
 from ppo_lightning import checkpoints, processes
 from ppo_lightning.callbacks.evaluation import PeriodicEvaluation
 from ppo_lightning.errors import require_range
+from ppo_lightning.files import write_atomically
 
 
 class RunCheckpoints(Checkpoint):
@@ -104,8 +105,8 @@ class RunCheckpoints(Checkpoint):
                 self.unsaved_best = _policy_checkpoint(pl_module)
             if self.unsaved_best is not None:
                 record = self.unsaved_best | {"config": self.config}
-                checkpoints.write_atomically(best, lambda path: torch.save(record, path))
-            checkpoints.write_atomically(last, lambda path: torch.save(checkpoint, path))
+                write_atomically(best, lambda path: torch.save(record, path))
+            write_atomically(last, lambda path: torch.save(checkpoint, path))
         self.unsaved_best = None
         self.saved_at, self.saved_steps = time.monotonic(), pl_module.env_steps
 

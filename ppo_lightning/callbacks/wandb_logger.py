@@ -13,6 +13,7 @@ from lightning.pytorch.loggers import WandbLogger
 from lightning.pytorch.utilities import rank_zero_only
 
 from ppo_lightning.errors import PPOWarning, first_line
+from ppo_lightning.settings import task_name
 
 PATIENCE_SECONDS = 20
 
@@ -24,8 +25,10 @@ class RunWandbLogger(WandbLogger):
     """
 
     def __init__(self, run_dir: Path, config: Mapping[str, Any] | None = None) -> None:
+        name, config = os.environ.get("WANDB_NAME", run_dir.resolve().name), dict(config or {})
+        config |= {"variant": config.get("variant") or name, "env_id": task_name(config)}
         super().__init__(
-            name=os.environ.get("WANDB_NAME", run_dir.resolve().name),
+            name=name,
             save_dir=run_dir,
             project=os.environ.get("WANDB_PROJECT", "ppo_lightning"),
             config=config,

@@ -12,13 +12,23 @@ from ppo_lightning.cli.startup import import_command
 from ppo_lightning.errors import PPOError, PPOWarning, SettingError
 
 #: Each command is a function of that name, in this module of the package.
-COMMANDS = {"fit": "fit", "evaluate": "commands", "export": "commands"}
+COMMANDS = {
+    "fit": "fit",
+    "evaluate": "commands",
+    "export": "commands",
+    "study": "study",
+    "report": "viewing",
+    "dashboard": "viewing",
+}
 USAGE = """\
 usage: ppo-lightning COMMAND [--help] ...
 
   fit       train a policy:          ppo-lightning fit --config cartpole
   evaluate  play a trained policy:   ppo-lightning evaluate RUN --episodes 10
-  export    write it for deployment: ppo-lightning export RUN --output policy.onnx"""
+  export    write it for deployment: ppo-lightning export RUN --output policy.onnx
+  study     compare variants:        ppo-lightning study studies/lambda --jobs 2
+  report    write an HTML report:    ppo-lightning report RUN...
+  dashboard make a W&B workspace:    ppo-lightning dashboard"""
 # Lightning's advertisements and advice about data loaders and GPUs, none of which applies here.
 CHATTER = ("Tip:", "TPU available", "`Trainer.fit` stopped", "Restor")
 
@@ -41,13 +51,14 @@ def main(args: Sequence[str] | None = None) -> None:
                 raise SettingError(
                     f"'{command}' is not a command; use one of {', '.join(COMMANDS)}"
                 )
-            module = import_command(f"{__name__}.{COMMANDS[command]}", needs_lightning=True)
+            name = COMMANDS[command]
+            module = import_command(f"{__name__}.{name}", needs_lightning=name != "viewing")
             getattr(module, command)(rest)
     except PPOError as error:
         if os.environ.get("PPO_LIGHTNING_DEBUG"):
             raise
         print(f"error: {error}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, SettingError) else 1)
+        sys.exit(error.exit_status)
 
 
 def _is_news(record: logging.LogRecord) -> bool:

@@ -20,12 +20,13 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
+import ppo_lightning
 from ppo_lightning.callbacks import RunCheckpoints, run_folder
 from ppo_lightning.callbacks.saving import requeue_signal
 from ppo_lightning.callbacks.wandb_logger import RunWandbLogger
-from ppo_lightning.cli.config_files import parse_yaml
 from ppo_lightning.cli.parsing import Parser
 from ppo_lightning.cli.run_plan import PLACEMENT, RunPlan, plan_run, require_resumable
+from ppo_lightning.config_files import parse_yaml
 from ppo_lightning.errors import PPOError, SettingError, require_range
 from ppo_lightning.module import PPO
 from ppo_lightning.on_policy import OnPolicy
@@ -56,6 +57,8 @@ OPTIONS: dict[str, tuple[Any, Any, str]] = {
         "Environment steps between evaluations, which then pick best.ckpt.",
     ),
     "eval_episodes": (int, 10, "Episodes in each evaluation."),
+    "variant": (str | None, None, "A name that groups runs in reports and W&B."),
+    "report": (bool, True, "Write report.html at the end."),
     "threads": (
         int | None,
         None,
@@ -71,6 +74,8 @@ class FitCLI(LightningCLI):
 
     def __init__(self, plan: RunPlan) -> None:
         self.plan = plan
+        for name in ppo_lightning.__all__:  # a class goes by its bare name once it is imported
+            getattr(ppo_lightning, name)
         super().__init__(
             OnPolicy,
             Rollouts,
@@ -118,12 +123,13 @@ class FitCLI(LightningCLI):
         if given["gradient_clip_val"] or given["accumulate_grad_batches"] != 1:
             raise SettingError(
                 "the Trainer neither clips nor accumulates gradients here; use "
-                "--model.max_grad_norm and --model.minibatch_size"
+                "--model.max_grad_norm and --model.accumulation"
             )
         if not config.init_from and (config.reset_critic or config.reset_noise):
             raise SettingError("--reset_critic and --reset_noise need --init_from")
         dumped = parse_yaml(self.parser.dump(config, skip_none=False))
         settings = {key: value for key, value in dumped.items() if key not in PLACEMENT}
+        self.settings = settings
         if self.plan.saved_config is not None:
             require_resumable(self.plan.saved_config, settings)
         callbacks = given["callbacks"] or []
@@ -136,6 +142,7 @@ class FitCLI(LightningCLI):
             checkpoint_seconds=config.checkpoint_seconds,
             eval_every=config.eval_every,
             eval_episodes=config.eval_episodes,
+            report=config.report,
             config=yaml.safe_dump(settings, sort_keys=False, allow_unicode=True),
         )
         if given["default_root_dir"]:
@@ -144,21 +151,21 @@ class FitCLI(LightningCLI):
         given.update(folder, enable_checkpointing=True)
         return Trainer(**given)
 
+    def build(self) -> None:
+        """Make the networks, which shows whether the settings fit the environment."""
+        config = self.config
+        if config.init_from and self.plan.checkpoint is None:
+            resets = {"reset_critic": config.reset_critic, "reset_noise": config.reset_noise}
+            warm_start(self.model, self.datamodule, config.init_from, **resets)
+        self.model.build(self.datamodule)
+
 
 def fit(args: list[str]) -> None:
     plan = plan_run(args)
-    with _settings_errors():
+    with settings_errors():
         cli = FitCLI(plan)
     model, data, config, trainer = cli.model, cli.datamodule, cli.config, cli.trainer
-    if config.init_from and plan.checkpoint is None:
-        warm_start(
-            model,
-            data,
-            config.init_from,
-            reset_critic=config.reset_critic,
-            reset_noise=config.reset_noise,
-        )
-    model.build(data)
+    cli.build()
     _set_threads(config.threads, model)
     (saving,) = (c for c in trainer.checkpoint_callbacks if isinstance(c, RunCheckpoints))
     saving.exits = False  # the result is printed first
@@ -175,7 +182,7 @@ def fit(args: list[str]) -> None:
 
 
 @contextmanager
-def _settings_errors() -> Iterator[None]:
+def settings_errors() -> Iterator[None]:
     """jsonargparse wraps what a constructor raises in several layers of its own."""
     try:
         yield
@@ -219,10 +226,7 @@ def _set_threads(threads: int | None, model: OnPolicy) -> None:
     if threads is not None:
         require_range("threads", threads, 1, 1024)
         torch.set_num_threads(threads)
-    elif (
-        sum(p.numel() for p in model.parameters()) < SMALL_NETWORK
-        and "OMP_NUM_THREADS" not in os.environ
-    ):
+    elif sum(p.numel() for p in model.parameters()) < SMALL_NETWORK:
         torch.set_num_threads(1)  # waking other threads costs more than these products take
 
 
@@ -238,7 +242,7 @@ def _print_result(cli: FitCLI, signalled: bool) -> None:
         result = f"return {value:,.2f} over the last {len(model.episodes.latest)} episodes"
     verb = "Finished" if finished else "Stopped"
     print(f"{verb} at {model.env_steps:,} steps after {model.elapsed:,.0f} s: {result}.")
-    print(f"  files:    {folder} (config.yaml, metrics.csv, checkpoints/)")
+    print(f"  files:    {folder} ({'report.html, ' * cli.config.report}metrics.csv, checkpoints/)")
     for logger in trainer.loggers:
         if isinstance(logger, RunWandbLogger) and logger.hint:
             print(f"  W&B:      {logger.hint}")

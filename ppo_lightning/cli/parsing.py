@@ -9,7 +9,7 @@ import jsonargparse
 import yaml
 from lightning.pytorch.cli import LightningArgumentParser
 
-from ppo_lightning.cli.config_files import SCIENTIFIC, parse_yaml
+from ppo_lightning.config_files import SCIENTIFIC, parse_yaml
 from ppo_lightning.errors import SettingError
 
 MODE = "ppo_lightning"

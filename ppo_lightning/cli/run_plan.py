@@ -1,31 +1,31 @@
 """From ``fit``'s arguments to where the run lives, what it continues, and its layers of config."""
 
-import argparse
 import json
 import os
 import time
 import uuid
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from ppo_lightning import checkpoints
-from ppo_lightning.cli.config_files import parse_yaml, read_config
 from ppo_lightning.cli.parsing import as_meant
+from ppo_lightning.cli.plain_parser import PlainParser
+from ppo_lightning.config_files import parse_yaml, read_config
 from ppo_lightning.errors import SettingError
+from ppo_lightning.settings import changes
 
 #: Settings of one invocation. They stay out of config.yaml, so that it can start other runs.
 PLACEMENT = ("run_dir", "resume", "ckpt_path", "init_from", "reset_critic", "reset_noise")
 #: What may differ on a resume. The checkpoint would overrule the rest, or no longer fit it.
 CHANGEABLE = """
-    trainer checkpoint_seconds eval_every eval_episodes threads
+    trainer checkpoint_seconds eval_every eval_episodes threads report
     data.total_steps data.num_envs data.rollout_steps data.info_keys
     data.backend data.num_workers data.worker_timeout
     model.learning_rate model.schedules model.update_epochs model.minibatch_size model.compile
     model.max_grad_norm model.max_kl model.normalize_advantages model.recompute_advantages
     model.critic_warmup_steps model.estimator.gamma model.estimator.gae_lambda
-    model.policy_loss.target_kl model.agent.freeze_normalizer
+    model.policy_loss.target_kl model.agent.freeze_normalizer model.accumulation
 """.split()  # noqa: SIM905
 # Lightning starts the other DDP processes with the same arguments; all must pick one folder.
 NEW_FOLDER_VARIABLE = "PPO_LIGHTNING_NEW_RUN_DIR"
@@ -40,13 +40,8 @@ class RunPlan:
     may_exist: bool
 
 
-class _FirstPass(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise SettingError(message)
-
-
 def plan_run(args: list[str]) -> RunPlan:
-    parser = _FirstPass(add_help=False, allow_abbrev=False)
+    parser = PlainParser(add_help=False, allow_abbrev=False)
     parser.add_argument("-c", "--config", action="append", default=[])
     for name in ("run_dir", "resume", "ckpt_path", "init_from"):
         parser.add_argument(f"--{name}")
@@ -81,7 +76,8 @@ def plan_run(args: list[str]) -> RunPlan:
     base = saved
     if checkpoint is None and "init_from" in given:
         base = parse_yaml(checkpoints.read_checkpoint(given["init_from"]).get("config") or "{}")
-        base.pop("trainer", None)  # its limits, loggers and callbacks belong to that run
+        for key in ("trainer", "variant"):  # its name, limits and loggers belong to that run
+            base.pop(key, None)
     layers = [
         f"--config={json.dumps(config, default=str)}" for config in [base, *configs] if config
     ]
@@ -97,31 +93,12 @@ def plan_run(args: list[str]) -> RunPlan:
 
 def require_resumable(saved: dict[str, Any], config: dict[str, Any]) -> None:
     """Refuse a changed setting that resuming could not honour."""
-    before, after = dict(_flatten(saved)), dict(_flatten(config))
-    for key in sorted(before.keys() | after.keys()):
-        # A setting that only this version has is at its default, or was asked for by name.
-        changed = (
-            key in before and (key not in after or before[key] != after[key])
-        ) or _is_new_item(key, before)
-        if changed and not any(key == free or key.startswith(f"{free}.") for free in CHANGEABLE):
+    for key, before in changes(saved, config).items():
+        if not any(key == free or key.startswith(f"{free}.") for free in CHANGEABLE):
             raise SettingError(
-                f"{key} was {before.get(key)!r} and cannot change on a resume; "
+                f"{key} was {before!r} and cannot change on a resume; "
                 "start a new run from these weights with --init_from"
             )
-
-
-def _is_new_item(key: str, before: dict[str, Any]) -> bool:
-    return key not in before and any(
-        f".{name}." in key for name in ("env_kwargs", "extra_objectives", "encoders")
-    )
-
-
-def _flatten(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
-    if not isinstance(value, dict) or not value:
-        yield key, value
-        return
-    for name, inner in value.items():
-        yield from _flatten(inner, key if name == "init_args" else f"{key}.{name}".lstrip("."))
 
 
 def _saved_config(path: Path) -> dict[str, Any]:
@@ -144,7 +121,9 @@ def _last(run_dir: Path) -> Path:
 
 def _new_folder() -> Path:
     if os.environ.get("LOCAL_RANK", "0") == "0" or NEW_FOLDER_VARIABLE not in os.environ:
+        # A sweep's agent gives each trial its id.
+        trial = os.environ.get("WANDB_RUN_ID") if "WANDB_SWEEP_ID" in os.environ else None
         os.environ[NEW_FOLDER_VARIABLE] = (
-            f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
+            f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{trial or uuid.uuid4().hex[:4]}"
         )
     return Path(os.environ[NEW_FOLDER_VARIABLE])

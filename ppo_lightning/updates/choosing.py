@@ -22,16 +22,17 @@ def choose_update(
     max_grad_norm: float | None,
     compile: bool | Literal["auto"],
     planned_steps: int,
+    parts: int = 1,
 ) -> Update:
     """The choice rests on settings, never on the clock, so a resumed run chooses alike."""
     pays = planned_steps >= STEPS_THAT_REPAY_COMPILING and losses.agent.gains_from_compiling()
     if compile is False or (compile == "auto" and not pays):
-        return Update(module, losses, max_grad_norm)
-    if reason := _needs_backward(module, losses):
+        return Update(module, losses, max_grad_norm, parts)
+    if reason := "gradients are accumulated" if parts > 1 else _needs_backward(module, losses):
         if compile is True:
             raise SettingError(f"compile=true, but {reason}. Use compile=auto or compile=false")
         rank_zero_info(f"The update runs eagerly, since {reason}.")
-        return Update(module, losses, max_grad_norm)
+        return Update(module, losses, max_grad_norm, parts)
     form = CompiledStep if _only_plain_adam(module) else CompiledGradient
     rank_zero_info(
         f"Compiling the update ({form.description}); the first time takes about a minute."

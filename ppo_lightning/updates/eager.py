@@ -11,6 +11,7 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 
 from ppo_lightning import processes
+from ppo_lightning.batch import valid_steps
 from ppo_lightning.updates.losses import KL, RATIO_ERROR, Losses
 
 GRADIENT_NORM = "update/gradient_norm"
@@ -20,11 +21,12 @@ class Update:
     description = "eager"
 
     def __init__(
-        self, module: LightningModule, losses: Losses, max_grad_norm: float | None
+        self, module: LightningModule, losses: Losses, max_grad_norm: float | None, parts: int = 1
     ) -> None:
         self.module = module
         self.losses = losses
         self.max_grad_norm = max_grad_norm
+        self.parts = parts
         self.optimizer = cast(Any, module.optimizers())
         self.parameters: list[nn.Parameter] = [
             parameter
@@ -59,8 +61,29 @@ class Update:
 
     def compute_gradient(self, samples: TensorDict, indices: Tensor) -> dict[str, Tensor]:
         self.gradient.zero_()
-        terms: dict[str, Tensor]
+        if self.parts > 1:
+            return self._accumulate(samples, indices)
         loss, terms = self.losses(samples if len(indices) == len(samples) else samples[indices])
+        self._backward(loss)
+        return dict(terms)
+
+    def _accumulate(self, samples: TensorDict, indices: Tensor) -> dict[str, Tensor]:
+        """Each part weighs as its share of the valid steps, so the sum is the whole's gradient."""
+        valid = valid_steps(samples)
+        totals: dict[str, Tensor] = {}
+        steps = valid[indices].sum().clamp(min=1)
+        for part in indices.chunk(self.parts):
+            loss, terms = self.losses(samples[part])
+            share = valid[part].sum() / steps
+            self._backward(share * loss)
+            for key, value in terms.items():
+                so_far = totals.get(key, torch.zeros_like(value))
+                totals[key] = (
+                    so_far.maximum(value) if key == RATIO_ERROR else so_far + share * value
+                )
+        return totals
+
+    def _backward(self, loss: Tensor) -> None:
         # DDP's own averaging is switched off: it fails when a parameter goes unused.
         strategy = self.module.trainer.strategy
         with (
@@ -69,7 +92,6 @@ class Update:
             else nullcontext()
         ):
             self.module.manual_backward(loss)
-        return terms
 
     def epoch_kl(self) -> float:
         """The mean KL of the latest epoch's minibatches, the same in every process."""

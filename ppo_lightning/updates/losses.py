@@ -24,13 +24,19 @@ class Losses(nn.Module):
         self.objectives = nn.ModuleList(objectives.values())
 
     def forward(self, minibatch: TensorDict) -> tuple[Tensor, dict[str, Tensor]]:
+        terms = self.terms(minibatch)
+        return self.total(terms), {key: value.detach() for key, value in terms.items()}
+
+    def total(self, terms: Mapping[str, Tensor]) -> Tensor:
+        return torch.stack([terms[f"{name}/loss"] for name in self.names]).sum()
+
+    def terms(self, minibatch: TensorDict) -> dict[str, Tensor]:
         scored = self.agent(minibatch)
         terms = {
-            KL: valid_mean(scored["kl"].detach(), scored.get("valid", None)),
+            KL: valid_mean(scored["kl"], scored.get("valid", None)),
             RATIO_ERROR: scored["log_ratio"].detach().exp().sub(1).abs().max(),
         }
         for name, objective in zip(self.names, self.objectives, strict=True):
             for key, value in reduce_terms(objective, scored).items():  # type: ignore[arg-type]
                 terms[f"{name}/{key}"] = value
-        losses = [terms[f"{name}/loss"] for name in self.names]
-        return torch.stack(losses).sum(), {key: value.detach() for key, value in terms.items()}
+        return terms

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ppo_lightning.checkpoints import write_atomically
 from ppo_lightning.errors import SettingError, missing_extra
+from ppo_lightning.files import write_atomically
 from ppo_lightning.spaces import MASK
 from ppo_lightning.workflows.policy import Policy, load_policy
 

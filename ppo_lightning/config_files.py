@@ -12,7 +12,7 @@ MAX_BYTES = 1_000_000
 MAX_DEPTH = 32
 MAX_VALUES = 100_000
 SCIENTIFIC = re.compile(r"^[-+]?(\d[\d_]*(\.\d*)?|\.\d+)[eE][-+]?\d+$")
-_PACKAGE = Path(__file__).parents[1]
+_PACKAGE = Path(__file__).parent
 # The build copies configs/ into the package; in a checkout it lies beside it.
 SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
@@ -72,11 +72,12 @@ def _require_small(source: str | bytes) -> None:
             )
 
 
-def find_config(name: str) -> Path:
-    for path in (Path(name).expanduser(), SHIPPED / f"{name}.yaml"):
+def find_config(name: str, shipped_only: bool = False) -> Path:
+    for path in [Path(name).expanduser(), SHIPPED / f"{name}.yaml"][shipped_only:]:
         if path.exists() and not path.is_dir():
             return path
-    shipped = ", ".join(sorted(path.stem for path in SHIPPED.glob("*.yaml")))
+    names = (path.relative_to(SHIPPED).with_suffix("") for path in SHIPPED.rglob("*.yaml"))
+    shipped = ", ".join(sorted(name.as_posix() for name in names))
     raise SettingError(f"the config '{name}' is neither a file nor one of: {shipped}")
 
 

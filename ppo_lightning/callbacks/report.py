@@ -1,0 +1,34 @@
+import warnings
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import Callback, Trainer
+
+from ppo_lightning.errors import DivergedError, PPOError, PPOWarning
+from ppo_lightning.reports.page import write_report
+from ppo_lightning.reports.runs import read_runs
+
+
+class Report(Callback):
+    """Writes ``report.html`` when training ends or diverges."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def on_fit_end(self, trainer: Trainer, pl_module: Any) -> None:
+        self._write(trainer, None)
+
+    def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
+        if isinstance(exception, DivergedError) and (self.folder / "checkpoints").exists():
+            self._write(trainer, exception)
+
+    def _write(self, trainer: Trainer, diverged: DivergedError | None) -> None:
+        if not trainer.is_global_zero:
+            return
+        try:
+            (run,) = read_runs([self.folder])
+            if diverged:
+                run.status, run.error = "diverged", str(diverged)
+            write_report([run], self.folder / "report.html", run.variant)
+        except PPOError as error:
+            warnings.warn(f"The run is saved, but has no report: {error}", PPOWarning, stacklevel=2)

@@ -1,0 +1,146 @@
+"""``study``: check every variant as ``fit`` would, then run what is missing."""
+
+import argparse
+import json
+import logging
+import os
+import re
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import product
+from pathlib import Path
+from statistics import fmean
+
+from ppo_lightning.cli.fit import FitCLI, settings_errors
+from ppo_lightning.cli.parsing import as_meant
+from ppo_lightning.cli.plain_parser import PlainParser
+from ppo_lightning.cli.run_plan import RunPlan
+from ppo_lightning.errors import PPOError, SettingError, require_range
+from ppo_lightning.reports.runs import STUDY_FILE, read_record
+from ppo_lightning.studies.file import RESERVED, Layers, Study, read_study
+from ppo_lightning.studies.jobs import SETTLED, Job, Setup, variant_folder
+from ppo_lightning.studies.results import write_results
+from ppo_lightning.studies.running import run_jobs
+from ppo_lightning.studies.user_code import fingerprints
+
+RANDOM_EPISODES = 20
+
+
+def study(args: list[str]) -> None:
+    options, flags = _parser().parse_known_args(args)
+    require_range("jobs", options.jobs, 1)
+    for flag in flags:
+        if flag.lstrip("-").partition("=")[0] in (*RESERVED, "config", "data.env_id"):
+            raise SettingError(f"{flag} is for the study file to set")
+    index, shards = _shard(options.shard)
+    whole = read_study(options.file)
+    chosen = whole.subset(options.variants, options.envs, options.seeds)
+    folder = Path(options.run_dir or Path("runs", whole.name)).expanduser()
+    if (folder / "config.yaml").exists() or folder.is_file():
+        raise SettingError(f"{folder} holds something other than a study; choose another folder")
+
+    variables = dict(os.environ)  # checking seeds this process, and says so there
+    random_returns = read_record(folder / STUDY_FILE).get("random_returns", {})
+    with _quiet():
+        wanted, listed = _jobs(whole, chosen, flags, folder, random_returns)
+    # Seed by seed, so that a study that is cut short has something on every variant.
+    mine = sorted(wanted, key=lambda job: chosen.seeds.index(job.seed))[index::shards]
+    for job in mine:
+        if change := job.change():
+            print(f"{job}: {change}. The earlier run is kept in {job.set_aside()}.")
+    todo = [job for job in mine if job.status not in SETTLED]
+    print(f"{len(mine)} runs: {len(mine) - len(todo)} done already, {len(todo)} to go.", flush=True)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise SettingError(f"cannot make the folder {folder}: {error.strerror}") from error
+    write_results(folder, whole.name, listed, random_returns)
+    stopped_by = run_jobs(todo, options.jobs, folder.resolve().name, variables)
+    runs = write_results(folder, whole.name, listed, random_returns)
+
+    counts = ", ".join(f"{n} {status}" for status, n in Counter(r.status for r in runs).items())
+    print(f"{counts}. See {folder / 'results.csv'} and {folder / 'report.html'}.")
+    if stopped_by:
+        sys.exit(128 + stopped_by)
+    if left := sum(job.status not in SETTLED for job in mine):
+        raise PPOError(f"{left} of {len(mine)} runs did not finish; the same command retries them")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = PlainParser(
+        prog="ppo-lightning study",
+        description="Train variants x environments x seeds, and compare them.",
+        epilog="Any other flag, such as --data.total_steps=20000, goes to every run.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("file", help="A study file, or a shipped name such as studies/lambda.")
+    parser.add_argument("--run_dir", help="The study's folder. By default runs/<its name>.")
+    parser.add_argument("--jobs", type=int, default=1, help="Runs at a time.")
+    parser.add_argument("--shard", default="0/1", help="I/N: do the I-th of N shares of the runs.")
+    for name in ("variants", "envs", "seeds"):
+        parser.add_argument(
+            f"--{name}", nargs="+", action="extend", default=[], help=f"Only these {name}."
+        )
+    return parser
+
+
+def _shard(text: str) -> tuple[int, int]:
+    """N stands for 0, so arrays that count from 0 and from 1 both cover every share."""
+    match = re.fullmatch(r"(\d+)/([1-9]\d*)", text)
+    if not match or int(match[1]) > int(match[2]):
+        raise SettingError(f"--shard={text} is not I/N with I from 0 to N-1, or from 1 to N")
+    return int(match[1]) % int(match[2]), int(match[2])
+
+
+def _jobs(
+    whole: Study, chosen: Study, flags: list[str], folder: Path, random_returns: dict[str, float]
+) -> tuple[list[Job], list[Job]]:
+    """The chosen jobs, and those to report: the chosen, and any that an earlier call ran."""
+    wanted, listed = [], []
+    for (variant, layers), env_id in product(whole.variants.items(), whole.envs):
+        asked = variant in chosen.variants and env_id in chosen.envs
+        if not (asked or variant_folder(folder, variant).exists()):
+            continue
+        with suppress(*([] if asked else [SettingError])):
+            setup, cli = _check(variant, layers, env_id, flags, folder, build=asked)
+            if asked and setup.env_id not in random_returns:
+                returns = cli.datamodule.evaluate(cli.model.agent.eval(), RANDOM_EPISODES, 0, True)
+                random_returns[setup.env_id] = fmean(returns)
+            jobs = [Job(setup, seed, folder) for seed in whole.seeds]
+            own = [job for job in jobs if asked and job.seed in chosen.seeds]
+            wanted += own
+            listed += [job for job in jobs if job in own or job.status != "pending"]
+    return wanted, listed
+
+
+def _check(
+    variant: str, layers: Layers, env_id: str | None, flags: list[str], folder: Path, build: bool
+) -> tuple[Setup, FitCLI]:
+    place = [{"data": {"env_id": env_id}}] if env_id else []
+    # A page for each run would be five megabytes of the same plotting code.
+    layers = [{"report": False}, *layers, *place, {"seed_everything": 0}]
+    given = [*(f"--config={json.dumps(layer)}" for layer in layers if layer), *as_meant(flags)]
+    try:
+        with settings_errors():
+            cli = FitCLI(RunPlan(given, folder, None, None, may_exist=True))
+        if build:
+            cli.build()
+    except PPOError as error:
+        where = f" on {env_id}" if env_id else ""
+        raise SettingError(f"variant '{variant}'{where}: {error}") from error
+    settings = cli.settings | {"variant": variant}
+    if cli.config.init_from:
+        settings |= {key: cli.config[key] for key in ("init_from", "reset_critic", "reset_noise")}
+    return Setup(variant, given, settings, fingerprints(settings)), cli
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Each Trainer would announce its seed and devices."""
+    logging.disable(logging.INFO)
+    try:
+        yield
+    finally:
+        logging.disable(logging.NOTSET)

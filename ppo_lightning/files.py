@@ -1,0 +1,25 @@
+"""Writing a file so that a crash cannot leave half of it."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from ppo_lightning.errors import PPOError
+
+
+def write_atomically(path: Path, write: Callable[[Path], object]) -> None:
+    """Whatever happens during ``write``, ``path`` holds either its old content or the new."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write(partial)
+        with partial.open("rb+") as file:
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except (OSError, RuntimeError) as error:  # torch.save reports a full disk as a RuntimeError
+        partial.unlink(missing_ok=True)
+        raise PPOError(f"cannot write {path} ({error}); the previous file is untouched") from error
+
+
+def write_text(path: Path, text: str) -> None:
+    write_atomically(path, lambda partial: partial.write_text(text, encoding="utf-8"))

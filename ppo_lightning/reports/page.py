@@ -1,0 +1,107 @@
+"""One HTML page, with its scripts inside, about one run or many."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import jinja2
+from plotly.offline import get_plotlyjs
+
+from ppo_lightning.files import write_text
+from ppo_lightning.reports import figures
+from ppo_lightning.reports.runs import RETURN, Run
+
+DIAGNOSTICS = (
+    "policy/kl",
+    "policy_loss/clip_fraction",
+    "policy/entropy",
+    "policy_loss/beta",
+    "value/explained_variance",
+)
+
+
+def write_report(runs: Sequence[Run], path: Path, title: str) -> None:
+    palette = figures.colors(runs)
+    envs = list(dict.fromkeys(run.env_id for run in runs))
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, ""),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    page = templates.get_template("page.html").render(
+        title=title,
+        runs=runs,
+        palette=palette,
+        envs=envs,
+        returns={name: [_returns(runs, name, env) for env in envs] for name in palette},
+        comparison=_comparison(runs, palette) if len(runs) > 1 else None,
+        sections={env: list(_sections(runs, env, palette)) for env in envs},
+        settings=_settings(runs, palette),
+        plotly=get_plotlyjs(),
+    )
+    write_text(path, page)
+
+
+def _returns(runs: Sequence[Run], variant: str, env_id: str) -> dict[str, Any]:
+    own = [run for run in runs if (run.variant, run.env_id) == (variant, env_id)]
+    values: list[Any] = [run.final_return for run in own if run.counts]
+    return {"mean": fmean(values) if values else None, "counted": len(values), "all": len(own)}
+
+
+def _comparison(runs: Sequence[Run], palette: Mapping[str, str]) -> dict[str, Any]:
+    from ppo_lightning.reports import scores  # SciPy, which one run's page need not load
+
+    table = scores.normalized(runs)
+    first, scored = next(iter(table)), {name: own for name, own in table.items() if own}
+    gaps = {name: scores.difference(scored[name], table[first]) for name in scored if name != first}
+    columns = {
+        "Normalised score": {name: scores.mean_score(own) for name, own in scored.items()},
+        "Interquartile mean": {name: scores.interquartile_mean(s) for name, s in scored.items()},
+        f"Difference from {first}": {name: gap for name, gap in gaps.items() if gap},
+    }
+    return {
+        "columns": columns,
+        "counted": {name: sum(map(len, own.values())) for name, own in table.items()},
+        "figures": {name: figures.intervals(own, palette) for name, own in columns.items() if own},
+        "scales": scores.scales(runs),
+        "measured": any(run.random_return is not None for run in runs),
+    }
+
+
+def _sections(
+    runs: Sequence[Run], env_id: str, palette: Mapping[str, str]
+) -> Iterator[tuple[str, list[tuple[str, figures.Figure]]]]:
+    own = [run for run in runs if run.env_id == env_id]
+    logged = {key for run in own for key in run.metrics} - {RETURN, *DIAGNOSTICS, *figures.AXES}
+    for heading, plots in {
+        "Learning curves": [(RETURN, by) for by in figures.AXES],
+        "Diagnostics": [(key, "env_steps") for key in DIAGNOSTICS],
+        "Other metrics": [(key, "env_steps") for key in sorted(logged)],
+    }.items():
+        drawn = [
+            (key, made) for key, by in plots if (made := figures.curves(own, key, by, palette))
+        ]
+        if drawn:
+            yield heading, drawn
+
+
+def _settings(runs: Sequence[Run], palette: Mapping[str, str]) -> dict[str, list[str]]:
+    """Those that differ between variants; all of them, if there is one variant."""
+    each = [
+        next((run.settings for run in runs if run.variant == name and run.settings), None)
+        for name in palette
+    ]
+    rows = {}
+    for key in dict.fromkeys(key for settings in each for key in settings or ()):
+        cells = [_cell(settings[key]) if key in (settings or ()) else "" for settings in each]  # type: ignore[index]
+        known = {cell for cell, settings in zip(cells, each, strict=True) if settings}
+        if len(known) > 1 or (len(each) == 1 and cells != ["null"]):
+            rows[key] = cells
+    return rows
+
+
+def _cell(value: Any) -> str:
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+    return text.replace("ppo_lightning.", "")

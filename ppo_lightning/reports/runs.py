@@ -1,0 +1,148 @@
+"""Reading run folders and study folders."""
+
+import csv
+import json
+import math
+from array import array
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ppo_lightning.config_files import read_config
+from ppo_lightning.errors import SettingError, first_line
+from ppo_lightning.settings import flatten, task_name
+from ppo_lightning.tables import from_text
+
+STUDY_FILE, JOB_FILE = "study.json", "job.json"
+#: Of those two files.
+FORMAT_VERSION = 1
+RETURN = "episode/return"
+#: What tells the runs of one variant apart.
+PER_RUN = ("seed_everything", "data.env_id", "variant")
+Metrics = dict[str, np.ndarray]
+
+
+@dataclass
+class Run:
+    variant: str
+    env_id: str
+    seed: int | None
+    status: str
+    error: str = ""
+    settings: dict[str, Any] = field(default_factory=dict)  #: flat, and without PER_RUN
+    metrics: Metrics = field(default_factory=dict)
+    random_return: float | None = None  #: an untrained policy's, if a study measured it
+
+    @property
+    def final_return(self) -> float | None:
+        return final_return(self.metrics)
+
+    @property
+    def counts(self) -> bool:
+        """A diverged run counts with its last return; leaving it out would flatter its variant."""
+        return self.status in ("finished", "diverged") and self.final_return is not None
+
+
+def final_return(metrics: Metrics) -> float | None:
+    returns = metrics.get(RETURN, np.empty(0))
+    returns = returns[np.isfinite(returns)]
+    return float(returns[-1]) if returns.size else None
+
+
+def read_runs(folders: Iterable[Path]) -> list[Run]:
+    """Runs with equal settings, seed and environment aside, share the first one's name."""
+    runs: list[Run] = []
+    variants: dict[str, dict[str, Any]] = {}
+    for folder in dict.fromkeys(folder.resolve() for folder in folders):
+        if (folder / STUDY_FILE).is_file():
+            found = list(_read_study(folder))
+            for run in found:
+                if any((r.variant, r.env_id) == (run.variant, run.env_id) for r in runs):
+                    run.variant += f" ({folder.name})"
+            runs += found
+            continue
+        run, named = _read_run(folder)
+        alike = [name for name, settings in variants.items() if settings == run.settings]
+        if alike and not named:
+            run.variant = alike[0]
+        elif variants.setdefault(run.variant, run.settings) != run.settings:
+            run.variant = f"{run.variant} ({len(variants) + 1})"
+            variants[run.variant] = run.settings
+        runs.append(run)
+    return runs
+
+
+def _read_run(folder: Path) -> tuple[Run, bool]:
+    if not ((folder / "metrics.csv").is_file() and (folder / "config.yaml").is_file()):
+        raise SettingError(f"{folder} is neither a run's folder nor a study's")
+    config, metrics = read_config(str(folder / "config.yaml")), read_metrics(folder)
+    settings, job = _comparable(config), read_record(folder / JOB_FILE)
+    done = metrics["env_steps"].max(initial=0) >= settings.get("data.total_steps", 0)
+    run = Run(
+        config.get("variant") or folder.name,
+        task_name(config),
+        config.get("seed_everything"),
+        job.get("status", "finished" if done else "unfinished"),
+        job.get("error", ""),
+        settings,
+        metrics,
+    )
+    return run, bool(config.get("variant"))
+
+
+def _read_study(folder: Path) -> Iterator[Run]:
+    study = read_record(folder / STUDY_FILE)
+    for listed in study["runs"]:
+        run = Run(listed["variant"], listed["env_id"], listed["seed"], "pending")
+        run.random_return = study["random_returns"].get(run.env_id)
+        if listed["outdated"]:
+            run.status = "outdated"
+        elif job := read_record(folder / listed["folder"] / JOB_FILE):
+            run.status, run.error = job["status"], job["error"]
+            run.settings = _comparable(job["settings"])
+            run.metrics = read_metrics(folder / listed["folder"])
+        yield run
+
+
+def _comparable(config: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in flatten(config) if key not in PER_RUN}
+
+
+def read_record(path: Path) -> dict[str, Any]:
+    """A study's or a job's own file; empty if there is none."""
+    if not path.is_file():
+        return {}
+    try:
+        record: dict[str, Any] = json.loads(path.read_bytes())
+        newer = record["format_version"] > FORMAT_VERSION
+    except (ValueError, LookupError, TypeError) as error:
+        raise SettingError(f"{path} is damaged ({first_line(error)})") from error
+    if newer:
+        raise SettingError(f"{path} was written by a newer ppo_lightning; upgrade it")
+    return record
+
+
+def read_metrics(folder: Path) -> Metrics:
+    """Each column of ``metrics.csv``, with NaN for an empty cell; empty if there is no file."""
+    path = folder / "metrics.csv"
+    if not path.is_file():
+        return {}
+    with path.open(newline="", encoding="utf-8-sig") as file:
+        reader = csv.reader(file)
+        try:
+            names = [from_text(name.strip()) for name in next(reader, [])]
+            if "env_steps" not in names:
+                raise ValueError("no env_steps column; its cells must be separated by commas")
+            columns = [array("d") for _ in names]
+            for row in reader:
+                if len(row) >= len(names) and any(row):  # a kill can leave half a row
+                    for column, cell in zip(columns, row, strict=False):
+                        column.append(float(cell) if cell.strip() else math.nan)
+        except UnicodeError as error:
+            raise SettingError(f"{path} is not UTF-8 text; save it as UTF-8") from error
+        except (ValueError, csv.Error) as error:
+            raise SettingError(f"{path}, line {reader.line_num}: {error}") from error
+    return {name: np.array(column) for name, column in zip(names, columns, strict=True) if name}

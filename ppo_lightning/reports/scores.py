@@ -1,0 +1,88 @@
+"""Scores over environments, with intervals from a bootstrap over each environment's seeds.
+
+The scale is the PPO paper's (arXiv 1707.06347); the interquartile mean and the stratified
+bootstrap follow Agarwal et al. (arXiv 2108.13264).
+"""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import stats
+
+from ppo_lightning.reports.runs import RETURN, Run
+
+RESAMPLES = 5_000
+#: One variant's scores: for each environment, one for each seed.
+Scores = dict[str, np.ndarray]
+
+
+class Estimate(NamedTuple):
+    value: float
+    low: float | None = None  #: of a 95% interval; None if some environment has one seed
+    high: float | None = None
+
+
+def scales(runs: Sequence[Run]) -> dict[str, tuple[float, float]]:
+    """For each environment, the returns that score 0 and 1: random play's, and the best run's."""
+    found = {}
+    for env_id in dict.fromkeys(run.env_id for run in runs if run.counts):
+        own = [run for run in runs if run.counts and run.env_id == env_id]
+        measured = [run.random_return for run in own if run.random_return is not None]
+        firsts = [run.metrics[RETURN][np.isfinite(run.metrics[RETURN])][0] for run in own]
+        finals: list[Any] = [run.final_return for run in own]
+        found[env_id] = float(np.mean(measured or firsts)), max(finals)
+    return found
+
+
+def normalized(runs: Sequence[Run]) -> dict[str, Scores]:
+    """By variant. An environment where no run beat random play has no scale, and is left out."""
+    table: dict[str, dict[str, list[float]]] = {run.variant: {} for run in runs}
+    ends = scales(runs)
+    for run in runs:
+        if run.counts and (value := run.final_return) is not None:
+            random, best = ends[run.env_id]
+            if best > random:
+                table[run.variant].setdefault(run.env_id, []).append(
+                    (value - random) / (best - random)
+                )
+    return {name: {env: np.array(own[env]) for env in own} for name, own in table.items()}
+
+
+def mean_score(scores: Scores) -> Estimate:
+    """The paper's score. Each environment weighs the same, however many of its runs count."""
+    return _estimate(list(scores.values()), _mean)
+
+
+def interquartile_mean(scores: Scores) -> Estimate:
+    def middle(*samples: np.ndarray, axis: int) -> Any:
+        return stats.trim_mean(np.concatenate(samples, axis), 0.25, axis)
+
+    return _estimate(list(scores.values()), middle)
+
+
+def difference(scores: Scores, first: Scores) -> Estimate | None:
+    """Of mean scores, over the environments that both have."""
+    shared = [env for env in scores if env in first]
+
+    def gap(*samples: np.ndarray, axis: int) -> Any:
+        return _mean(*samples[: len(shared)], axis=axis) - _mean(*samples[len(shared) :], axis=axis)
+
+    return _estimate([s[env] for s in (scores, first) for env in shared], gap) if shared else None
+
+
+def _mean(*samples: np.ndarray, axis: int) -> Any:
+    return np.mean([sample.mean(axis) for sample in samples], 0)
+
+
+def _estimate(samples: list[np.ndarray], statistic: Callable[..., Any]) -> Estimate:
+    value = float(statistic(*samples, axis=-1))
+    if min(map(len, samples)) < 2:
+        return Estimate(value)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", RuntimeWarning)  # seeds that all score the same
+        result = stats.bootstrap(
+            samples, statistic, n_resamples=RESAMPLES, batch=500, method="percentile", rng=0
+        )
+    return Estimate(value, *map(float, result.confidence_interval))

@@ -1,0 +1,1 @@
+"""Studies: variants x environments x seeds, each an ordinary run in a folder of its own."""
