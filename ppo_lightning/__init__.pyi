@@ -1,6 +1,10 @@
 from .advantages import GAE, TD0, AdvantageEstimator, MonteCarlo, NStep
 from .agents import CNN, ActorCritic, Agent, Encoder, Flatten, OneHot
 from .callbacks import run_folder
+from .language.agent import LanguageAgent
+from .language.rewards import ClassifierReward, Reward
+from .language.rollouts import TokenRollouts
+from .language.transforms import NormalizeScores, ReferenceKL
 from .module import PPO
 from .objectives import (
     AdaptiveKLLoss,
@@ -28,6 +32,7 @@ __all__ = [
     "AdaptiveKLLoss",
     "AdvantageEstimator",
     "Agent",
+    "ClassifierReward",
     "ClipLoss",
     "ClipRewards",
     "Constant",
@@ -37,14 +42,19 @@ __all__ = [
     "FixedKLLoss",
     "Flatten",
     "GymRollouts",
+    "LanguageAgent",
     "Linear",
     "MonteCarlo",
     "NStep",
+    "NormalizeScores",
     "Objective",
     "OneHot",
     "Policy",
+    "ReferenceKL",
+    "Reward",
     "ScaleRewards",
     "Schedule",
+    "TokenRollouts",
     "Transform",
     "UnclippedLoss",
     "ValueLoss",

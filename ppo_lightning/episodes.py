@@ -7,6 +7,7 @@ from statistics import fmean
 from tensordict import TensorDict
 
 from ppo_lightning import processes
+from ppo_lightning.batch import valid_steps
 
 WINDOW = 100
 
@@ -23,11 +24,15 @@ class Episodes:
         for key, values in rollout.get("info", {}).items():
             if values.shape == rollout.batch_size:
                 columns[f"info/{key}"] = values
-        step, env = (index[-WINDOW:] for index in rollout["episode_length"].T.nonzero().T)
+        env, step = rollout["episode_length"].nonzero().T
+        # Padded rows end together; by their step, the window would keep only the longest.
+        ended = step + (~valid_steps(rollout)).sum(1)[env]
+        latest = ended.argsort(stable=True)[-WINDOW:]
+        env, step, ended = env[latest], step[latest], ended[latest]
         rows = zip(*(values[env, step].tolist() for values in columns.values()), strict=True)
         own = [
             (at, dict(zip(columns, row, strict=True)))
-            for at, row in zip(step.tolist(), rows, strict=True)
+            for at, row in zip(ended.tolist(), rows, strict=True)
         ]
         finished = [episode for episodes in processes.gather(own) for episode in episodes]
         self.latest.extend(episode for _, episode in sorted(finished, key=lambda pair: pair[0]))

@@ -1,10 +1,11 @@
 """Writing a file so that a crash cannot leave half of it."""
 
 import os
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from ppo_lightning.errors import PPOError
+from ppo_lightning.errors import PPOError, SettingError
 
 
 def write_atomically(path: Path, write: Callable[[Path], object]) -> None:
@@ -19,6 +20,21 @@ def write_atomically(path: Path, write: Callable[[Path], object]) -> None:
     except (OSError, RuntimeError) as error:  # torch.save reports a full disk as a RuntimeError
         partial.unlink(missing_ok=True)
         raise PPOError(f"cannot write {path} ({error}); the previous file is untouched") from error
+
+
+def write_folder(path: Path, write: Callable[[Path], object]) -> None:
+    """A new folder, which appears whole or not at all."""
+    if path.exists() and (path.is_file() or any(path.iterdir())):
+        raise SettingError(f"{path} exists and is not an empty folder; choose another name")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".partial", dir=path.parent) as scratch:
+            partial = Path(scratch, "folder")
+            partial.mkdir()
+            write(partial)
+            partial.replace(path)
+    except OSError as error:
+        raise PPOError(f"cannot write {path} ({error})") from error
 
 
 def write_text(path: Path, text: str) -> None:

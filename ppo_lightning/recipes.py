@@ -5,11 +5,11 @@ import inspect
 from abc import ABCMeta
 from collections.abc import Mapping
 from pathlib import PurePath
-from typing import Any, TypeVar
+from typing import Any
 
 from ppo_lightning.errors import SettingError, first_line
 
-T = TypeVar("T")
+Bases = type | tuple[type, ...]
 
 
 class Recorded(ABCMeta):
@@ -46,10 +46,11 @@ def import_object(path: str) -> Any:
         ) from error
 
 
-def import_subclass(path: str, base: type[T]) -> type[T]:
+def import_subclass(path: str, base: Bases) -> Any:
     found = import_object(path)
     if not (isinstance(found, type) and issubclass(found, base)):
-        raise SettingError(f"'{path}' is not a subclass of {base.__name__}")
+        name = (base[0] if isinstance(base, tuple) else base).__name__
+        raise SettingError(f"'{path}' is not a subclass of {name}")
     return found
 
 
@@ -78,7 +79,7 @@ def recipe_or_none(value: Any) -> Any:
         return None
 
 
-def from_recipe(recipe: Any, base: type[Any], argument_base: type[Any]) -> Any:
+def from_recipe(recipe: Any, base: Bases, argument_base: Bases) -> Any:
     """Rebuild a value. It is a ``base``; classes among its arguments are ``argument_base``s."""
 
     def rebuild(part: Any) -> Any:

@@ -58,6 +58,7 @@ class Resumable(LightningModule):
 
     def build(self, data: Rollouts) -> None:
         """Make the networks for these spaces, and refuse settings that do not fit the data."""
+        data.require_suitable(self.agent)
         if self.spaces is None:
             self.agent.build(data.spaces, critic=self.has_critic)
             self.spaces = data.spaces
@@ -70,6 +71,7 @@ class Resumable(LightningModule):
                 f"use one of {', '.join(PRECISIONS)}"
             )
         self.build(self.data)
+        self.agent.train()  # a pretrained model comes in eval mode, which Lightning warns about
         if self.seed is None:
             self.seed = processes.gather(int(torch.randint(2**31, ())))[0]
         if recipe_or_none(self.agent) is None:
@@ -118,6 +120,7 @@ class Resumable(LightningModule):
             "critic": self.has_critic,
             "spaces": self.spaces.to_plain(),
             "data": recipe_or_none(self.data),
+            "rollout_steps": self.data.rollout_steps,
             "env_steps": self.env_steps,
         }
 

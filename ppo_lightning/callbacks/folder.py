@@ -16,6 +16,7 @@ from ppo_lightning.callbacks.health import HealthChecks
 from ppo_lightning.callbacks.metrics_csv import MetricsCSV
 from ppo_lightning.callbacks.progress import Progress
 from ppo_lightning.callbacks.report import Report
+from ppo_lightning.callbacks.samples import Samples
 from ppo_lightning.callbacks.saving import RunCheckpoints
 from ppo_lightning.callbacks.wandb_logger import RunWandbLogger
 from ppo_lightning.errors import SettingError
@@ -56,6 +57,7 @@ def run_folder(
     own: list[Callback] = [
         RunFiles(folder, config),
         HealthChecks(),
+        Samples(folder / "samples.jsonl"),
     ]
     if report:
         own.append(Report(folder))

@@ -32,8 +32,8 @@ def export(args: list[str]) -> None:
     settings = _parser(exporting.export).parse_args(args).as_dict()
     names = exporting.export(**settings)
     print(f"Wrote {settings['output']}")
-    for side in ("inputs", "outputs"):
-        print(f"  {side}: {', '.join(names[side])}")
+    for side, listed in names.items():
+        print(f"  {side}: {', '.join(listed)}")
 
 
 def _parser(function: Callable[..., Any], flags: list[str] | None = None) -> Parser:

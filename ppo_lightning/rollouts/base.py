@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Iterator
 from functools import cached_property
+from typing import Any
 
 from lightning.pytorch import LightningDataModule, Trainer
 from tensordict import TensorDict
@@ -39,6 +40,13 @@ class Rollouts(LightningDataModule, metaclass=Recorded):
         self, agent: Acting, episodes: int, seed: int, sample: bool = False
     ) -> list[float]:
         """The raw returns of whole episodes, played apart from the training environments."""
+
+    def require_suitable(self, agent: Acting) -> None:
+        """Refuse an agent that these rollouts cannot train, before its networks are made."""
+
+    def samples(self) -> list[dict[str, Any]]:
+        """The latest rollout as rows that people can read, if it has such a form."""
+        return []
 
     @cached_property
     def spaces(self) -> Spaces:

@@ -10,11 +10,13 @@ import gymnasium as gym
 
 from ppo_lightning import checkpoints, randomness
 from ppo_lightning.errors import SettingError, missing_extra, require_range
+from ppo_lightning.language.rewards import Reward
+from ppo_lightning.language.rollouts import TokenRollouts
 from ppo_lightning.recipes import from_recipe
 from ppo_lightning.rollouts.base import Rollouts
 from ppo_lightning.rollouts.gym_rollouts import GymRollouts
 from ppo_lightning.rollouts.video import record_first_episode
-from ppo_lightning.workflows.policy import policy_from
+from ppo_lightning.workflows.policy import TextPolicy, policy_from
 
 
 def evaluate(
@@ -24,6 +26,7 @@ def evaluate(
     seed: int = 0,
     env_id: str | None = None,
     env_kwargs: dict[str, Any] | None = None,
+    prompts: str | None = None,
     sample: bool = False,
     video: str | None = None,
 ) -> dict[str, Any]:
@@ -35,6 +38,7 @@ def evaluate(
         seed: Seeds the environment and any sampling.
         env_id: Another environment with the same spaces.
         env_kwargs: Arguments for the environment, laid over the run's own.
+        prompts: For a language model, a file of other prompts.
         sample: Sample actions instead of taking the likeliest.
         video: Also film the first episode into this .mp4 file.
     """
@@ -42,8 +46,18 @@ def evaluate(
     require_range("seed", seed, 0, 2**31 - 2**20)
     checkpoint = checkpoints.read_checkpoint(run)
     policy = policy_from(checkpoint)
-    data = _data(checkpoint[checkpoints.KEY]["data"], env_id, env_kwargs)
+    saved = checkpoint[checkpoints.KEY]["data"]
+    if saved is None and isinstance(policy, TextPolicy):
+        raise SettingError(
+            "this run's reward was passed as a Python object, which a checkpoint cannot hold; "
+            "call TokenRollouts.evaluate with load_policy(run).agent"
+        )
+    data = _data(saved, env_id, env_kwargs)
     policy.spaces.require_same(data.spaces)
+    if prompts is not None:
+        if not isinstance(data, TokenRollouts):
+            raise SettingError("--prompts is for language models")
+        data.eval_prompts = prompts
     if video is not None:
         if importlib.util.find_spec("imageio_ffmpeg") is None:
             raise missing_extra("video", "--video")
@@ -70,7 +84,7 @@ def _data(saved: Any, env_id: str | None, env_kwargs: dict[str, Any] | None) -> 
     if env_id is not None and saved["init_args"].get("env_id", env_id) != env_id:
         saved["init_args"]["env_id"] = env_id
         saved["init_args"].pop("env_kwargs", None)
-    data: Rollouts = from_recipe(saved, Rollouts, gym.Env)
+    data: Rollouts = from_recipe(saved, Rollouts, (gym.Env, Reward))
     if isinstance(data, GymRollouts):
         data.env_id = env_id or data.env_id
         data.env_kwargs |= env_kwargs or {}

@@ -1,4 +1,4 @@
-"""A policy as one file that runs without this library."""
+"""A policy as one file or folder that runs without this library."""
 
 import importlib.util
 import logging
@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from ppo_lightning.errors import SettingError, missing_extra
-from ppo_lightning.files import write_atomically
+from ppo_lightning.files import write_atomically, write_folder
 from ppo_lightning.spaces import MASK
-from ppo_lightning.workflows.policy import Policy, load_policy
+from ppo_lightning.workflows.policy import Policy, TextPolicy, load_policy
 
 STATE, NEXT_STATE = "recurrent_state", "next_recurrent_state"
 
@@ -52,18 +52,23 @@ class GreedyPolicy(nn.Module):
 
 
 def export(run: str | os.PathLike[str], *, output: str) -> dict[str, list[str]]:
-    """Write the greedy policy for deployment, and return the names of its inputs and outputs.
+    """Write the policy for deployment, and return the names of a file's inputs and outputs.
 
     Args:
         run: A run folder or a checkpoint.
-        output: A file ending in .onnx, or in .pt2 for torch.export.
+        output: A file ending in .onnx, or in .pt2 for torch.export. For a language model, a folder.
     """
-    path = Path(output).expanduser()
+    path, policy = Path(output).expanduser(), load_policy(run)
+    if isinstance(policy, TextPolicy):
+        if path.suffix in (".onnx", ".pt2"):
+            raise SettingError("a language model is exported as a folder; name one with --output")
+        write_folder(path, policy.agent.export)
+        return {}
     if path.suffix not in (".onnx", ".pt2"):
         raise SettingError(f"--output must end in .onnx or .pt2, and is '{path.name}'")
     if path.suffix == ".onnx" and importlib.util.find_spec("onnxscript") is None:
         raise missing_extra("export", "ONNX export")
-    model = GreedyPolicy(load_policy(run)).eval().requires_grad_(False)
+    model = GreedyPolicy(policy).eval().requires_grad_(False)
     shapes = {"inputs": {name: {0: torch.export.Dim("batch")} for name in model.example}}
     program = torch.export.export(model, (model.example,), dynamic_shapes=shapes)
 

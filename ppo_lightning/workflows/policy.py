@@ -9,6 +9,8 @@ import torch
 from ppo_lightning import checkpoints
 from ppo_lightning.agents import Agent
 from ppo_lightning.errors import SettingError, first_line
+from ppo_lightning.language.agent import LanguageAgent
+from ppo_lightning.language.prompts import as_prompt
 from ppo_lightning.recipes import from_recipe
 from ppo_lightning.spaces import MASK, Entry, Spaces
 
@@ -62,6 +64,26 @@ class Policy:
         return torch.from_numpy(flat)
 
 
+class TextPolicy(Policy):
+    """A language model's policy: it takes a prompt, and gives the response."""
+
+    agent: LanguageAgent
+
+    def __init__(self, agent: LanguageAgent, spaces: Spaces, max_tokens: int) -> None:
+        super().__init__(agent, spaces)
+        #: The most tokens in a response; at first, the run's ``rollout_steps``.
+        self.max_tokens = max_tokens
+
+    def predict(self, observation: Any, *, action_mask: Any = None, sample: bool = False) -> str:
+        """``observation`` is text, or a list of messages that have ``role`` and ``content``."""
+        if action_mask is not None:
+            raise SettingError("a language model takes no action_mask")
+        model, generator = self.agent.policy, torch.default_generator if sample else None
+        prompt = model.encode(as_prompt(observation), self.max_tokens)
+        response, _ = model.generate(torch.tensor([prompt]), self.max_tokens, generator)
+        return model.decode(prompt, response[0].tolist())
+
+
 def _read(entry: Entry, observation: Any) -> torch.Tensor:
     try:
         value = np.array(entry.pick(observation), entry.stored_dtype)
@@ -110,4 +132,6 @@ def policy_from(checkpoint: dict[str, Any], agent: Agent | None = None) -> Polic
         raise SettingError(
             f"the saved weights do not fit {type(agent).__name__} as it is now: {error}"
         ) from error
+    if isinstance(agent, LanguageAgent):
+        return TextPolicy(agent, spaces, saved["rollout_steps"])
     return Policy(agent, spaces)

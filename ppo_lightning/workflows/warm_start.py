@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from typing import Any
 
 from ppo_lightning import checkpoints
 from ppo_lightning.errors import PPOWarning, SettingError
@@ -12,6 +13,7 @@ from ppo_lightning.spaces import Spaces
 
 #: Agent settings that do not change what given weights compute.
 HARMLESS = {"freeze_normalizer", "initial_log_std", "orthogonal_init", "sequence_length"}
+HARMLESS |= {"reference", "responses_per_pass"}
 
 
 def warm_start(
@@ -24,7 +26,7 @@ def warm_start(
 ) -> None:
     """Load a run's weights and normalisers into ``model``, before ``fit``.
 
-    The optimiser, the schedules and the objectives' coefficients start anew.
+    The optimiser, the schedules and the coefficients start anew.
     """
     checkpoint = checkpoints.read_checkpoint(path)
     saved, weights = checkpoint[checkpoints.KEY], checkpoint["state_dict"]
@@ -59,7 +61,7 @@ def warm_start(
                     "agent's settings as they were in that run"
                 )
             loaded[name] = weights[name]
-        elif fits and (getattr(own, "requires_grad", False) or name.startswith("transforms.")):
+        elif fits and (getattr(own, "requires_grad", False) or _is_statistic(name, own)):
             loaded[name] = weights[name]
     model.load_state_dict(loaded, strict=False)
     if reset_noise:
@@ -67,3 +69,9 @@ def warm_start(
             model.agent.reset_exploration()
         except NotImplementedError as error:
             raise SettingError(f"reset_noise: {error}; raise entropy.weight instead") from error
+
+
+def _is_statistic(name: str, value: Any) -> bool:
+    """A transform's buffer, unless it is a scalar of its own, which is a coefficient."""
+    coefficient = name.count(".") == 2 and getattr(value, "ndim", None) == 0
+    return name.startswith("transforms.") and not coefficient

@@ -1,0 +1,40 @@
+import json
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.loggers import WandbLogger
+
+from ppo_lightning.errors import PPOError
+from ppo_lightning.files import write_text
+
+ROLLOUTS_BETWEEN, ROWS = 10, 8
+
+
+class Samples(Callback):
+    """Keeps a few of a language model's responses, in ``samples.jsonl`` and as a W&B table."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        if trainer.is_global_zero and self.path.exists():
+            # A kill can leave half a line, and lines from after the checkpoint.
+            *lines, _ = self.path.read_text(encoding="utf-8").split("\n")
+            kept = [line for line in lines if json.loads(line)["env_steps"] <= pl_module.env_steps]
+            write_text(self.path, "".join(f"{line}\n" for line in kept))
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
+        steps, data = pl_module.env_steps, pl_module.data
+        due = trainer.current_epoch % ROLLOUTS_BETWEEN == 0 or steps >= data.total_steps
+        if not (due and trainer.is_global_zero and data.samples()):
+            return
+        rows = [{"env_steps": steps, **row} for row in data.samples()[:ROWS]]
+        try:
+            with self.path.open("a", encoding="utf-8") as file:
+                file.writelines(f"{json.dumps(row)}\n" for row in rows)
+        except OSError as error:
+            raise PPOError(f"cannot write {self.path} ({error})") from error
+        for logger in trainer.loggers:
+            if isinstance(logger, WandbLogger):
+                logger.log_table("samples", list(rows[0]), [list(row.values()) for row in rows])

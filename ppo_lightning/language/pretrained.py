@@ -1,0 +1,104 @@
+"""Loading Hugging Face models and tokenizers, by name or folder."""
+
+import importlib
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ppo_lightning.errors import SettingError, first_line, missing_extra
+
+
+def library(name: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        raise missing_extra("language", "A language model") from error
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Without transformers' progress bars and loading reports."""
+    logging = library("transformers").logging
+    level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)
+        if bars:
+            logging.enable_progress_bar()
+
+
+def _load(auto_class: str, name: str, **arguments: Any) -> Any:
+    loader = getattr(library("transformers"), auto_class)
+    source = str(Path(name).expanduser()) if name.startswith("~") else name
+    try:
+        with quietly():
+            return loader.from_pretrained(source, trust_remote_code=False, **arguments)
+    except (OSError, ValueError) as error:
+        raise SettingError(
+            f"cannot load '{name}' with {auto_class} ({first_line(error)[:300]}). Give the name "
+            "of a Hugging Face model, or a folder"
+        ) from error
+
+
+def load_tokenizer(name: str) -> Any:
+    tokenizer = _load("AutoTokenizer", name)
+    # Without its files, transformers makes one that knows only the special tokens.
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise SettingError(f"'{name}' has no tokenizer; save one beside the model")
+    return tokenizer
+
+
+def load_model(auto_class: str, name: str, dtype: str = "float32", head: bool = True) -> Any:
+    """In eval mode. Weights that the files lack would be random, so such a model is refused."""
+    model, report = _load(auto_class, name, dtype=getattr(torch, dtype), output_loading_info=True)
+    missing = [k for k in report["missing_keys"] if head or k.startswith(model.base_model_prefix)]
+    if missing:
+        raise SettingError(
+            f"'{name}' is not a trained {type(model).__name__}: it has no weights for "
+            f"{', '.join(sorted(missing)[:3])}"
+        )
+    return model.eval()
+
+
+def context_length(model: Any) -> int | None:
+    return getattr(model.config.get_text_config(), "max_position_embeddings", None)
+
+
+def with_lora(model: Any, rank: int, alpha: float, targets: Sequence[str] | None) -> Any:
+    """Freeze the model, and add adapters to it in place. Returns peft's handle on them."""
+    peft = library("peft")
+    config = peft.LoraConfig(
+        r=rank, lora_alpha=alpha, target_modules=list(targets) if targets else "all-linear"
+    )
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it itself for GPT-2
+            return peft.get_peft_model(model, config)
+    except ValueError as error:
+        raise SettingError(f"cannot add LoRA adapters: {first_line(error)}") from error
+
+
+class FullPrecisionLinear(nn.Linear):
+    """An output layer that stays in fp32 under mixed precision.
+
+    GPT-2's logits lie near -100, where bf16 has steps of 0.5, which would swamp the ratio.
+    """
+
+    @classmethod
+    def sharing(cls, layer: nn.Linear) -> "FullPrecisionLinear":
+        new = cls(layer.in_features, layer.out_features, device="meta")
+        new.weight, new.bias = layer.weight, layer.bias
+        return new
+
+    def forward(self, input: Tensor) -> Tensor:
+        with torch.autocast(input.device.type, enabled=False):
+            bias = None if self.bias is None else self.bias.float()
+            return nn.functional.linear(input.float(), self.weight.float(), bias)

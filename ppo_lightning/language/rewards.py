@@ -1,0 +1,146 @@
+"""What a response is worth: by a Hugging Face model, or by the user's own function."""
+
+import inspect
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any, Literal
+
+import torch
+
+from ppo_lightning.errors import SettingError, require_range
+from ppo_lightning.language import pretrained
+from ppo_lightning.language.prompts import Prompt
+from ppo_lightning.recipes import Recorded, import_object
+
+
+class Reward(metaclass=Recorded):
+    """Scores a batch of responses. For one at a time, a plain function will do."""
+
+    @abstractmethod
+    def __call__(self, prompts: Sequence[Prompt], responses: Sequence[str]) -> Sequence[float]:
+        """One finite number for each response."""
+
+    def prepare(self, prompts: Sequence[Prompt], device: torch.device) -> None:
+        """Called before any response exists, with the prompts that will be used."""
+
+
+class ClassifierReward(Reward):
+    """A Hugging Face text classifier or reward model.
+
+    Args:
+        model: Its name on the Hugging Face Hub, or a folder.
+        label: The class to reward. A model with one output needs none, and gives that output.
+        output: The label's ``probability``, or its ``log_odds``, which do not level off near 1.
+        include_prompt: Score the prompt and response together, by the model's chat template if it
+            has one. Otherwise the response alone.
+        batch_size: Texts that go through the model at once.
+    """
+
+    def __init__(
+        self,
+        model: str,
+        label: str | None = None,
+        output: Literal["probability", "log_odds"] = "probability",
+        include_prompt: bool = True,
+        batch_size: int = 32,
+    ) -> None:
+        require_range("batch_size", batch_size, 1)
+        self.name = str(model)
+        self.label = label
+        self.output = output
+        self.include_prompt = include_prompt
+        self.batch_size = batch_size
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        tokenizer = pretrained.load_tokenizer(self.name)
+        # Of a text that is too long, the prompt's start goes, and the response stays.
+        tokenizer.truncation_side, tokenizer.padding_side = "left", "right"
+        return tokenizer
+
+    @cached_property
+    def network(self) -> Any:
+        return pretrained.load_model("AutoModelForSequenceClassification", self.name)
+
+    @cached_property
+    def index(self) -> int | None:
+        labels = {name.lower(): at for at, name in self.network.config.id2label.items()}
+        if len(labels) == 1 and self.label is None:
+            return None
+        if len(labels) == 1 or (self.label or "").lower() not in labels:
+            wanted = "null" if len(labels) == 1 else f"one of {list(labels)}"
+            raise SettingError(f"label={self.label} does not fit '{self.name}'; use {wanted}")
+        return int(labels[str(self.label).lower()])
+
+    def prepare(self, prompts: Sequence[Prompt], device: torch.device) -> None:
+        self.network.to(device)
+        self(prompts[:1], [""])
+
+    @torch.no_grad()
+    def __call__(self, prompts: Sequence[Prompt], responses: Sequence[str]) -> list[float]:
+        chat = self.include_prompt and self.tokenizer.chat_template is not None
+        texts = [self._text(*pair, chat) for pair in zip(prompts, responses, strict=True)]
+        pads = self.network.config.get_text_config().pad_token_id
+        size = self.batch_size if pads is not None and pads == self.tokenizer.pad_token_id else 1
+        limit = pretrained.context_length(self.network) or 2**31
+        logits = []
+        for start in range(0, len(texts), size):
+            inputs = self.tokenizer(
+                texts[start : start + size],
+                padding=size > 1,
+                truncation=True,
+                max_length=min(limit, self.tokenizer.model_max_length),
+                add_special_tokens=not chat,
+                return_tensors="pt",
+            )
+            logits.append(self.network(**inputs.to(self.network.device)).logits.float())
+        return self._scores(torch.cat(logits)).tolist()
+
+    def _text(self, prompt: Prompt, response: str, chat: bool) -> str:
+        if chat:
+            said = [*prompt.messages, {"role": "assistant", "content": response}]
+            return str(self.tokenizer.apply_chat_template(said, tokenize=False))
+        text = prompt.text + response if self.include_prompt else response
+        # A model that adds no special token cannot read an empty text.
+        return text if text.strip() else self.tokenizer.eos_token or text
+
+    def _scores(self, logits: torch.Tensor) -> torch.Tensor:
+        if self.index is None:
+            return logits[:, 0]
+        others = logits.index_fill(1, torch.tensor(self.index).to(logits.device), -torch.inf)
+        independent = self.network.config.problem_type == "multi_label_classification"
+        log_odds = logits[:, self.index] - (0 if independent else others.logsumexp(1))
+        return log_odds.sigmoid() if self.output == "probability" else log_odds
+
+
+class FunctionReward(Reward):
+    """Calls ``function(prompt=..., response=...)``, with any further columns that it names."""
+
+    def __init__(self, function: str | Callable[..., float]) -> None:
+        self.function = import_object(function) if isinstance(function, str) else function
+        self.name = getattr(self.function, "__name__", function)
+        try:
+            self.signature = inspect.signature(self.function)
+            self.signature.bind_partial(prompt="", response="")
+        except (TypeError, ValueError) as error:
+            raise SettingError(
+                f"the reward {self.name} must be a function of arguments prompt and response"
+            ) from error
+        self.takes_all = any(p.kind is p.VAR_KEYWORD for p in self.signature.parameters.values())
+
+    def prepare(self, prompts: Sequence[Prompt], device: torch.device) -> None:
+        for prompt in prompts:
+            try:
+                self.signature.bind(**self._arguments_for(prompt, ""))
+            except TypeError as error:
+                raise SettingError(f"{prompt.place}: {self.name} is {error}") from error
+
+    def __call__(self, prompts: Sequence[Prompt], responses: Sequence[str]) -> list[float]:
+        pairs = zip(prompts, responses, strict=True)
+        return [self.function(**self._arguments_for(*pair)) for pair in pairs]
+
+    def _arguments_for(self, prompt: Prompt, response: str) -> dict[str, Any]:
+        named = self.signature.parameters
+        columns = {k: v for k, v in prompt.columns.items() if self.takes_all or k in named}
+        return columns | {"prompt": prompt.text, "response": response}
