@@ -1,30 +1,12 @@
 """W&B offline, and against a server on loopback."""
 
 import json
-import struct
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
 
 import pytest
 from helpers import SMALL, finish, rows, start, wait_for_rows
-from wandb.proto.wandb_internal_pb2 import Record
-
-BLOCK, HEADER = 32768, 7
-
-
-def records(path):
-    """The client has no reader; a .wandb file is a LevelDB log of protobuf records."""
-    data, at, pending = path.read_bytes(), HEADER, b""
-    while at + HEADER <= len(data):
-        if BLOCK - at % BLOCK < HEADER:
-            at += BLOCK - at % BLOCK
-            continue
-        _, length, kind = struct.unpack_from("<IHB", data, at)
-        pending, at = pending + data[at + HEADER : at + HEADER + length], at + HEADER + length
-        if kind in (1, 4):
-            yield Record.FromString(pending)
-            pending = b""
+from wandb_files import logged_records
 
 
 class Accepting(BaseHTTPRequestHandler):
@@ -83,11 +65,7 @@ def test_with_no_key_a_resumed_run_logs_offline_under_one_id(server):
             )
         )
         assert "wandb sync" in output and "warn" not in output.lower()
-    logged = [
-        record
-        for path in sorted(Path("run/wandb").glob("offline-*/*.wandb"))
-        for record in records(path)
-    ]
+    logged = logged_records("run")
     points = [
         {i.key or i.nested_key[0]: json.loads(i.value_json) for i in r.history.item}
         for r in logged

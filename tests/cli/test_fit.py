@@ -32,8 +32,13 @@ def test_a_healthy_run_prints_no_warning_and_fills_its_folder():
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in SHIPPED.glob("*.yaml")))
 def test_shipped_configs_parse(name, capsys):
-    expected = yaml.safe_load((SHIPPED / f"{name}.yaml").read_text())["data"]["env_id"]
-    assert printed_config(capsys, "--config", name)["data"]["init_args"]["env_id"] == expected
+    beneath = ["--config=sentiment"] if name == "reinforce_plus_plus" else []
+    written = yaml.safe_load((SHIPPED / f"{name}.yaml").read_text())
+    printed = printed_config(capsys, *beneath, "--config", name)
+    for part in written.keys() & {"data", "model"}:
+        given = written[part].get("init_args", written[part])
+        plain = {k: v for k, v in given.items() if v is None or isinstance(v, int)}
+        assert plain.items() <= printed[part]["init_args"].items()
 
 
 def test_a_flag_beats_a_config_in_any_order_and_numbers_are_as_typed(capsys):

@@ -1,0 +1,68 @@
+import csv
+import io
+import json
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ppo_lightning.errors import SettingError
+from ppo_lightning.language import prompts
+from ppo_lightning.language.prompts import read_prompts
+
+LINES = st.text(st.characters(exclude_categories=["Cs", "Cc"], exclude_characters="\ufeff"))
+
+
+@given(st.lists(LINES.map(str.strip).filter(bool), min_size=1), st.sampled_from(["\n", "\r\n"]))
+def test_every_format_gives_the_prompts_that_were_written(texts, newline):
+    table = io.StringIO()
+    csv.writer(table, lineterminator="\n").writerows([("id", "Prompt"), *enumerate(texts)])
+    files = {
+        "p.txt": "\n\n".join(texts),
+        "p.jsonl": "".join(json.dumps({"prompt": t}, ensure_ascii=False) + "\n" for t in texts),
+        "p.CSV": table.getvalue(),
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        for name, text in files.items():
+            Path(folder, name).write_text(text, encoding="utf-8-sig", newline=newline)
+            assert [prompt.text for prompt in read_prompts(f"{folder}/{name}")] == texts
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("p.txt", b" \n", "holds no prompt"),
+        ("p.txt", b"fine\ncaf\xe9", "line 2: this is not UTF-8"),
+        ("p.txt", "fine".encode("utf-16"), "save it as UTF-8"),
+        ("p.jsonl", b'"fine"\n{"prompt": ', "line 2: not JSON"),
+        ("p.jsonl", b'\n{"prompt": " "}', "line 2: the prompt is empty"),
+        ("p.jsonl", b'{"text": "a"}', r"line 1 has no 'prompt'; it has \['text'\]"),
+        ("p.jsonl", b'{"messages": [{"role": "user"}]}', "line 1: a prompt is text, or"),
+        pytest.param("p.jsonl", b"[" * 100_000, "line 1: not JSON", id="nested"),
+        ("p.csv", b"prompt;answer\na;b", "line 1: the header needs"),
+        ("p.csv", b'prompt\n"two\nlines"\nwell, then', "line 4: 2 cells under 1 columns"),
+        ("p.csv", b'prompt\nfine\n"never closed\nmore', "line 3"),
+        ("p.json", b"[]", "must end in"),
+    ],
+)
+def test_a_bad_file_gets_a_message_that_names_the_cause(name, content, message):
+    Path(name).write_bytes(content)
+    with pytest.raises(SettingError, match=message):
+        read_prompts(name)
+
+
+def test_a_file_past_the_limit_is_refused_unread():
+    with Path("big.txt").open("wb") as file:
+        file.truncate(prompts.MAX_BYTES + 1)
+    with pytest.raises(SettingError, match="larger than"):
+        read_prompts("big.txt")
+
+
+def test_the_shipped_held_out_prompts_are_held_out():
+    train, held_out = (
+        {prompt.text for prompt in read_prompts(f"prompts/{name}.txt")}
+        for name in ("openings", "openings_held_out")
+    )
+    assert (len(train), len(held_out), train & held_out) == (128, 64, set())
