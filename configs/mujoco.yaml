@@ -6,11 +6,14 @@ data:
   total_steps: 1_000_000
 model:
   agent:
-    initial_log_std: -0.5
+    hidden_sizes: [128, 128]
+    initial_log_std: -0.7
   transforms: [ScaleRewards]
+  estimator:
+    gae_lambda: 0.92
   value_loss:
     weight: 0.25
-  learning_rate: 1e-3
+  learning_rate: 6e-4
   schedules:
     learning_rate: Linear
   update_epochs: 10

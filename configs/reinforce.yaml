@@ -12,7 +12,7 @@ model:
   policy_loss: UnclippedLoss
   value_loss: null
   normalize_advantages: false  # subtracting the mean would be a baseline
-  learning_rate: 5e-3
+  learning_rate: 3e-3
   schedules:
     learning_rate: Linear
   update_epochs: 1

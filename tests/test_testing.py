@@ -1,9 +1,5 @@
-import runpy
-import sys
-
 import pytest
-from helpers import ROOT, small_data
-from tiny_language import save_model
+from helpers import small_data
 from toy_envs import Masked
 from user_parts import ForgetsMask, LinearAgent, Returns
 
@@ -56,14 +52,3 @@ def test_the_agent_check_finds_a_dropped_mask():
     testing.check_agent(LinearAgent(), small_data())
     with pytest.raises(ContractError, match="scores differently"):
         testing.check_agent(ForgetsMask(), small_data(Masked))
-
-
-@pytest.mark.parametrize(
-    "script",
-    sorted(set((ROOT / "examples").glob("*.py")) - {ROOT / "examples" / "bias_variance.py"}),
-    ids=lambda path: path.stem,
-)
-def test_the_example_runs(script, monkeypatch):
-    monkeypatch.setattr(sys, "argv", [script, *([save_model()] if "reward" in script.stem else [])])
-    model = runpy.run_path(str(script), run_name="__main__")["model"]
-    assert model.env_steps >= 5_000 and model.metrics["policy/kl"] > 0

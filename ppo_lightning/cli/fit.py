@@ -27,7 +27,7 @@ from ppo_lightning.callbacks.wandb_logger import RunWandbLogger
 from ppo_lightning.cli.parsing import Parser
 from ppo_lightning.cli.run_plan import PLACEMENT, RunPlan, plan_run, require_resumable
 from ppo_lightning.config_files import parse_yaml
-from ppo_lightning.errors import PPOError, SettingError, require_range
+from ppo_lightning.errors import DivergedError, PPOError, SettingError, require_range
 from ppo_lightning.module import PPO
 from ppo_lightning.on_policy import OnPolicy
 from ppo_lightning.recipes import class_path
@@ -210,7 +210,9 @@ def _run_directory(folder: Path, trainer: Trainer) -> Iterator[None]:
     except SIGTERMException:  # it came before the first rollout, and would exit with 0
         sys.exit(128 + signal.SIGTERM)
     except Exception as error:
-        if not (folder / "checkpoints").exists() and "another process" not in str(error):
+        # Diverging is a result, which a sweep or a study must be able to see.
+        kept = isinstance(error, DivergedError) or "another process" in str(error)
+        if not (kept or (folder / "checkpoints").exists()):
             for path in {
                 folder / name for name in ("config.yaml", "metrics.csv", ".lock", "wandb")
             } - before:

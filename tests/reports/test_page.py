@@ -1,0 +1,80 @@
+import json
+import re
+import shutil
+import subprocess
+from html import escape
+from pathlib import Path
+
+import pytest
+import yaml
+from helpers import cli
+
+NAME = "</script><img src=x onerror=console.error(1)> & <b>bold</b>"
+BROWSER = ["--headless", "--no-sandbox", "--disable-gpu", "--disable-quic", "--no-first-run"]
+BROWSER += ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
+BROWSER += ["--host-resolver-rules=MAP * ~NOTFOUND", "--user-data-dir=profile"]
+
+
+def write_run(folder, variant, returns, rate=0.1, steps=300):
+    Path(folder).mkdir()
+    config = {"variant": variant, "model": {"learning_rate": rate, "update_epochs": 3}}
+    config["data"] = {"env_id": "Toy-v0", "total_steps": steps}
+    Path(folder, "config.yaml").write_text(yaml.safe_dump(config))
+    lines = [f"{100 * at},{value},{at},0.01,{at}" for at, value in enumerate(returns, 1)]
+    header = "env_steps,episode/return,time/elapsed,policy/kl,own/<i>metric</i>"
+    Path(folder, "metrics.csv").write_text("\n".join([header, *lines]))
+    return folder
+
+
+@pytest.fixture
+def page():
+    runs = [
+        write_run("a1", "first", [0, 1, 2]),
+        write_run("a2", "first", [0, 3, 6]),
+        write_run("b1", NAME, [0, 5, 8], rate=0.2),
+        write_run("b2", NAME, [0, 5, 10], rate=0.2),
+        write_run("cut", NAME, [0, 99], rate=0.2),
+    ]
+    assert cli("report", *runs) == 0
+    return Path("report.html")
+
+
+def test_the_page_gives_means_bands_scores_and_what_differs(page):
+    text = page.read_text()
+    body = " ".join(re.sub(r"<script.*?</script>|<[^>]+>", " ", text, flags=re.S).split())
+    name = escape(NAME)
+    assert f"first 4.00 2 of 2 runs {name} 9.00 2 of 3 runs" in body
+    assert "first 2 of 2 0.40 0.20 to 0.60" in body and "0.50 0.20 to 0.80" in body
+    assert "1 of 5 runs did not finish" in body
+    assert "model.learning_rate 0.1 0.2" in body and "update_epochs" not in body
+    curve = re.search(r"episode/return</figcaption>.*?json\">(.*?)</script>", text, re.S)[1]
+    band, mean = json.loads(curve)["data"][:2]
+    assert (mean["y"][-1], band["y"][len(mean["y"]) - 1], max(band["y"])) == (4, 2, 6)
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
+def test_a_browser_draws_every_plot_offline_with_no_console_error(page):
+    flags = ["--enable-logging=stderr", "--virtual-time-budget=20000", "--dump-dom"]
+    shown = subprocess.run(
+        ["chromium", *BROWSER, *flags, page.resolve().as_uri()],
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+    drawn = re.sub(r"<script.*?</script>", "", shown.stdout, flags=re.S)
+    assert drawn.count('class="plot js-plotly-plot"') == drawn.count("<figure>") == 7
+    assert "CONSOLE" not in shown.stderr
+    assert not re.search(r"<(img|b>bold|i>metric)", re.sub(r'="[^"]*"', "", drawn))
+    assert f">{escape(NAME)}</text>" in drawn
+
+
+def test_bad_input_is_refused_and_overwrites_nothing(capsys):
+    run = write_run("run", "x", [1, "oops", 3])
+    for args, message in (
+        ([run], "line 3"),
+        (["nowhere"], "neither a run's folder nor a study's"),
+        ([run, "--output=run/metrics.csv"], "must end in .html"),
+    ):
+        assert cli("report", *args) == 2
+        assert message in capsys.readouterr().err
+    assert not list(Path().rglob("*.html"))

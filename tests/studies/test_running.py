@@ -1,0 +1,104 @@
+import csv
+import json
+import shutil
+import time
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, assert_same_run, cli, finish, rows, start, wait_for_rows
+from wandb_files import logged_records
+
+SIZES = "data: {num_envs: 2, rollout_steps: 32, total_steps: 128}\nmodel: {update_epochs: 1}\n"
+LOSS = """
+from pathlib import Path
+from ppo_lightning import Objective
+
+class Loss(Objective):
+    def forward(self, batch):
+        assert not Path("broken").exists(), "the disk fell off"
+        return {"loss": -batch["log_ratio"].exp() * batch["advantage"] * 2}
+"""
+
+
+def results(folder="out"):
+    with Path(folder, "results.csv").open(newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def folders(study="out"):
+    listed = json.loads(Path(study, "study.json").read_text())["runs"]
+    return [Path(study, run["folder"]) for run in listed]
+
+
+def write_study(text):
+    Path("base.yaml").write_text(SIZES)
+    Path("study.yaml").write_text(f"base: base.yaml\n{text}")
+    return ["study", "study.yaml", "--run_dir=out", "--jobs=2"]
+
+
+def test_failures_are_shown_and_retried_and_changes_are_noticed(capsys, monkeypatch):
+    Path("own_loss.py").write_text(LOSS)
+    Path("broken").touch()
+    command = write_study(
+        "variants:\n"
+        "  '=1+1': {}\n"
+        "  own: {model: {policy_loss: own_loss.Loss}}\n"
+        "  wild: {model: {learning_rate: 1e30, max_grad_norm: null}}\n"
+    )
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    assert cli(*command) == 1
+    assert [(row["variant"], row["status"]) for row in results()] == [
+        ("'=1+1", "finished"),
+        ("own", "failed"),
+        ("wild", "diverged"),
+    ]
+    assert "the disk fell off" in Path("out/report.html").read_text()
+    plain, _, _ = folders()
+    assert results()[0]["final_return"] == rows(plain)[-1]["episode/return"]
+    run = next(record.run for record in logged_records(plain) if record.HasField("run"))
+    assert run.run_group == "out"
+    assert {item.key: item.value_json for item in run.config.update}["variant"] == '"=1+1"'
+
+    Path("broken").unlink()
+    capsys.readouterr()
+    assert cli(*command) == 0
+    assert "2 done already, 1 to go" in capsys.readouterr().out
+
+    # The last of many shards has no run to do, but the table is written anew.
+    look = [*command, "--shard=9/10"]
+    Path("own_loss.py").write_text(f"# a remark\n{LOSS}")
+    assert cli(*look) == 0 and results()[1]["status"] == "finished"
+    Path("own_loss.py").write_text(LOSS.replace("* 2", "* 3"))
+    assert cli(*look) == 0
+    assert [row["status"] for row in results()] == ["finished", "outdated", "diverged"]
+    assert cli(*command, "--variants==1+1", "--model.estimator.gamma=0.5") == 0
+    assert "gamma has changed" in capsys.readouterr().out
+    assert len(list(Path("out/outdated").rglob("last.ckpt"))) == 1
+
+
+def test_a_stopped_study_resumes_and_shards_share_the_runs():
+    command = write_study(
+        "seeds: [5]\nvariants:\n"
+        "  first: &slow {data: {total_steps: 1280}, trainer: {callbacks: [user_parts.Slow]}}\n"
+        "  twin: *slow\n"
+    )
+    process = start(*command, "--shard=0/2")
+    while not Path("out/study.json").exists() and process.poll() is None:
+        time.sleep(0.1)
+    wait_for_rows(process, folders()[0], 2)
+    process.terminate()
+    finish(process, 143)
+    assert [row["status"] for row in results()] == ["interrupted", "pending"]
+    for shard in [start(*command, f"--shard={index}/2") for index in (1, 2)]:
+        assert "1 runs: 0 done already" in finish(shard)
+    assert [row["status"] for row in results()] == ["finished", "finished"]
+    assert "exactly" in (folders()[0] / "log.txt").read_text()
+    assert_same_run(*folders())
+
+
+@pytest.mark.parametrize("stored", (ROOT / "tests/data").glob("study_*"), ids=lambda p: p.name)
+def test_a_stored_study_of_each_format_is_still_finished(stored, capsys):
+    shutil.copytree(stored, "out")
+    assert cli("study", "out/study.yaml", "--run_dir=out") == 0
+    assert "1 done already, 0 to go" in capsys.readouterr().out
+    assert results() == results(stored)
