@@ -35,4 +35,4 @@ def dashboard(args: list[str]) -> None:
     parser.add_argument("--dry_run", action="store_true", help="List the panels; send nothing.")
     options = parser.parse_args(args)
     workspace = make_workspace(options.entity, options.project, options.name)
-    print(describe(workspace) if options.dry_run else f"Saved {save(workspace)}")
+    print(describe() if options.dry_run else f"Saved {save(workspace)}")

@@ -22,6 +22,8 @@ from ppo_lightning.rollouts.environments import CannotSnapshot
 class TokenCollector(RolloutCollector):
     """Each row is one whole response. Every prompt comes up once before any comes up again."""
 
+    order: list[int]
+
     def __init__(
         self,
         agent: LanguageAgent,
@@ -98,7 +100,7 @@ class TokenCollector(RolloutCollector):
 
     def restart(self, seed: int) -> None:
         self.order_seed, self.drawn = seed + 1, 0  # not the seed that tokens are drawn with
-        self.order: list[int] = []
+        self.order = []
 
     def state_dict(self) -> OrderedDict[str, Any]:
         state = super().state_dict()

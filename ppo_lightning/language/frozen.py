@@ -33,7 +33,7 @@ def leave_frozen_weights_out(module: nn.Module, parts: tuple[str, ...], source: 
                 PPOWarning,
                 stacklevel=2,
             )
-        present = dict(loading.named_parameters(remove_duplicate=False))
+        present: dict[str, Any] = dict(loading.named_parameters(remove_duplicate=False))
         present |= dict(loading.named_buffers(remove_duplicate=False))
         for name in left_out:  # copying a tensor onto itself does nothing
             state.setdefault(prefix + name, present[name])

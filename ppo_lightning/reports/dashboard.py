@@ -47,11 +47,8 @@ def make_workspace(entity: str | None, project: str | None, name: str) -> worksp
         raise SettingError(f"W&B refuses this workspace: {' '.join(str(error).split())}") from error
 
 
-def describe(workspace: workspaces.Workspace) -> str:
-    return "\n".join(
-        f"{section.name}: {', '.join(panel.title for panel in section.panels)}"
-        for section in workspace.sections
-    )
+def describe() -> str:
+    return "\n".join(f"{heading}: {', '.join(keys)}" for heading, keys in SECTIONS.items())
 
 
 def save(workspace: workspaces.Workspace) -> str:
@@ -63,7 +60,7 @@ def save(workspace: workspaces.Workspace) -> str:
                 "a dashboard is saved on W&B's server: run wandb login or set WANDB_API_KEY, and "
                 "unset WANDB_MODE. --dry_run lists its panels"
             )
-        workspace.entity = workspace.entity or wandb.Api().default_entity
+        workspace.entity = workspace.entity or wandb.Api().default_entity or ""
         return str(workspace.save().url)
     except SettingError:
         raise

@@ -44,7 +44,7 @@ def curves(runs: Sequence[Run], key: str, by: str, palette: Mapping[str, str]) -
 def intervals(estimates: Mapping[str, Any], palette: Mapping[str, str]) -> Figure:
     traces = []
     for row, (variant, (value, low, high)) in enumerate(estimates.items()):
-        trace = {"x": [value], "y": [row], "mode": "markers", "name": _text(variant)}
+        trace: Figure = {"x": [value], "y": [row], "mode": "markers", "name": _text(variant)}
         trace["marker"] = {"color": palette[variant], "size": 9}
         if low is not None:
             trace["error_x"] = {"array": [high - value], "arrayminus": [value - low]}

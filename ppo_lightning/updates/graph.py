@@ -32,7 +32,7 @@ class Graph:
 
     def __call__(self, owner: Any, *tensors: Tensor) -> Sequence[Tensor]:
         if shortcut := self._shortcuts.get(tensors[0].shape):
-            return shortcut(tensors)  # type: ignore[no-any-return]
+            return shortcut(tensors)
         self._compiled_anew = False
         result: Sequence[Tensor] = self.checked(owner, *tensors)
         assert self._latest is not None
