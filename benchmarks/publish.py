@@ -1,0 +1,55 @@
+"""Reduce a study's folder to the two small CSV files that the docs are drawn from.
+
+python benchmarks/publish.py runs/objectives
+
+Rows of runs that the folder lacks are kept, so a study can be published in parts.
+"""
+
+import argparse
+import csv
+from pathlib import Path
+
+import numpy as np
+
+from ppo_lightning.reports.runs import RETURN, read_runs
+
+RESULTS = Path(__file__).resolve().parent / "results"
+KEY = ("variant", "env_id", "seed")
+POINTS = 25
+
+
+def replace_rows(path: Path, rows: list[dict]) -> None:
+    def key(row: dict) -> tuple[str, ...]:
+        return tuple(str(row[name]) for name in KEY)
+
+    fresh = set(map(key, rows))
+    old = list(csv.DictReader(path.read_text().splitlines())) if path.exists() else []
+    with path.open("w", newline="") as file:
+        writer = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
+        writer.writeheader()
+        writer.writerows([row for row in old if key(row) not in fresh] + rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("study", type=Path)
+    folder = parser.parse_args().study
+    finals, curves = [], []
+    for run in read_runs([folder]):
+        if not run.counts:
+            continue
+        name = {column: getattr(run, column) for column in KEY}
+        outcome = {"final_return": round(run.final_return, 2), "status": run.status}
+        finals.append(name | outcome | {"random_return": round(run.random_return, 2)})
+        known = np.flatnonzero(np.isfinite(run.metrics[RETURN]))
+        for row in np.unique(known[np.linspace(0, len(known) - 1, POINTS).round().astype(int)]):
+            steps, value = run.metrics["env_steps"][row], run.metrics[RETURN][row]
+            curves.append(name | {"env_steps": int(steps), "return": round(value, 1)})
+    if not finals:
+        raise SystemExit(f"no run in {folder} has ended")
+    replace_rows(RESULTS / f"{folder.name}.csv", finals)
+    replace_rows(RESULTS / f"{folder.name}_curves.csv", curves)
+
+
+if __name__ == "__main__":
+    main()
