@@ -1,4 +1,4 @@
-"""Runs one peer on one workload, and prints the time at which each iteration ended.
+"""Runs one peer on one workload, and writes times.json: when each iteration ended.
 
 It runs in the peers' own environment, so it does not import ppo_lightning.
 """
@@ -6,6 +6,7 @@ It runs in the peers' own environment, so it does not import ppo_lightning.
 import json
 import sys
 import time
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -109,9 +110,54 @@ def torchrl(load: Workload, rollouts: int) -> list[float]:
     return times
 
 
+def rsl_rl(load: Workload, rollouts: int) -> list[float]:
+    """It is made for batched GPU simulators; here a thin adapter gives it Gymnasium's."""
+    import torch
+    from rsl_rl.env import VecEnv
+    from rsl_rl.runners import OnPolicyRunner
+    from tensordict import TensorDict
+
+    same_step = {"autoreset_mode": gym.vector.AutoresetMode.SAME_STEP}
+    envs = gym.make_vec(load.env_id, load.num_envs, "sync", vector_kwargs=same_step)
+
+    def observed(values: np.ndarray) -> TensorDict:
+        return TensorDict(policy=torch.tensor(values).float(), batch_size=[load.num_envs])
+
+    class Adapter(VecEnv):
+        num_envs, num_actions, device, cfg = load.num_envs, envs.action_space.shape[1], "cpu", None
+
+        def get_observations(self) -> TensorDict:
+            return observed(envs.reset(seed=0)[0])
+
+        def step(self, actions: torch.Tensor) -> tuple:
+            after, reward, terminated, truncated, _ = envs.step(actions.numpy().clip(-1, 1))
+            done, extras = terminated | truncated, {"time_outs": torch.tensor(truncated)}
+            return observed(after), torch.tensor(reward).float(), torch.tensor(done), extras
+
+    network = {"class_name": "MLPModel", "hidden_dims": [64, 64], "activation": "tanh"}
+    settings = {
+        "num_steps_per_env": load.rollout_steps,
+        "obs_groups": {"actor": ["policy"], "critic": ["policy"]},
+        "actor": network | {"distribution_cfg": {"class_name": "GaussianDistribution"}},
+        "critic": dict(network),
+        "algorithm": {
+            "class_name": "PPO",
+            "num_learning_epochs": load.epochs,
+            "num_mini_batches": load.steps // load.minibatch_size,
+            "learning_rate": 3e-4,
+            "schedule": "fixed",
+            "use_clipped_value_loss": False,
+        },
+    }
+    runner, times = OnPolicyRunner(Adapter(), settings), []
+    runner.iteration_callbacks.append(lambda *_: times.append(time.time()))
+    runner.learn(rollouts)
+    return times
+
+
 if __name__ == "__main__":
     name, load = sys.argv[1], WORKLOADS[sys.argv[2]]
     np.random.seed(0)
-    peers = {"simulator": simulator, "sb3": baselines, "torchrl": torchrl}
+    peers = {"simulator": simulator, "sb3": baselines, "torchrl": torchrl, "rsl_rl": rsl_rl}
     peers["sbx"] = lambda *arguments: baselines(*arguments, jax=True)
-    print(json.dumps(peers[name](load, WARMUP_ROLLOUTS + load.rollouts)))
+    Path("times.json").write_text(json.dumps(peers[name](load, WARMUP_ROLLOUTS + load.rollouts)))

@@ -6,14 +6,14 @@ Rows of runs that the folder lacks are kept, so a study can be published in part
 """
 
 import argparse
-import csv
 from pathlib import Path
 
 import numpy as np
+from timing import HERE, read_rows, write_rows
 
 from ppo_lightning.reports.runs import RETURN, read_runs
 
-RESULTS = Path(__file__).resolve().parent / "results"
+RESULTS = HERE / "results"
 KEY = ("variant", "env_id", "seed")
 POINTS = 25
 
@@ -23,11 +23,8 @@ def replace_rows(path: Path, rows: list[dict]) -> None:
         return tuple(str(row[name]) for name in KEY)
 
     fresh = set(map(key, rows))
-    old = list(csv.DictReader(path.read_text().splitlines())) if path.exists() else []
-    with path.open("w", newline="") as file:
-        writer = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
-        writer.writeheader()
-        writer.writerows([row for row in old if key(row) not in fresh] + rows)
+    old = read_rows(path) if path.exists() else []
+    write_rows(path, [row for row in old if key(row) not in fresh] + rows)
 
 
 def main() -> None:

@@ -4,20 +4,18 @@ python benchmarks/speed.py --peers PEERS_VENV/bin/python --output benchmarks/res
 """
 
 import argparse
-import csv
 import json
-import os
-import subprocess
 import sys
 import tempfile
-import time
+from collections.abc import Sequence
 from itertools import product
 from pathlib import Path
 from statistics import median
 
+from timing import CORES, FIT, HERE, read_rows, timed, write_rows
 from workloads import WARMUP_ROLLOUTS, WORKLOADS
 
-HERE = Path(__file__).resolve().parent
+PEERS = ["sb3", "sbx", "rsl_rl", "torchrl", "simulator"]
 OURS = {
     "ours": ["--model.compile=true"],
     "ours-eager": ["--model.compile=false"],
@@ -25,6 +23,7 @@ OURS = {
         "--model.compile=true",
         "--model.policy_loss=custom_objective.QuadraticPenalty",
     ],
+    "ours-workers": ["--model.compile=true", "--data.backend=async", "--data.num_workers=2"],
 }
 # Our rollouts are short, so more of them are timed, to fill about as many seconds as a peer's.
 MORE_ROLLOUTS = {"cartpole": 4, "paper": 5}
@@ -48,46 +47,29 @@ def our_command(contestant: str, workload: str, folder: Path) -> list[str]:
     }
     flags = [f"--{key}={value}" for key, value in settings.items()]
     config = ["--config=atari"] if workload == "pong" else []
-    return [sys.executable, "-m", "ppo_lightning", "fit", *config, *flags, *OURS[contestant]]
+    return [*FIT, *config, *flags, *OURS[contestant]]
 
 
-def measure(contestant: str, workload: str, peers: str) -> dict[str, object]:
+def measure(
+    contestant: str, workload: str, peers: str = sys.executable, cores: Sequence[int] = CORES[:1]
+) -> dict:
     with tempfile.TemporaryDirectory() as scratch:
-        folder, output = Path(scratch, "run"), Path(scratch, "output")
+        folder = Path(scratch)
         if contestant in OURS:
-            command = our_command(contestant, workload, folder)
+            run = timed(our_command(contestant, workload, folder / "run"), folder, cores)
+            times = [float(row["time/elapsed"]) for row in read_rows(folder / "run/metrics.csv")]
         else:
             python = sys.executable if contestant in ("simulator", "torchrl") else peers
-            command = [python, str(HERE / "peers.py"), contestant, workload]
-        variables = {
-            "OMP_NUM_THREADS": "1",
-            "WANDB_MODE": "offline",
-            "PYTHONPATH": str(HERE.parent / "examples"),
-        }
-        began = time.time()
-        with output.open("w") as file:
-            process = subprocess.Popen(
-                command, env=os.environ | variables, cwd=scratch, stdout=file, stderr=file
-            )
-            _, status, usage = os.wait4(process.pid, 0)
-        whole = time.time() - began
-        if status:
-            sys.exit(f"{contestant} failed on {workload}:\n{output.read_text()}")
-        if contestant in OURS:
-            with (folder / "metrics.csv").open() as file:
-                times = [float(row["time/elapsed"]) for row in csv.DictReader(file)]
-        else:
-            times = json.loads(
-                next(line for line in output.read_text().splitlines() if line.startswith("[1"))
-            )
+            run = timed([python, str(HERE / "peers.py"), contestant, workload], folder, cores)
+            times = json.loads((folder / "times.json").read_text())
     steady = times[WARMUP_ROLLOUTS - 1 :]
     seconds_each = (steady[-1] - steady[0]) / (len(steady) - 1)
     return {
         "workload": workload,
         "contestant": contestant,
         "steps_per_second": round(WORKLOADS[workload].steps / seconds_each),
-        "fixed_seconds": round(whole - seconds_each * len(times), 1),
-        "peak_mb": round(usage.ru_maxrss / 1024),
+        "fixed_seconds": round(run.seconds - seconds_each * len(times), 1),
+        "peak_mb": run.peak_mb,
     }
 
 
@@ -119,26 +101,26 @@ def main() -> None:
     parser.add_argument(
         "--workloads", nargs="+", choices=WORKLOADS, default=["cartpole", "paper", "wide"]
     )
-    everyone = [*OURS, "sb3", "sbx", "torchrl", "simulator"]
     parser.add_argument(
-        "--contestants", nargs="+", choices=everyone, default=["ours", "sb3", "simulator"]
+        "--contestants",
+        nargs="+",
+        choices=[*OURS, *PEERS],
+        default=["ours", "ours-custom", "ours-eager", *PEERS],
     )
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--output", type=Path, help="a CSV file for every run's figures")
     arguments = parser.parse_args()
 
-    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     rows = []
     for workload, _, contestant in product(
         arguments.workloads, range(arguments.repeats), arguments.contestants
     ):
+        if contestant == "rsl_rl" and not WORKLOADS[workload].env_id.startswith("HalfCheetah"):
+            continue  # it has no discrete actions
         rows.append(measure(contestant, workload, str(Path(arguments.peers).absolute())))
         print(rows[-1], file=sys.stderr, flush=True)
-    if arguments.output:
-        with arguments.output.open("w", newline="") as file:
-            writer = csv.DictWriter(file, list(rows[0]))
-            writer.writeheader()
-            writer.writerows(rows)
+        if arguments.output:
+            write_rows(arguments.output, rows)
     print(table(rows))
 
 

@@ -1,0 +1,70 @@
+"""Draw the docs' plots from the CSV files in benchmarks/results. It needs the plots extra."""
+
+from collections import defaultdict
+from statistics import median
+
+import matplotlib.pyplot as plt
+import numpy as np
+from timing import HERE, read_rows
+
+RESULTS, PLOTS = HERE / "results", HERE.parent / "docs" / "plots"
+
+
+def grouped(rows: list[dict], key: str) -> dict[str, list[dict]]:
+    groups = defaultdict(list)
+    for row in rows:
+        groups[row[key]].append(row)
+    return groups
+
+
+def column(rows: list[dict], key: str) -> list[float]:
+    return [float(row[key]) for row in rows]
+
+
+def panels(count: int) -> tuple[plt.Figure, np.ndarray]:
+    size = (max(10, 2.6 * count), 3.2) if count > 1 else (5, 3)
+    figure, axes = plt.subplots(1, count, figsize=size, layout="constrained", squeeze=False)
+    return figure, axes[0]
+
+
+def curves(study: str) -> None:
+    """A thin line for each seed, and a thick one for their mean."""
+    tasks = grouped(read_rows(RESULTS / f"{study}_curves.csv"), "env_id")
+    figure, axes = panels(len(tasks))
+    colors, lines = defaultdict(lambda: f"C{len(colors)}"), {}
+    for axis, (env_id, rows) in zip(axes, tasks.items(), strict=True):
+        for variant, own in grouped(rows, "variant").items():
+            runs = [
+                (column(run, "env_steps"), column(run, "return"))
+                for run in grouped(own, "seed").values()
+            ]
+            for run in runs:
+                axis.plot(*run, color=colors[variant], linewidth=0.6, alpha=0.4)
+            steps = np.linspace(max(x[0] for x, _ in runs), max(x[-1] for x, _ in runs))
+            mean = np.mean([np.interp(steps, *run) for run in runs], 0)
+            (lines[variant],) = axis.plot(steps, mean, color=colors[variant], linewidth=2)
+        axis.set(title=env_id, xlabel="environment steps")
+        axis.ticklabel_format(axis="x", scilimits=(0, 4))
+    axes[0].set_ylabel("episode/return")
+    if len(lines) > 1:
+        figure.legend(lines.values(), lines, loc="outside right center", frameon=False)
+    figure.savefig(PLOTS / f"{study}.png", dpi=90)
+
+
+def speed() -> None:
+    workloads = grouped(read_rows(RESULTS / "speed.csv"), "workload")
+    figure, axes = panels(len(workloads))
+    for axis, (workload, rows) in zip(axes, workloads.items(), strict=True):
+        for name, own in grouped(rows, "contestant").items():
+            rates = np.array(column(own, "steps_per_second")) / 1000
+            spread = [[median(rates) - min(rates)], [max(rates) - median(rates)]]
+            axis.barh(name, median(rates), xerr=spread, color="C0" if "ours" in name else "0.7")
+        axis.set(title=workload, xlabel="thousand steps per second")
+        axis.invert_yaxis()
+    figure.savefig(PLOTS / "speed.png", dpi=90)
+
+
+if __name__ == "__main__":
+    for path in sorted(RESULTS.glob("*_curves.csv")):
+        curves(path.name.removesuffix("_curves.csv"))
+    speed()
