@@ -16,7 +16,8 @@ SETUPS = {
     "two models": ({}, {"policy_loss": ClipLoss()}),
     "shared trunk": ({"shared": True}, {"policy_loss": AdaptiveKLLoss(target_kl=0.1)}),
     "no critic": ({}, {"estimator": MonteCarlo(1.0, baseline=False), "value_loss": None}),
-    "lora": ({"lora_rank": 8}, {"learning_rate": 0.02, "update_epochs": 4}),
+    # LoRA leaves the output layer frozen, and this small one needs sharpening to favour a word.
+    "lora": ({"lora_rank": 8, "temperature": 0.5}, {"learning_rate": 0.02, "update_epochs": 4}),
 }
 
 
