@@ -110,7 +110,11 @@ def _json_rows(lines: io.StringIO, path: Path) -> Iterator[tuple[int, Any]]:
 
 
 def _csv_rows(lines: io.StringIO, path: Path) -> Iterator[tuple[int, Any]]:
-    reader, line = csv.reader(lines, strict=True, skipinitialspace=True), 1
+    first = next((text for text in lines if text.strip()), "")
+    lines.seek(0)
+    # Spreadsheets save with any of these. The header tells which, since it holds no prose.
+    separator = max(",;\t", key=first.count)
+    reader, line = csv.reader(lines, delimiter=separator, strict=True, skipinitialspace=True), 1
     header: list[str] = []
     try:
         for cells in reader:
@@ -118,17 +122,14 @@ def _csv_rows(lines: io.StringIO, path: Path) -> Iterator[tuple[int, Any]]:
             if any(cells) and not header:
                 header = ["prompt" if cell.lower() == "prompt" else cell for cell in cells]
                 if header.count("prompt") != 1:
-                    raise csv.Error(
-                        f"the header needs one column named 'prompt', with commas between "
-                        f"columns, and has {header[:10]}"
-                    )
+                    raise csv.Error(f"the header needs one 'prompt' column, and has {header[:10]}")
             elif any(cells):
                 if len(cells) < len(header) or any(cells[len(header) :]):
                     raise csv.Error(
                         f"{len(cells)} cells under {len(header)} columns; put a cell that holds "
-                        "a comma in double quotes"
+                        f"{separator!r} in double quotes"
                     )
-                yield line, dict(zip(header, cells, strict=False))
+                yield line, {name: cell for name, cell in zip(header, cells, strict=False) if name}
             line = reader.line_num + 1
     except csv.Error as error:
         raise SettingError(f"{path}, line {line}: {error}") from error

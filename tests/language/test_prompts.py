@@ -15,10 +15,15 @@ from ppo_lightning.language.prompts import read_prompts
 LINES = st.text(st.characters(exclude_categories=["Cs", "Cc"], exclude_characters="\ufeff"))
 
 
-@given(st.lists(LINES.map(str.strip).filter(bool), min_size=1), st.sampled_from(["\n", "\r\n"]))
-def test_every_format_gives_the_prompts_that_were_written(texts, newline):
+@given(
+    st.lists(LINES.map(str.strip).filter(bool), min_size=1),
+    st.sampled_from(["\n", "\r\n"]),
+    st.sampled_from(",;\t"),
+)
+def test_every_format_gives_the_prompts_that_were_written(texts, newline, separator):
     table = io.StringIO()
-    csv.writer(table, lineterminator="\n").writerows([("id", "Prompt"), *enumerate(texts)])
+    writer = csv.writer(table, lineterminator="\n", delimiter=separator)
+    writer.writerows([("id", "Prompt"), *enumerate(texts)])
     files = {
         "p.txt": "\n\n".join(texts),
         "p.jsonl": "".join(json.dumps({"prompt": t}, ensure_ascii=False) + "\n" for t in texts),
@@ -41,7 +46,7 @@ def test_every_format_gives_the_prompts_that_were_written(texts, newline):
         ("p.jsonl", b'{"text": "a"}', r"line 1 has no 'prompt'; it has \['text'\]"),
         ("p.jsonl", b'{"messages": [{"role": "user"}]}', "line 1: a prompt is text, or"),
         pytest.param("p.jsonl", b"[" * 100_000, "line 1: not JSON", id="nested"),
-        ("p.csv", b"prompt;answer\na;b", "line 1: the header needs"),
+        ("p.csv", b"question;answer\na;b", "line 1: the header needs"),
         ("p.csv", b'prompt\n"two\nlines"\nwell, then', "line 4: 2 cells under 1 columns"),
         ("p.csv", b'prompt\nfine\n"never closed\nmore', "line 3"),
         ("p.json", b"[]", "must end in"),
