@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
+from multiprocessing.util import Finalize
 from typing import Any
 
 import cloudpickle
@@ -62,6 +63,8 @@ class Workers(Environments):
             process.start()
             theirs.close()
             self.workers.append(Worker(process, ours, slice(first, first + len(rows))))
+        # At exit, multiprocessing sends its children SIGTERM, which these ignore, and waits.
+        self.stop = Finalize(self, _stop, (self.workers,), exitpriority=0)
         self._receive(max(timeout, STARTUP_SECONDS))
 
     def reset(self, seed: int) -> None:
@@ -82,14 +85,7 @@ class Workers(Environments):
         self._call("restore", snapshot)
 
     def close(self) -> None:
-        for worker in self.workers:
-            with suppress(OSError):
-                worker.pipe.send(("close", None))
-        for worker in self.workers:
-            worker.process.join(2)
-            worker.process.kill()
-            worker.process.join()
-            worker.pipe.close()
+        self.stop()
         self.workers = []
 
     def _call(self, command: str, arguments: Sequence[Any]) -> list[Any]:
@@ -132,11 +128,25 @@ class Workers(Environments):
         return result
 
 
+def _stop(workers: list[Worker]) -> None:
+    for worker in workers:
+        with suppress(OSError):
+            worker.pipe.send(("close", None))
+    for worker in workers:
+        worker.process.join(2)
+        worker.process.kill()
+        worker.process.join()
+        worker.pipe.close()
+
+
 def _serve(pipe: Connection, arguments: bytes) -> None:
     # Signals reach the whole process group, and the parent needs its workers to finish the rollout.
     for name in ("SIGINT", "SIGTERM", "SIGUSR1"):
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.SIG_IGN)
+    # Else the first worker to wake takes the parent's core before the others have their orders.
+    with suppress(AttributeError, OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     try:
         envs, result = in_process(*pickle.loads(arguments)), None

@@ -1,4 +1,6 @@
 import multiprocessing
+import subprocess
+import sys
 
 import gymnasium as gym
 import pytest
@@ -172,3 +174,16 @@ def test_a_batched_torchrl_environment_trains():
 def test_a_rollout_that_cannot_fit_is_refused_with_its_size():
     with pytest.raises(SettingError, match=r"needs about [\d,.]+ GB"):
         small_data(num_envs=10**6, rollout_steps=10**6).read_spaces()
+
+
+def test_a_script_that_never_stops_its_workers_still_exits():
+    script = """
+import multiprocessing
+from ppo_lightning import ActorCritic, GymRollouts
+data, agent = GymRollouts(backend="async", num_workers=2), ActorCritic()
+agent.build(data.spaces, critic=False)
+data.start(agent, seed=0)
+print(len(multiprocessing.active_children()))
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=120)
+    assert (done.returncode, done.stdout.strip()) == (0, b"2")
