@@ -56,9 +56,9 @@ def study(args: list[str]) -> None:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise SettingError(f"cannot make the folder {folder}: {error.strerror}") from error
-    write_results(folder, whole.name, listed, random_returns)
+    write_results(folder, whole, listed, random_returns)
     stopped_by = run_jobs(todo, options.jobs, folder.resolve().name, variables)
-    runs = write_results(folder, whole.name, listed, random_returns)
+    runs = write_results(folder, whole, listed, random_returns)
 
     counts = ", ".join(f"{n} {status}" for status, n in Counter(r.status for r in runs).items())
     print(f"{counts}. See {folder / 'results.csv'} and {folder / 'report.html'}.")

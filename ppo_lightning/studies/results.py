@@ -3,12 +3,21 @@
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import filelock
 
 from ppo_lightning.files import write_text
 from ppo_lightning.reports.page import write_report
-from ppo_lightning.reports.runs import FORMAT_VERSION, STUDY_FILE, Run, read_runs
+from ppo_lightning.reports.runs import (
+    FORMAT_VERSION,
+    JOB_FILE,
+    STUDY_FILE,
+    Run,
+    read_record,
+    read_runs,
+)
+from ppo_lightning.studies.file import Study
 from ppo_lightning.studies.jobs import Job
 from ppo_lightning.tables import as_text, write_table
 
@@ -16,7 +25,7 @@ COLUMNS = ("variant", "env_id", "seed", "final_return", "status")
 
 
 def write_results(
-    folder: Path, name: str, jobs: Sequence[Job], random_returns: Mapping[str, float]
+    folder: Path, study: Study, jobs: Sequence[Job], random_returns: Mapping[str, float]
 ) -> list[Run]:
     """Everything is read back from the runs' folders, so each shard writes the whole table."""
     listed = [
@@ -29,8 +38,13 @@ def write_results(
         }
         for job in jobs
     ]
-    record = {"format_version": FORMAT_VERSION, "runs": listed, "random_returns": random_returns}
     with filelock.FileLock(folder / ".lock"):
+        earlier = read_record(folder / STUDY_FILE)
+        record = {
+            "format_version": FORMAT_VERSION,
+            "runs": _with_others(listed, earlier.get("runs", []), study, folder),
+            "random_returns": earlier.get("random_returns", {}) | dict(random_returns),
+        }
         write_text(folder / STUDY_FILE, json.dumps(record, indent=1))
         runs = read_runs([folder])
         cells = [
@@ -39,5 +53,23 @@ def write_results(
         ]
         rows = [dict(zip(COLUMNS, row, strict=True)) for row in cells]
         write_table(folder / "results.csv", COLUMNS, rows)
-        write_report(runs, folder / "report.html", name)
+        write_report(runs, folder / "report.html", study.name)
     return runs
+
+
+def _with_others(
+    ours: list[dict[str, Any]], earlier: list[dict[str, Any]], study: Study, folder: Path
+) -> list[dict[str, Any]]:
+    """Another command may have begun other parts of the study since this one made its list."""
+    envs, places = {*study.envs, *(run["env_id"] for run in ours)}, {run["folder"] for run in ours}
+    others = [
+        run
+        for run in earlier
+        if run["folder"] not in places
+        and run["variant"] in study.variants
+        and run["env_id"] in envs
+        and run["seed"] in study.seeds
+        and (folder / run["folder"] / JOB_FILE).exists()
+    ]
+    order = {variant: place for place, variant in enumerate(study.variants)}
+    return sorted(ours + others, key=lambda run: order[run["variant"]])

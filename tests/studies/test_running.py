@@ -96,6 +96,17 @@ def test_a_stopped_study_resumes_and_shards_share_the_runs():
     assert_same_run(*folders())
 
 
+def test_commands_that_overlap_in_time_keep_each_others_runs():
+    command = write_study("seeds: [0, 1]\nvariants: {first: {}, second: {}}\n")
+    parts = [["--variants=second", "--seeds=0"], ["--variants=first", "--seeds=1"]]
+    for process in [start(*command, *part) for part in parts]:
+        finish(process)
+    assert [(row["variant"], row["seed"], row["status"]) for row in results()] == [
+        ("first", "1", "finished"),
+        ("second", "0", "finished"),
+    ]
+
+
 @pytest.mark.parametrize("stored", (ROOT / "tests/data").glob("study_*"), ids=lambda p: p.name)
 def test_a_stored_study_of_each_format_is_still_finished(stored, capsys):
     shutil.copytree(stored, "out")
