@@ -1,5 +1,8 @@
 """Sharing values between DDP processes. With one process, each function does nothing."""
 
+import os
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch.distributed as dist
@@ -10,6 +13,19 @@ T = TypeVar("T")
 
 def count() -> int:
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+def calm_gloo() -> None:
+    """Stop gloo's threads from taking a core off each other, on Linux.
+
+    Its socket thread spins while another holds a connection's lock. If it has pushed that thread
+    off the core, it spins for a whole time slice, and a 0.3 ms exchange takes several.
+    """
+    if count() > 1:
+        for name in Path("/proc/self/task").glob("*/comm"):
+            with suppress(OSError):  # the thread has ended, or a sandbox forbids this
+                if b"gloo" in name.read_bytes():
+                    os.sched_setscheduler(int(name.parent.name), os.SCHED_BATCH, os.sched_param(0))
 
 
 def gather(value: T) -> list[T]:

@@ -88,6 +88,7 @@ class Resumable(LightningModule):
         assert self.seed is not None
         # Here and not earlier, or Lightning warns about modules in eval mode.
         self.agent.eval()
+        processes.calm_gloo()
         saved, self._resume_from = self._resume_from, None
         acting, shuffling, others = randomness.derive_seeds(
             self.seed, self.global_rank, self.env_steps, count=3

@@ -61,7 +61,6 @@ def _only_plain_adam(module: LightningModule) -> bool:
     first = optimizer.param_groups[0]
     return (
         type(optimizer) is torch.optim.Adam
-        and module.trainer.world_size == 1
         and not _is_hooked(module, "on_before_optimizer_step")
         and not (optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
         and all(

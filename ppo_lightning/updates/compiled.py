@@ -10,6 +10,7 @@ from lightning.pytorch.utilities import rank_zero_info
 from tensordict import TensorDict
 from torch import Tensor, nn
 
+from ppo_lightning import processes
 from ppo_lightning.errors import SettingError, first_line
 from ppo_lightning.updates.eager import GRADIENT_NORM, Update, clip_
 from ppo_lightning.updates.graph import Graph
@@ -101,7 +102,10 @@ class CompiledGradient(Update):
 
 
 class CompiledStep(CompiledGradient):
-    """Also compiles clipping and Adam, for one process. Adam's state stays the optimiser's own."""
+    """Clips and applies Adam on the one vector too. Adam's state stays the optimiser's own.
+
+    With one process that is part of the graph. With more, it follows the gradients' averaging.
+    """
 
     description = "compiled step"
 
@@ -109,6 +113,7 @@ class CompiledStep(CompiledGradient):
         self, module: LightningModule, losses: Losses, max_grad_norm: float | None, required: bool
     ) -> None:
         super().__init__(module, losses, max_grad_norm, required)
+        self.alone = processes.count() == 1
         group = self.optimizer.param_groups[0]
         self.betas, self.eps = tuple(group["betas"]), group["eps"]
         self.rates = torch.zeros_like(self.weights)
@@ -122,15 +127,21 @@ class CompiledStep(CompiledGradient):
         self.rate_views = dict(zip(self.parameters, self.views(self.rates), strict=True))
 
     def traced(self, indices: Tensor, *extra: Tensor) -> tuple[Tensor, ...]:
-        (corrections,) = extra
+        if not self.alone:
+            return CompiledGradient.traced(self, indices)
         gradient, terms = self.gradient_of(indices)
-        terms[GRADIENT_NORM] = clip_(gradient, self.max_grad_norm)
+        terms[GRADIENT_NORM] = self.descend(gradient, *extra)
+        self.names = list(terms)
+        return (torch.stack(list(terms.values())),)
+
+    def descend(self, gradient: Tensor, corrections: Tensor) -> Tensor:
+        """Clip, take Adam's step, and return the norm from before clipping."""
+        norm = clip_(gradient, self.max_grad_norm)
         self.mean.lerp_(gradient, 1 - self.betas[0])
         self.square.lerp_(gradient.square(), 1 - self.betas[1])
         scale = (self.square / corrections[1]).sqrt() + self.eps
         self.weights.sub_(self.rates / corrections[0] * self.mean / scale)
-        self.names = list(terms)
-        return (torch.stack(list(terms.values())),)
+        return norm
 
     def compute_gradient(self, samples: TensorDict, indices: Tensor) -> dict[str, Tensor]:
         return Update.compute_gradient(self, samples, indices)
@@ -150,9 +161,13 @@ class CompiledStep(CompiledGradient):
             result = self.run_graph(indices, correction)
             if result is None:
                 break
+            if not self.alone:
+                norm = self.descend(processes.average_(self.gradient), correction)
+                result = torch.cat([result, norm[None]])
             rows.append(result)
         if rows:
-            self.epochs[-1].append((self.names, torch.stack(rows)))
+            names = self.names if self.alone else [*self.names, GRADIENT_NORM]
+            self.epochs[-1].append((names, torch.stack(rows)))
             self._count_steps(len(rows))
         super().run_steps(samples, minibatches[len(rows) :])
 
