@@ -29,8 +29,10 @@ def pooled_moments(samples: Tensor) -> Moments:
     """Moments along the first dimension, over all processes, in float64 on the CPU."""
     samples = samples.detach().cpu().double()
     mean = samples.mean(0)
-    own = Moments(len(samples), mean, (samples - mean).square().mean(0))
-    return reduce(Moments.merge, processes.gather(own))
+    # An array pickles several times faster than a tensor.
+    own = torch.stack([mean, (samples - mean).square().mean(0)]).numpy()
+    shares = processes.gather((len(samples), own))
+    return reduce(Moments.merge, (Moments(n, *torch.from_numpy(both)) for n, both in shares))
 
 
 class RunningMoments(nn.Module):

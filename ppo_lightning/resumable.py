@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from lightning.fabric.plugins.collectives.torch_collective import default_pg_timeout
 from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities import rank_zero_info
 
@@ -65,6 +66,7 @@ class Resumable(LightningModule):
         self.spaces.require_same(data.spaces)
 
     def setup(self, stage: str) -> None:
+        processes.disconnect()  # an earlier fit may have failed in mid-message
         if self.trainer.precision not in PRECISIONS:
             raise SettingError(
                 f"precision={self.trainer.precision} is not supported; "
@@ -88,7 +90,6 @@ class Resumable(LightningModule):
         assert self.seed is not None
         # Here and not earlier, or Lightning warns about modules in eval mode.
         self.agent.eval()
-        processes.calm_gloo()
         saved, self._resume_from = self._resume_from, None
         acting, shuffling, others = randomness.derive_seeds(
             self.seed, self.global_rank, self.env_steps, count=3
@@ -99,6 +100,8 @@ class Resumable(LightningModule):
         for part in (self.agent, *self.transforms):
             part.local_state = {}
         self.data.start(self.agent, acting)
+        # After the workers have forked, so that they hold no socket open when this process dies.
+        processes.connect(getattr(self.trainer.strategy, "_timeout", None) or default_pg_timeout)
         if saved is not None:
             reasons = [reason for reason in processes.gather(self._restore(saved)) if reason]
             how = f"not exactly: episodes restart, since {reasons[0]}" if reasons else "exactly"
@@ -110,6 +113,7 @@ class Resumable(LightningModule):
         self._elapsed, self._started = self.elapsed, None
         # For a save_checkpoint call after fit, when the environments are closed.
         self._final_states = processes.gather(self._own_state())
+        processes.disconnect()
         self.agent.train()
 
     def policy_record(self) -> dict[str, Any]:
