@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import importlib.util
 import sys
 from types import ModuleType, SimpleNamespace
 from typing import Any
@@ -15,6 +16,7 @@ def import_command(module: str, needs_lightning: bool) -> ModuleType:
     try:
         if needs_lightning:
             _import_torchmetrics()
+            _import_torchrl()
         return importlib.import_module(module)
     finally:
         gc.freeze()
@@ -30,3 +32,26 @@ def _import_torchmetrics() -> None:
         importlib.import_module("torchmetrics")
     finally:
         del sys.modules["scipy.signal"], scipy.signal
+
+
+def _import_torchrl() -> None:
+    """It loads MuJoCo (17 MB) only to look for a subpackage, which an empty module also shows."""
+    spec = importlib.util.find_spec("mujoco")
+    if spec is None or "mujoco" in sys.modules:
+        return
+    stand_in: Any = importlib.util.module_from_spec(spec)
+
+    def withdraw() -> None:
+        if sys.modules.get("mujoco") is stand_in:
+            del sys.modules["mujoco"]
+
+    def from_real(name: str) -> Any:
+        withdraw()
+        return getattr(importlib.import_module("mujoco"), name)
+
+    stand_in.__getattr__ = from_real
+    sys.modules["mujoco"] = stand_in
+    try:
+        importlib.import_module("torchrl.collectors")
+    finally:
+        withdraw()

@@ -9,7 +9,7 @@ from typing import Any
 import jinja2
 from plotly.offline import get_plotlyjs
 
-from ppo_lightning.files import write_text
+from ppo_lightning.files import write_atomically
 from ppo_lightning.reports import figures
 from ppo_lightning.reports.runs import RETURN, Run
 
@@ -30,7 +30,7 @@ def write_report(runs: Sequence[Run], path: Path, title: str) -> None:
         autoescape=True,
         undefined=jinja2.StrictUndefined,
     )
-    page = templates.get_template("page.html").render(
+    page = templates.get_template("page.html").stream(
         title=title,
         runs=runs,
         palette=palette,
@@ -41,7 +41,8 @@ def write_report(runs: Sequence[Run], path: Path, title: str) -> None:
         settings=_settings(runs, palette),
         plotly=get_plotlyjs(),
     )
-    write_text(path, page)
+    # In pieces, since each copy of the page with plotly.js inside takes 9 MB.
+    write_atomically(path, lambda partial: page.dump(str(partial), "utf-8"))
 
 
 def _returns(runs: Sequence[Run], variant: str, env_id: str) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import types
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -34,7 +35,9 @@ class Graph:
         if shortcut := self._shortcuts.get(tensors[0].shape):
             return shortcut(tensors)
         self._compiled_anew = False
-        result: Sequence[Tensor] = self.checked(owner, *tensors)
+        # After compiling, Dynamo fills 32 MB to flush the CPU's caches, only to log a timing.
+        with mock.patch("torch._dynamo.guards.profile_guard_manager", lambda *_: 0.0, create=True):
+            result: Sequence[Tensor] = self.checked(owner, *tensors)
         assert self._latest is not None
         (code, inputs, outputs), self._latest = self._latest, None
         # A function that changes Python state compiles on every call, or has further outputs.
