@@ -26,7 +26,8 @@ CASES = {
     "one simulator": lambda: rate("simulator", "wide"),
     "two simulators": two_simulators,
     "one core": lambda: rate("ours", "wide"),
-    "two cores": lambda: rate("ours-workers", "wide", CORES[:2]),
+    "two processes": lambda: rate("ours-ddp", "wide", CORES[:2]),
+    "two workers": lambda: rate("ours-workers", "wide", CORES[:2]),
     "cartpole": lambda: rate("ours", "cartpole"),
     "10x environments": lambda: rate("ours", "cartpole-10x-envs"),
     "10x rollout": lambda: rate("ours", "cartpole-10x-rollout"),
@@ -36,7 +37,7 @@ CASES = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=9)
     parser.add_argument("--output", type=Path)
     arguments = parser.parse_args()
     rows = [
@@ -45,9 +46,16 @@ def main() -> None:
     ]
     if arguments.output:
         write_rows(arguments.output, rows)
+    medians = {}
     for case in arguments.cases:
         rates = [row["steps_per_second"] for row in rows if row["case"] == case]
-        print(f"{case}: {median(rates):,.0f} steps/s ({min(rates):,} to {max(rates):,})")
+        medians[case] = median(rates)
+        print(f"{case}: {medians[case]:,.0f} steps/s ({min(rates):,} to {max(rates):,})")
+    if {"one simulator", "two simulators", "one core"} <= medians.keys():
+        bare = medians["two simulators"] / medians["one simulator"] - 1
+        for case in sorted({"two processes", "two workers"} & medians.keys()):
+            gain = medians[case] / medians["one core"] - 1
+            print(f"{case} gain {gain:.0%}: {gain / bare:.0%} of the simulators' {bare:.0%}")
 
 
 if __name__ == "__main__":

@@ -24,6 +24,7 @@ OURS = {
         "--model.policy_loss=custom_objective.QuadraticPenalty",
     ],
     "ours-workers": ["--model.compile=true", "--data.backend=async", "--data.num_workers=2"],
+    "ours-ddp": ["--model.compile=true", "--trainer.accelerator=cpu", "--trainer.devices=2"],
 }
 # Our rollouts are short, so more of them are timed, to fill about as many seconds as a peer's.
 MORE_ROLLOUTS = {"cartpole": 4, "paper": 5}
@@ -34,13 +35,14 @@ def our_command(contestant: str, workload: str, folder: Path) -> list[str]:
     rollouts = WARMUP_ROLLOUTS + load.rollouts * (
         1 if contestant == "ours-eager" else MORE_ROLLOUTS.get(workload, 1)
     )
+    processes = 2 if contestant == "ours-ddp" else 1  # they split the workload between them
     settings = {
         "data.env_id": load.env_id,
-        "data.num_envs": load.num_envs,
+        "data.num_envs": load.num_envs // processes,
         "data.rollout_steps": load.rollout_steps,
         "data.total_steps": rollouts * load.steps,
         "model.update_epochs": load.epochs,
-        "model.minibatch_size": load.minibatch_size,
+        "model.minibatch_size": load.minibatch_size // processes,
         "model.learning_rate": 3e-4,
         "seed_everything": 0,
         "run_dir": folder,

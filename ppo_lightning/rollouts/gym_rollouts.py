@@ -4,10 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Literal, get_args
 
-import psutil
-
 from ppo_lightning.acting import Acting
-from ppo_lightning.capacity import require_memory
+from ppo_lightning.capacity import require_memory, usable_cores
 from ppo_lightning.errors import SettingError, SimulatorError, require_positive, require_range
 from ppo_lightning.rollouts import envpool_backend, torchrl_specs
 from ppo_lightning.rollouts.base import Rollouts
@@ -36,7 +34,7 @@ class GymRollouts(Rollouts):
         rollout_steps: Steps that each environment takes between updates.
         total_steps: Training stops at the first rollout that reaches this, over all processes.
         backend: ``sync`` (this process), ``async`` (workers), ``envpool`` or ``torchrl``.
-        num_workers: Worker processes, or EnvPool's threads. By default one for each core.
+        num_workers: Worker processes, or EnvPool's threads. By default one for each usable core.
         worker_timeout: Seconds after which a silent worker counts as hung.
         wrappers: Wrappers, innermost first: each a class path, or ``class_path`` and ``init_args``.
             A bare name is looked up in ``gymnasium.wrappers``.
@@ -104,7 +102,7 @@ class GymRollouts(Rollouts):
                 self.make_env, self.spaces, agent, self.num_envs, self.rollout_steps, self.info_keys
             )
         arguments = (self.make_env, self.spaces, self.num_envs, self.info_keys)
-        workers = self.num_workers or psutil.cpu_count() or 1
+        workers = self.num_workers or usable_cores()
         envs: Environments
         if self.backend == "envpool":
             envs = envpool_backend.EnvPool(*arguments, workers)

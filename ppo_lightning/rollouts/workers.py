@@ -6,8 +6,9 @@ import pickle
 import signal
 import sys
 import threading
+import time
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
@@ -26,6 +27,7 @@ from ppo_lightning.rollouts.planar_mujoco import in_process
 from ppo_lightning.spaces import Arrays, Spaces
 
 STARTUP_SECONDS = 300
+WAKEFUL_SECONDS = 0.002 if hasattr(os, "sched_yield") else 0
 # Importing TorchRL makes spawn the default, under which each worker imports torch anew and lacks
 # the environments that the user's script has registered.
 CONTEXT: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
@@ -150,11 +152,12 @@ def _serve(pipe: Connection, arguments: bytes) -> None:
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     try:
         envs, result = in_process(*pickle.loads(arguments)), None
+        orders = _orders(pipe)
         while True:
             pipe.send_bytes(
                 pickle.dumps((result, (envs.observation, envs.mask, envs.reward, envs.info)), 5)
             )
-            command, argument = pipe.recv()
+            command, argument = next(orders)
             if command == "close":
                 envs.close()
                 break
@@ -163,6 +166,18 @@ def _serve(pipe: Connection, arguments: bytes) -> None:
         message = str(error) if isinstance(error, PPOError) else first_line(error)
         with suppress(OSError):
             pipe.send(((message, traceback.format_exc()), None))
+
+
+def _orders(pipe: Connection) -> Iterator[tuple[str, Any]]:
+    """While orders come briskly, stay awake for the next, since waking an idle core is slow."""
+    brisk = False
+    while True:
+        until = time.perf_counter() + WAKEFUL_SECONDS
+        while brisk and not pipe.poll() and time.perf_counter() < until:
+            os.sched_yield()
+        order = pipe.recv()
+        brisk = time.perf_counter() < until
+        yield order
 
 
 def _obey(envs: InProcess, command: str, argument: Any) -> Any:

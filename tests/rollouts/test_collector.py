@@ -1,4 +1,5 @@
 import multiprocessing
+import os
 import subprocess
 import sys
 
@@ -179,6 +180,7 @@ def test_a_rollout_that_cannot_fit_is_refused_with_its_size():
 def test_a_script_that_never_stops_its_workers_still_exits():
     script = """
 import multiprocessing
+import os
 from ppo_lightning import ActorCritic, GymRollouts
 data, agent = GymRollouts(backend="async", num_workers=2), ActorCritic()
 agent.build(data.spaces, critic=False)
@@ -187,3 +189,15 @@ print(len(multiprocessing.active_children()))
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=120)
     assert (done.returncode, done.stdout.strip()) == (0, b"2")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it sets the process's cores")
+def test_by_default_there_is_a_worker_for_each_core_that_the_job_may_use():
+    cores, data, agent = os.sched_getaffinity(0), small_data(backend="async"), ActorCritic()
+    agent.build(data.spaces, critic=True)
+    os.sched_setaffinity(0, [min(cores)])
+    try:
+        assert len(data.start(agent, 0).envs.workers) == 1
+    finally:
+        os.sched_setaffinity(0, cores)
+        data.stop()
