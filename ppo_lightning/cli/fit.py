@@ -18,6 +18,7 @@ import yaml
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 import ppo_lightning
@@ -149,7 +150,13 @@ class FitCLI(LightningCLI):
             del folder["default_root_dir"]
         # last.ckpt is always written, by a callback that Lightning counts as checkpointing.
         given.update(folder, enable_checkpointing=True)
-        return Trainer(**given)
+        trainer = Trainer(**given)
+        if isinstance(trainer.strategy.launcher, _MultiProcessingLauncher):
+            raise SettingError(
+                "a strategy that spawns or forks leaves this command without the run's signals "
+                "and result; use --trainer.strategy=ddp"
+            )
+        return trainer
 
     def build(self) -> None:
         """Make the networks, which shows whether the settings fit the environment."""

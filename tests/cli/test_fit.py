@@ -96,6 +96,7 @@ def test_a_config_saved_on_windows_reads_the_same(encoding, capsys):
         ("--model.agent.hidden_sizes=[1e6,1e6]", "GB"),
         ("--trainer.gradient_clip_val=1", "max_grad_norm"),
         ("--trainer.precision=64-true", "64-true"),
+        ("--trainer.strategy=ddp_spawn", "strategy=ddp"),
         ("--trainer.accelerator=abacus", "abacus"),
         ("--config=cartpol", "cartpole"),
         ("--resume=auto --run_dir=run --ckpt_path=nothing.ckpt", "nothing.ckpt"),
