@@ -12,50 +12,60 @@ from statistics import median
 from speed import measure
 from timing import CORES, write_rows
 
-
-def rate(contestant: str, workload: str, cores: list[int] = CORES[:1]) -> int:
-    return measure(contestant, workload, cores=cores)["steps_per_second"]
+RATES = ("steps_per_second", "best_stretch")
 
 
-def two_simulators() -> int:
+def rates(contestant: str, workload: str, cores: list[int] = CORES[:1]) -> dict[str, int]:
+    run = measure(contestant, workload, cores=cores)
+    return {key: run[key] for key in RATES}
+
+
+def two_simulators() -> dict[str, int]:
     with ThreadPoolExecutor() as pool:
-        return sum(pool.map(lambda core: rate("simulator", "wide", [core]), CORES[:2]))
+        both = list(pool.map(lambda core: rates("simulator", "wide-long", [core]), CORES[:2]))
+    return {key: sum(one[key] for one in both) for key in RATES}
 
 
 CASES = {
-    "one simulator": lambda: rate("simulator", "wide"),
+    "one simulator": lambda: rates("simulator", "wide-long"),
     "two simulators": two_simulators,
-    "one core": lambda: rate("ours", "wide"),
-    "two processes": lambda: rate("ours-ddp", "wide", CORES[:2]),
-    "two workers": lambda: rate("ours-workers", "wide", CORES[:2]),
-    "cartpole": lambda: rate("ours", "cartpole"),
-    "10x environments": lambda: rate("ours", "cartpole-10x-envs"),
-    "10x rollout": lambda: rate("ours", "cartpole-10x-rollout"),
+    "one core": lambda: rates("ours", "wide-long"),
+    "two processes": lambda: rates("ours-ddp", "wide-long", CORES[:2]),
+    "two workers": lambda: rates("ours-workers", "wide-long", CORES[:2]),
+    "cartpole": lambda: rates("ours", "cartpole"),
+    "10x environments": lambda: rates("ours", "cartpole-10x-envs"),
+    "10x rollout": lambda: rates("ours", "cartpole-10x-rollout"),
 }
+
+
+def summarize(rows: list[dict], key: str) -> None:
+    print(f"{key}:")
+    medians = {}
+    for case in dict.fromkeys(row["case"] for row in rows):
+        own = [row[key] for row in rows if row["case"] == case]
+        medians[case] = median(own)
+        print(f"  {case}: {medians[case]:,.0f} ({min(own):,} to {max(own):,})")
+    if {"one simulator", "two simulators", "one core"} <= medians.keys():
+        bare = medians["two simulators"] / medians["one simulator"] - 1
+        for case in sorted({"two processes", "two workers"} & medians.keys()):
+            gain = medians[case] / medians["one core"] - 1
+            print(f"  {case} gain {gain:.0%}: {gain / bare:.0%} of the simulators' {bare:.0%}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--repeats", type=int, default=9)
+    parser.add_argument("--repeats", type=int, default=7)
     parser.add_argument("--output", type=Path)
     arguments = parser.parse_args()
     rows = [
-        {"case": case, "steps_per_second": CASES[case]()}
+        {"case": case, **CASES[case]()}
         for _, case in product(range(arguments.repeats), arguments.cases)
     ]
     if arguments.output:
         write_rows(arguments.output, rows)
-    medians = {}
-    for case in arguments.cases:
-        rates = [row["steps_per_second"] for row in rows if row["case"] == case]
-        medians[case] = median(rates)
-        print(f"{case}: {medians[case]:,.0f} steps/s ({min(rates):,} to {max(rates):,})")
-    if {"one simulator", "two simulators", "one core"} <= medians.keys():
-        bare = medians["two simulators"] / medians["one simulator"] - 1
-        for case in sorted({"two processes", "two workers"} & medians.keys()):
-            gain = medians[case] / medians["one core"] - 1
-            print(f"{case} gain {gain:.0%}: {gain / bare:.0%} of the simulators' {bare:.0%}")
+    for key in RATES:
+        summarize(rows, key)
 
 
 if __name__ == "__main__":

@@ -28,6 +28,8 @@ OURS = {
 }
 # Our rollouts are short, so more of them are timed, to fill about as many seconds as a peer's.
 MORE_ROLLOUTS = {"cartpole": 4, "paper": 5}
+# The quickest run of this many rollouts shows the rate while nothing else slows a shared core.
+STRETCH = 10
 
 
 def our_command(contestant: str, workload: str, folder: Path) -> list[str]:
@@ -66,10 +68,13 @@ def measure(
             times = json.loads((folder / "times.json").read_text())
     steady = times[WARMUP_ROLLOUTS - 1 :]
     seconds_each = (steady[-1] - steady[0]) / (len(steady) - 1)
+    span = min(STRETCH, len(steady) - 1)
+    quickest = min(end - start for start, end in zip(steady, steady[span:], strict=False)) / span
     return {
         "workload": workload,
         "contestant": contestant,
         "steps_per_second": round(WORKLOADS[workload].steps / seconds_each),
+        "best_stretch": round(WORKLOADS[workload].steps / quickest),
         "fixed_seconds": round(run.seconds - seconds_each * len(times), 1),
         "peak_mb": run.peak_mb,
     }

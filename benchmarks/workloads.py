@@ -21,6 +21,7 @@ WORKLOADS = {
     "cartpole": Workload("CartPole-v1", 8, 128, 4, 256, 30),
     "paper": Workload("HalfCheetah-v5", 1, 2048, 10, 64, 4),
     "wide": Workload("HalfCheetah-v5", 64, 64, 4, 1024, 10),
+    "wide-long": Workload("HalfCheetah-v5", 64, 64, 4, 1024, 60),
     "cartpole-10x-envs": Workload("CartPole-v1", 80, 128, 4, 256, 12),
     "cartpole-10x-rollout": Workload("CartPole-v1", 8, 1280, 4, 256, 12),
     "pong": Workload("ALE/Pong-v5", 8, 128, 3, 256, 3),

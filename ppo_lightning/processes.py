@@ -40,8 +40,8 @@ def average_(tensor: Tensor) -> Tensor:
     if _neighbours and plain and tensor.nbytes < _neighbours.longest:
         own = tensor.detach().numpy()
         # Added in rank order, so that every process rounds alike.
-        first, *rest = gather(own)
-        np.divide(sum(rest, first), count(), out=own)
+        first, *rest = (np.frombuffer(sent, np.float32) for sent in gather(own.tobytes()))
+        np.divide(sum(rest, first).reshape(own.shape), count(), out=own)
         return tensor
     dist.all_reduce(tensor)
     return tensor.div_(count())

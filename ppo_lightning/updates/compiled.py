@@ -104,7 +104,7 @@ class CompiledGradient(Update):
 class CompiledStep(CompiledGradient):
     """Clips and applies Adam on the one vector too. Adam's state stays the optimiser's own.
 
-    With one process that is part of the graph. With more, it follows the gradients' averaging.
+    With one process that is part of the graph. With more, a second graph follows the averaging.
     """
 
     description = "compiled step"
@@ -114,6 +114,7 @@ class CompiledStep(CompiledGradient):
     ) -> None:
         super().__init__(module, losses, max_grad_norm, required)
         self.alone = processes.count() == 1
+        self.descent = Graph(self.traced_descent, self.weights.device)
         group = self.optimizer.param_groups[0]
         self.betas, self.eps = tuple(group["betas"]), group["eps"]
         self.rates = torch.zeros_like(self.weights)
@@ -133,6 +134,9 @@ class CompiledStep(CompiledGradient):
         terms[GRADIENT_NORM] = self.descend(gradient, *extra)
         self.names = list(terms)
         return (torch.stack(list(terms.values())),)
+
+    def traced_descent(self, terms: Tensor, corrections: Tensor) -> tuple[Tensor]:
+        return (torch.cat([terms, self.descend(self.gradient, corrections)[None]]),)
 
     def descend(self, gradient: Tensor, corrections: Tensor) -> Tensor:
         """Clip, take Adam's step, and return the norm from before clipping."""
@@ -162,8 +166,8 @@ class CompiledStep(CompiledGradient):
             if result is None:
                 break
             if not self.alone:
-                norm = self.descend(processes.average_(self.gradient), correction)
-                result = torch.cat([result, norm[None]])
+                processes.average_(self.gradient)
+                (result,) = self.descent(self, result, correction)
             rows.append(result)
         if rows:
             names = self.names if self.alone else [*self.names, GRADIENT_NORM]
