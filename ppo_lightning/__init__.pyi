@@ -1,11 +1,18 @@
+from .acting import Decision
 from .advantages import GAE, TD0, AdvantageEstimator, MonteCarlo, NStep
 from .agents import CNN, ActorCritic, Agent, Encoder, Flatten, OneHot
-from .callbacks import run_folder
+from .agents.heads import Head
+from .algorithms.on_policy import OnPolicy
+from .algorithms.ppo import PPO
+from .algorithms.trpo import TRPO
+from .callbacks.evaluation import PeriodicEvaluation
+from .callbacks.folder import run_folder
+from .errors import PPOError, PPOWarning
+from .interop.torchrl_agent import TorchRLAgent
 from .language.agent import LanguageAgent
 from .language.rewards import ClassifierReward, Reward
 from .language.rollouts import TokenRollouts
 from .language.transforms import NormalizeScores, ReferenceKL
-from .module import PPO
 from .objectives import (
     AdaptiveKLLoss,
     ClipLoss,
@@ -15,10 +22,12 @@ from .objectives import (
     UnclippedLoss,
     ValueLoss,
 )
+from .rollouts.base import Rollouts
+from .rollouts.environments import Environments
 from .rollouts.gym_rollouts import GymRollouts
 from .schedules import Constant, Cosine, Linear, Schedule
+from .spaces import Entry, Spaces
 from .transforms import ClipRewards, ScaleRewards, Transform
-from .trpo import TRPO
 from .workflows.policy import Policy, load_policy
 from .workflows.warm_start import warm_start
 
@@ -37,24 +46,35 @@ __all__ = [
     "ClipRewards",
     "Constant",
     "Cosine",
+    "Decision",
     "Encoder",
     "EntropyBonus",
+    "Entry",
+    "Environments",
     "FixedKLLoss",
     "Flatten",
     "GymRollouts",
+    "Head",
     "LanguageAgent",
     "Linear",
     "MonteCarlo",
     "NStep",
     "NormalizeScores",
     "Objective",
+    "OnPolicy",
     "OneHot",
+    "PPOError",
+    "PPOWarning",
+    "PeriodicEvaluation",
     "Policy",
     "ReferenceKL",
     "Reward",
+    "Rollouts",
     "ScaleRewards",
     "Schedule",
+    "Spaces",
     "TokenRollouts",
+    "TorchRLAgent",
     "Transform",
     "UnclippedLoss",
     "ValueLoss",

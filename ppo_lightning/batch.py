@@ -86,5 +86,5 @@ def pack(
 
 
 def unpack(value: Tensor | TensorDictBase, bare_name: str) -> dict[str, Tensor]:
-    """The inverse of :func:`pack`."""
+    """The inverse of ``pack``."""
     return {bare_name: value} if isinstance(value, Tensor) else dict(value.items())

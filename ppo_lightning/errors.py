@@ -1,6 +1,7 @@
 """Failures whose message is the whole story. The command line prints them without a traceback."""
 
 import math
+import warnings
 
 
 class PPOError(Exception):
@@ -31,6 +32,10 @@ class DivergedError(PPOError, RuntimeError):
 
 class PPOWarning(UserWarning):
     """Training goes on, but probably not as the user meant."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, PPOWarning, stacklevel=2)
 
 
 def require_range(name: str, value: float, low: float, high: float = math.inf) -> None:

@@ -4,9 +4,12 @@ import math
 from abc import ABC, abstractmethod
 
 from ppo_lightning.errors import require_positive, require_range
+from ppo_lightning.runtime.recorded import Recorded
 
 
-class Schedule(ABC):
+class Schedule(ABC, metaclass=Recorded):
+    """Moves ``learning_rate``, or a part's coefficient, over a run."""
+
     @abstractmethod
     def value(self, start: float, progress: float) -> float:
         """The value at ``progress`` (0 to 1), for a setting configured as ``start``."""

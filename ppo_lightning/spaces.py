@@ -175,13 +175,16 @@ class Spaces:
         sizes = [size for entry in self.action if entry.categorical for size in entry.choices]
         return np.cumsum([0, *sizes[:-1]])
 
-    def require_same(self, other: "Spaces") -> None:
-        """Check that a policy trained on these spaces can act in ``other``."""
+    def matches(self, other: "Spaces") -> bool:
+        """Whether a policy trained on these spaces can act in ``other``."""
         # Observation bounds may differ: only actions are scaled and clipped by theirs.
-        if str(self) != str(other) or not all(
+        return str(self) == str(other) and all(
             np.array_equal([ours.low, ours.high], [theirs.low, theirs.high])
             for ours, theirs in zip(self.action, other.action, strict=True)
-        ):
+        )
+
+    def require_same(self, other: "Spaces") -> None:
+        if not self.matches(other):
             raise SettingError(
                 f"the spaces do not match.\n  the saved policy: {self._with_bounds()}\n"
                 f"  the environment:  {other._with_bounds()}"

@@ -51,7 +51,7 @@ def example_batch(num_envs: int = 3, steps: int = 8, seed: int = 0) -> TensorDic
 def check_objective(objective: Objective, batch: TensorDict | None = None) -> None:
     """Its terms have the right shapes, its loss has a gradient, and invalid steps do not count.
 
-    Give a ``batch`` if it reads keys that :func:`example_batch` lacks.
+    Give a ``batch`` if it reads keys that ``example_batch`` lacks.
     """
     name, batch = type(objective).__name__, example_batch() if batch is None else batch.clone()
     batch["valid"] = torch.arange(batch.numel()).reshape(batch.batch_size) % 3 > 0

@@ -21,3 +21,11 @@ def _isolated(tmp_path, monkeypatch):
     yield
     os.environ.clear()
     os.environ.update(saved)
+
+
+@pytest.fixture
+def traced_only(monkeypatch):
+    """Dynamo still traces and checks the update; only the slow C++ is left out."""
+    monkeypatch.setattr(
+        "ppo_lightning.updates.graph.Graph.compile", lambda _, graph, __: graph.forward
+    )

@@ -1,7 +1,8 @@
 import pytest
+from custom_agent import LinearAgent
 from helpers import small_data
 from toy_envs import Masked
-from user_parts import ForgetsMask, LinearAgent, Returns
+from user_parts import ForgetsMask, Returns
 
 from ppo_lightning import GAE, ClipLoss, ScaleRewards, testing
 from ppo_lightning.errors import ContractError

@@ -7,46 +7,7 @@ import torch
 from lightning.pytorch import Callback
 from torch import nn
 
-from ppo_lightning import ActorCritic, Agent, GymRollouts, Objective
-from ppo_lightning.acting import Decision
-
-
-class LinearAgent(Agent):
-    """Written from nothing, for a vector observation and a Discrete action."""
-
-    def build(self, spaces, *, critic):
-        size = spaces.observation[0].size
-        self.policy, self.critic = nn.Linear(size, spaces.action[0].choices[0]), nn.Linear(size, 1)
-
-    def act(self, observation, mask, state, generator):
-        logits = self.policy(observation["observation"]).log_softmax(-1)
-        action = (
-            logits.argmax(-1)
-            if generator is None
-            else logits.exp().multinomial(1, generator=generator)[:, 0]
-        )
-        return Decision({"action": action}, {"action": action, "old_logits": logits}, state)
-
-    def annotate(self, batch):
-        batch["old_log_prob"] = batch["old_logits"].gather(-1, batch["action"][..., None])[..., 0]
-        batch["old_value"], batch["next_value"] = self.values(batch)
-        return batch
-
-    def values(self, batch):
-        return self.critic(batch["observation"])[..., 0], self.critic(batch["next_observation"])[
-            ..., 0
-        ]
-
-    def score(self, batch):
-        old, new = batch["old_logits"], self.policy(batch["observation"]).log_softmax(-1)
-        batch["log_prob"] = new.gather(-1, batch["action"][..., None])[..., 0]
-        batch["entropy"] = -(new.exp() * new).sum(-1)
-        batch["kl"] = (old.exp() * (old - new)).sum(-1)
-        batch["value"] = self.critic(batch["observation"])[..., 0]
-        return batch
-
-    def critic_parameters(self):
-        return self.critic.parameters()
+from ppo_lightning import ActorCritic, GymRollouts, Objective
 
 
 class NoisyLayers(ActorCritic):

@@ -4,9 +4,10 @@ from tensordict import TensorDict
 from torch import nn
 
 from ppo_lightning.errors import require_range
+from ppo_lightning.runtime.recorded import Recorded
 
 
-class AdvantageEstimator(nn.Module, ABC):
+class AdvantageEstimator(nn.Module, ABC, metaclass=Recorded):
     """Turns rewards and values into ``advantage`` and ``value_target``.
 
     Args:

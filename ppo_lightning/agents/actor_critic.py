@@ -4,16 +4,13 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
 
-from ppo_lightning import processes
 from ppo_lightning.acting import Actor, Decision
 from ppo_lightning.agents import numpy_actor
-from ppo_lightning.agents.base import in_pieces
+from ppo_lightning.agents.base import NUMBERS_PER_PIECE, in_pieces
 from ppo_lightning.agents.encoders import Flatten
 from ppo_lightning.agents.networks import ActorCriticNetworks
 from ppo_lightning.batch import pack, unpack, valid_steps
-
-# About how many observed numbers go through the critic at once when it reads a whole rollout.
-NUMBERS_PER_PIECE = 4_000_000
+from ppo_lightning.runtime import private, processes
 
 
 class ActorCritic(ActorCriticNetworks):
@@ -126,11 +123,11 @@ class ActorCritic(ActorCriticNetworks):
             and len(tower.shapes[0]) == 1
             and weight.device.type == "cpu"
             and not torch.is_autocast_enabled("cpu")
-            and not any(m._forward_hooks or m._forward_pre_hooks for m in self.modules())
+            and not private.has_forward_hooks(self)
         )
-        return (
-            [*tower.body, self.actor_output] if plain and type(tower.body) is nn.Sequential else []
-        )
+        if plain and type(tower.body) is nn.Sequential:
+            return [*tower.body, self.actor_output]
+        return []
 
     def _start(self, batch: TensorDict, key: str) -> tuple[Tensor | None, Tensor | None]:
         """The state before each sequence's first step, and where its episodes start."""
@@ -172,7 +169,7 @@ class ActorCritic(ActorCriticNetworks):
         self.local_state["critic_state"] = after[:, -1].clone()
 
     def _move_batch_norms(self, batch: TensorDict) -> None:
-        norms = [m for m in self.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)]
+        norms = [m for m in self.modules() if isinstance(m, private.BatchNorm)]
         if not norms:
             return
         for norm in norms:

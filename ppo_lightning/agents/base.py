@@ -1,5 +1,7 @@
+import functools
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from tensordict import TensorDict
@@ -8,20 +10,30 @@ from torch import Tensor, nn
 from ppo_lightning.acting import Actor, Decision
 from ppo_lightning.agents.torch_actor import TorchActor
 from ppo_lightning.batch import require_keys
-from ppo_lightning.recipes import Recorded
+from ppo_lightning.runtime.recorded import Recorded
 from ppo_lightning.spaces import Spaces
+
+# About how many observed numbers go through a network at once when it reads a whole rollout.
+NUMBERS_PER_PIECE = 4_000_000
 
 
 class Agent(nn.Module, metaclass=Recorded):
     """Runs the networks: acts, annotates a rollout once, and scores each minibatch.
 
-    It is made before any space is known, so networks are made in :meth:`build`. It trains in eval
+    It is made before any space is known, so networks are made in ``build``. It trains in eval
     mode, so that dropout and batch statistics cannot move the ratio. To change only the network,
     subclass ``ActorCritic`` instead.
     """
 
     #: The unit of a minibatch: 1 for steps, more for chunks of that many, None for whole rows.
     sequence_length: int | None = 1
+    #: The spaces of its latest ``build``, and whether that made a critic.
+    built_for: tuple[Spaces, bool] | None = None
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "build" in vars(cls):
+            cls.build = _noted(cls.build)  # type: ignore[method-assign]
 
     def __init__(self) -> None:
         super().__init__()
@@ -55,7 +67,7 @@ class Agent(nn.Module, metaclass=Recorded):
         """Add ``log_prob``, ``entropy``, ``kl`` and, with a critic, ``value`` to a minibatch."""
 
     def score_policy(self, batch: TensorDict) -> TensorDict:
-        """As :meth:`score`, when only ``entropy`` and ``kl`` are read. It may skip the critic."""
+        """As ``score``, when only ``entropy`` and ``kl`` are read. It may skip the critic."""
         return self.score(batch)
 
     @abstractmethod
@@ -67,9 +79,11 @@ class Agent(nn.Module, metaclass=Recorded):
         return (parameter for parameter in self.parameters() if parameter not in critic)
 
     def forward(self, batch: TensorDict) -> TensorDict:
-        """:meth:`score` a copy of the minibatch, and add ``log_ratio``, 0 on invalid steps."""
+        """``score`` a copy of the minibatch, and add ``log_ratio``, 0 on invalid steps."""
         scored = self.score(batch.copy())
-        keys = ["log_prob", "entropy", "kl", *(["value"] if "old_value" in batch.keys() else [])]
+        keys = ["log_prob", "entropy", "kl"]
+        if "old_value" in batch.keys():
+            keys.append("value")
         require_keys(f"{type(self).__name__}.score", scored, keys, batch.batch_size)
         log_ratio, valid = scored["log_prob"] - batch["old_log_prob"], batch.get("valid", None)
         scored["log_ratio"] = log_ratio if valid is None else torch.where(valid, log_ratio, 0)
@@ -87,7 +101,7 @@ class Agent(nn.Module, metaclass=Recorded):
         return TorchActor(self, state, generator)
 
     def policy_inputs(self, spaces: Spaces) -> list[str]:
-        """The observation entries that :meth:`act` reads."""
+        """The observation entries that ``act`` reads."""
         return [entry.name for entry in spaces.observation]
 
     def gains_from_compiling(self) -> bool:
@@ -99,6 +113,17 @@ class Agent(nn.Module, metaclass=Recorded):
     def reset_exploration(self) -> None:
         """Put the exploration noise back to its initial size, for a warm start."""
         raise NotImplementedError(f"{type(self).__name__} has no exploration noise to reset")
+
+
+def _noted(build: Callable[..., None]) -> Any:
+    """So that an agent that is built already, and may hold trained weights, is not built again."""
+
+    @functools.wraps(build)
+    def noting(self: Agent, spaces: Spaces, *args: Any, **kwargs: Any) -> None:
+        build(self, spaces, *args, **kwargs)
+        self.built_for = (spaces, kwargs.get("critic", True))
+
+    return noting
 
 
 def in_pieces(function: Callable[[TensorDict], Tensor], batch: TensorDict, steps: int) -> Tensor:

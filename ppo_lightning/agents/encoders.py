@@ -8,13 +8,16 @@ import torch
 from torch import Tensor, nn
 
 from ppo_lightning.agents.normalizer import SMALLEST_PICTURE, channel_axis, image_sides
-from ppo_lightning.capacity import require_memory
 from ppo_lightning.errors import SettingError, require_range
-from ppo_lightning.recipes import Recorded
+from ppo_lightning.runtime.capacity import require_memory
+from ppo_lightning.runtime.private import WithConstants
+from ppo_lightning.runtime.recorded import Recorded
 from ppo_lightning.spaces import Entry
 
 
 class Encoder(nn.Module, metaclass=Recorded):
+    """Turns one observation entry into features. Name it in ``ActorCritic``'s ``encoders``."""
+
     def __init__(self) -> None:
         super().__init__()
 
@@ -38,7 +41,7 @@ class Flatten(Encoder):
         return value.reshape(-1, self.size).float()
 
 
-class OneHot(Encoder):
+class OneHot(Encoder, WithConstants):
     """One feature for each value of each element; a single one where there are only two values."""
 
     element: Tensor
@@ -48,13 +51,13 @@ class OneHot(Encoder):
         if not entry.categorical:
             raise SettingError(f"OneHot needs a discrete entry, and got {entry}")
         require_memory(16 * sum(entry.choices), f"one-hot coding '{entry.name}'", "drop the entry")
-        codes = [
-            np.arange(count == 2, count) + int(low)
-            for low, count in zip(entry.low.flat, entry.choices, strict=True)
-        ]
+        codes = []
+        for low, count in zip(entry.low.flat, entry.choices, strict=True):
+            first = 1 if count == 2 else 0
+            codes.append(np.arange(first, count) + int(low))
         element = np.repeat(np.arange(entry.size), [len(code) for code in codes])
-        self.register_buffer("element", torch.tensor(element), persistent=False)
-        self.register_buffer("code", torch.tensor(np.concatenate(codes)), persistent=False)
+        self.register_constant("element", element)
+        self.register_constant("code", np.concatenate(codes))
         self.size = entry.size
         return len(element)
 
@@ -117,9 +120,9 @@ class CNN(Encoder):
 
     def _channels_first(self, value: Tensor) -> Tensor:
         """A stack of pictures becomes one picture with more channels."""
-        return (
-            value[:, None] if self.axis is None else value.movedim(1 + self.axis, 1).flatten(1, -3)
-        )
+        if self.axis is None:
+            return value[:, None]
+        return value.movedim(1 + self.axis, 1).flatten(1, -3)
 
 
 def default_encoder(entry: Entry) -> Encoder:

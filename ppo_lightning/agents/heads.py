@@ -1,7 +1,6 @@
 """Action heads: from a network's outputs to a distribution over one action entry.
 
-A distribution is a plain fp32 tensor ``[..., distribution_size]``, so the batch can hold it and
-the compiler can trace it. Actions are flat here: ``[..., entry.size]``.
+A distribution is a plain tensor, so that the batch can hold it and the compiler can trace it.
 """
 
 import math
@@ -14,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.functional import softplus
 
 from ppo_lightning.errors import SettingError
+from ppo_lightning.runtime import private
 from ppo_lightning.spaces import Entry
 
 # Finite, so that a masked choice adds 0 * MASKED to entropy and KL, where -inf would add NaN.
@@ -23,9 +23,18 @@ WIDEST = 1e6
 LOG_SQRT_TAU = math.log(math.tau) / 2
 
 
-class Head(nn.Module, ABC):
+class Head(private.WithConstants, ABC):
+    """The distribution over one action entry. ``ActorCritic.make_head`` picks one for each.
+
+    A distribution is an fp32 tensor ``[..., distribution_size]``, and an action is
+    ``[..., entry.size]``. ``log_prob``, ``entropy`` and ``kl`` give one number for each step.
+    """
+
+    #: How many of the actor's outputs it reads.
     input_size: int
+    #: How many numbers describe one distribution.
     distribution_size: int
+    #: How many of the mask's flags it reads.
     mask_size = 0
 
     def __init__(self, entry: Entry) -> None:
@@ -33,9 +42,6 @@ class Head(nn.Module, ABC):
         self.entry = entry
         self.size = entry.size
         self.shape = entry.shape
-
-    def register_constant(self, name: str, values: np.ndarray) -> None:
-        self.register_buffer(name, torch.tensor(values), persistent=False)
 
     @abstractmethod
     def forward(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
@@ -46,16 +52,20 @@ class Head(nn.Module, ABC):
         """A sample; with no generator, the greedy action."""
 
     @abstractmethod
-    def to_environment(self, action: Tensor) -> Tensor: ...
+    def to_environment(self, action: Tensor) -> Tensor:
+        """A sample as the environment takes it, within the entry's bounds."""
 
     @abstractmethod
-    def log_prob(self, distribution: Tensor, action: Tensor) -> Tensor: ...
+    def log_prob(self, distribution: Tensor, action: Tensor) -> Tensor:
+        """Of a sample as ``sample`` gave it."""
 
     @abstractmethod
-    def entropy(self, distribution: Tensor) -> Tensor: ...
+    def entropy(self, distribution: Tensor) -> Tensor:
+        """Summed over the entry's elements."""
 
     @abstractmethod
-    def kl(self, old: Tensor, new: Tensor) -> Tensor: ...
+    def kl(self, old: Tensor, new: Tensor) -> Tensor:
+        """KL(old, new), summed likewise."""
 
 
 class Categorical(Head):
@@ -218,10 +228,9 @@ class Beta(Continuous):
         return 1 + softplus(outputs)
 
     def sample(self, distribution: Tensor, generator: torch.Generator | None) -> Tensor:
-        # torch.distributions takes no generator. With none, the same quotient is the mean.
-        gammas = (
-            distribution if generator is None else torch._standard_gamma(distribution, generator)
-        )
+        gammas = distribution  # whose quotient below is the mean
+        if generator is not None:
+            gammas = private.standard_gamma(distribution, generator)
         first, second = gammas.chunk(2, -1)
         return (first / (first + second)).clamp(1e-6, 1 - 1e-6)
 

@@ -13,8 +13,8 @@ from ppo_lightning.agents.encoders import CNN, Encoder, default_encoder
 from ppo_lightning.agents.heads import Beta, Categorical, Gaussian, Head, SquashedGaussian
 from ppo_lightning.agents.normalizer import SMALLEST_PICTURE, Normalizer, image_sides
 from ppo_lightning.agents.tower import Tower
-from ppo_lightning.capacity import require_memory
 from ppo_lightning.errors import SettingError, require_range
+from ppo_lightning.runtime.capacity import require_memory
 from ppo_lightning.spaces import Entry, Spaces, require_entries
 
 ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU, "gelu": nn.GELU, "silu": nn.SiLU}

@@ -3,7 +3,7 @@
 import numpy as np
 from torch import Tensor, nn
 
-from ppo_lightning.moments import RunningMoments
+from ppo_lightning.runtime.moments import RunningMoments
 from ppo_lightning.spaces import Entry
 
 LIMIT = 10.0
@@ -16,8 +16,12 @@ def channel_axis(entry: Entry) -> int | None:
     if len(entry.shape) == 2:
         return None
     first, middle, last = entry.shape[-3:]
-    leading = first != middle if (first == middle) != (middle == last) else first < last
-    return len(entry.shape) - (3 if leading else 1)
+    leading, trailing = len(entry.shape) - 3, len(entry.shape) - 1
+    if first == middle != last:
+        return trailing
+    if first != middle == last:
+        return leading
+    return leading if first < last else trailing
 
 
 def image_sides(entry: Entry) -> list[int]:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ppo_lightning.agents.heads import Categorical, Gaussian
 from ppo_lightning.agents.normalizer import LIMIT
 from ppo_lightning.batch import pack
-from ppo_lightning.moments import RunningMoments
+from ppo_lightning.runtime.moments import RunningMoments
 from ppo_lightning.spaces import Arrays
 
 ACTIVATIONS: dict[type[nn.Module], Callable[..., Any]] = {

@@ -1,17 +1,6 @@
-"""Callbacks that together make a run folder."""
+"""Callbacks: those that make a run folder, and those that every algorithm gives its Trainer."""
 
-from ppo_lightning.callbacks.evaluation import PeriodicEvaluation
-from ppo_lightning.callbacks.folder import run_folder
-from ppo_lightning.callbacks.health import HealthChecks
-from ppo_lightning.callbacks.metrics_csv import MetricsCSV
-from ppo_lightning.callbacks.progress import Progress
-from ppo_lightning.callbacks.saving import RunCheckpoints
+import lazy_loader
 
-__all__ = [
-    "HealthChecks",
-    "MetricsCSV",
-    "PeriodicEvaluation",
-    "Progress",
-    "RunCheckpoints",
-    "run_folder",
-]
+# Lazily, so that a plain Trainer does not import what only a run folder needs.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -20,7 +20,8 @@ from ppo_lightning.callbacks.samples import Samples
 from ppo_lightning.callbacks.saving import RunCheckpoints
 from ppo_lightning.callbacks.wandb_logger import RunWandbLogger
 from ppo_lightning.errors import SettingError
-from ppo_lightning.files import write_text
+from ppo_lightning.storage import names
+from ppo_lightning.storage.files import write_text
 
 
 def run_folder(
@@ -47,7 +48,7 @@ def run_folder(
         enable_progress_bar: Show progress in environment steps.
         checkpoint_seconds: Seconds between saves of ``last.ckpt``.
         eval_every: Environment steps between evaluations, which then pick ``best.ckpt``.
-        eval_episodes: Episodes in each evaluation.
+        eval_episodes: Episodes in each evaluation, and in ``trainer.validate`` and ``test``.
         report: Write ``report.html`` at the end.
         config: The text for ``config.yaml``. By default, a description of the agent and the data.
     """
@@ -57,29 +58,28 @@ def run_folder(
     own: list[Callback] = [
         RunFiles(folder, config),
         HealthChecks(),
-        Samples(folder / "samples.jsonl"),
+        Samples(folder / names.SAMPLES),
     ]
     if report:
         own.append(Report(folder))
-    if eval_every is not None:
+    if eval_every is not None or not any(isinstance(c, PeriodicEvaluation) for c in callbacks):
         own.insert(0, PeriodicEvaluation(eval_every, eval_episodes))
     if enable_progress_bar and not any(isinstance(callback, ProgressBar) for callback in callbacks):
         own.append(Progress())
-    saving = RunCheckpoints(folder / "checkpoints", checkpoint_seconds, config)
+    saving = RunCheckpoints(folder / names.CHECKPOINTS, checkpoint_seconds, config)
+    if logger is True:
+        logger = RunWandbLogger(folder, yaml.safe_load(config or "{}"))
     return {
-        "callbacks": [*own, *callbacks, MetricsCSV(folder / "metrics.csv"), saving],
-        "logger": RunWandbLogger(folder, yaml.safe_load(config or "{}"))
-        if logger is True
-        else logger,
+        "callbacks": [*own, *callbacks, saving, MetricsCSV(folder / names.METRICS)],
+        "logger": logger,
         "enable_progress_bar": enable_progress_bar,
         "default_root_dir": folder,
     }
 
 
 def require_unused(folder: Path) -> None:
-    if any(
-        (folder / name).exists() for name in ("config.yaml", "metrics.csv", "checkpoints/last.ckpt")
-    ):
+    files = (folder / names.CONFIG, folder / names.METRICS, names.last_checkpoint(folder))
+    if any(path.exists() for path in files):
         raise SettingError(
             f"{folder} already holds a run. Continue it with --run_dir {shlex.quote(str(folder))} "
             "--resume=auto, or choose another folder"
@@ -97,12 +97,12 @@ class RunFiles(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         if not trainer.is_global_zero:
             return
-        if trainer.ckpt_path is None and (self.folder / "checkpoints" / "last.ckpt").exists():
+        if trainer.ckpt_path is None and names.last_checkpoint(self.folder).exists():
             raise SettingError(
                 f"{self.folder} holds a run; pass its checkpoints/last.ckpt as ckpt_path"
             )
         self.folder.mkdir(parents=True, exist_ok=True)
-        self.lock = filelock.FileLock(self.folder / ".lock")
+        self.lock = filelock.FileLock(self.folder / names.LOCK)
         try:
             # The wait lets the workers of a run that was just killed let go of it.
             self.lock.acquire(timeout=3)
@@ -114,7 +114,7 @@ class RunFiles(Callback):
             text = (
                 f"# Made in Python: a description, not a config for fit.\n{yaml.safe_dump(record)}"
             )
-        write_text(self.folder / "config.yaml", text)
+        write_text(self.folder / names.CONFIG, text)
 
     def on_fit_end(self, trainer: Trainer, pl_module: Any) -> None:
         if self.lock is not None:

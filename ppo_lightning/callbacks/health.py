@@ -1,10 +1,9 @@
 import math
-import warnings
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
 
-from ppo_lightning.errors import PPOWarning
+from ppo_lightning.errors import warn
 
 RATIO_ERROR = {"32-true": 0.01, "16-mixed": 0.1, "bf16-mixed": 0.5}
 EXPLODED_KL = 1.0
@@ -21,9 +20,8 @@ class HealthChecks(Callback):
         if not trainer.is_global_zero:
             return
         metrics, data = pl_module.metrics, pl_module.data
-        if (error := metrics.get("policy/first_ratio_error", 0)) > RATIO_ERROR[
-            str(trainer.precision)
-        ]:
+        error = metrics.get("policy/first_ratio_error", 0)
+        if error > RATIO_ERROR[str(trainer.precision)]:
             self._warn(
                 "ratio",
                 f"The first minibatch's probability ratio is {error:.2g} away from 1 before any "
@@ -38,12 +36,11 @@ class HealthChecks(Callback):
             )
         # Late in a run, a policy that has stopped exploring has more likely converged.
         early = pl_module.env_steps <= data.total_steps / 2
-        if early and metrics.get("policy/entropy", math.inf) < _collapsed_entropy(
-            data.spaces.action
-        ):
+        entropy = metrics.get("policy/entropy", math.inf)
+        if early and entropy < _collapsed_entropy(data.spaces.action):
             self._warn(
                 "entropy",
-                f"Entropy has collapsed to {metrics['policy/entropy']:.2g}, so exploring "
+                f"Entropy has collapsed to {entropy:.2g}, so exploring "
                 "has stopped. Unless the task is solved, lower learning_rate or raise "
                 "entropy.weight.",
             )
@@ -58,15 +55,14 @@ class HealthChecks(Callback):
             )
         if finished and "episode/return" in metrics:
             for key in getattr(data, "info_keys", ()):
-                if not any(
-                    not math.isnan(e.get(f"info/{key}", 0)) for e in pl_module.episodes.latest
-                ):
+                values = [episode.get(f"info/{key}", 0) for episode in pl_module.episodes.latest]
+                if all(map(math.isnan, values)):
                     self._warn(key, f"info_keys names '{key}', but no recent episode reported it.")
 
     def _warn(self, kind: str, message: str) -> None:
         if kind not in self.warned:
             self.warned.add(kind)
-            warnings.warn(message, PPOWarning, stacklevel=2)
+            warn(message)
 
 
 def _collapsed_entropy(action: Any) -> float:

@@ -7,7 +7,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
 from ppo_lightning.errors import PPOError
-from ppo_lightning.tables import as_text, write_table
+from ppo_lightning.storage.tables import as_text, write_table
 
 FIRST_COLUMNS = ["env_steps", "episode/return", "episode/length"]
 
@@ -21,16 +21,23 @@ class MetricsCSV(Checkpoint):
     def __init__(self, path: Path) -> None:
         self.path = path
         self.columns = list(FIRST_COLUMNS)
+        self.written_steps = 0
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        self.written_steps = pl_module.env_steps
         if trainer.is_global_zero:
             rows = [row for row in self._read() if int(row["env_steps"]) <= pl_module.env_steps]
             self.columns = list(rows[0] if rows else FIRST_COLUMNS)
             write_table(self.path, self.columns, rows)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
-        if not trainer.is_global_zero:
+        self.write_row(trainer, pl_module)
+
+    def write_row(self, trainer: Trainer, pl_module: Any) -> None:
+        """The latest rollout's, unless it is there already."""
+        if not trainer.is_global_zero or self.written_steps == pl_module.env_steps:
             return
+        self.written_steps = pl_module.env_steps
         metrics = dict(pl_module.metrics)
         for key in trainer.callback_metrics.keys() - metrics.keys():  # from calls to self.log
             metrics[key] = float(trainer.callback_metrics[key])

@@ -1,9 +1,10 @@
+import importlib.util
 import sys
 import time
 from typing import Any
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import ProgressBar
+from lightning.pytorch.callbacks import ProgressBar, RichProgressBar, TQDMProgressBar
 from tqdm import tqdm
 
 SECONDS_BETWEEN_LINES = 15
@@ -24,7 +25,7 @@ class Progress(ProgressBar):
         self.enabled = True
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
-        self.since = self.printed = time.monotonic()
+        self.since = self.printed = time.perf_counter()
         self.steps_then = pl_module.env_steps
         if self.enabled and sys.stderr.isatty():
             self.bar = tqdm(
@@ -34,7 +35,7 @@ class Progress(ProgressBar):
     def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
         if not self.enabled:
             return
-        now, steps, total = time.monotonic(), pl_module.env_steps, pl_module.data.total_steps
+        now, steps, total = time.perf_counter(), pl_module.env_steps, pl_module.data.total_steps
         rate = (steps - self.steps_then) / (now - self.since)
         if trainer.current_epoch == 0:  # it includes compiling, so it says little about the rest
             self.since, self.steps_then = now, steps
@@ -57,3 +58,16 @@ class Progress(ProgressBar):
 
     def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
         self.on_train_end(trainer, pl_module)
+
+
+def replace_default_bar(trainer: Any) -> None:
+    """Lightning's would count epochs of one batch, toward no end. A configured one stays."""
+    bars = [callback for callback in trainer.callbacks if isinstance(callback, ProgressBar)]
+    default = RichProgressBar if importlib.util.find_spec("rich") else TQDMProgressBar
+    if not bars or type(bars[0]) is not default:
+        return
+    if all(getattr(bars[0], name) == value for name, value in vars(default()).items()):
+        ours = Progress()
+        if len(bars) > 1:  # the module's configure_callbacks has brought its own
+            ours.disable()
+        trainer.callbacks[trainer.callbacks.index(bars[0])] = ours

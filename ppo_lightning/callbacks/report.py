@@ -1,12 +1,12 @@
-import warnings
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
 
-from ppo_lightning.errors import DivergedError, PPOError, PPOWarning
+from ppo_lightning.errors import DivergedError, PPOError, warn
 from ppo_lightning.reports.page import write_report
 from ppo_lightning.reports.runs import read_runs
+from ppo_lightning.storage import names
 
 
 class Report(Callback):
@@ -19,7 +19,7 @@ class Report(Callback):
         self._write(trainer, None)
 
     def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
-        if isinstance(exception, DivergedError) and (self.folder / "checkpoints").exists():
+        if isinstance(exception, DivergedError) and (self.folder / names.CHECKPOINTS).exists():
             self._write(trainer, exception)
 
     def _write(self, trainer: Trainer, diverged: DivergedError | None) -> None:
@@ -29,6 +29,6 @@ class Report(Callback):
             (run,) = read_runs([self.folder])
             if diverged:
                 run.status, run.error = "diverged", str(diverged)
-            write_report([run], self.folder / "report.html", run.variant)
+            write_report([run], self.folder / names.REPORT, run.variant)
         except PPOError as error:
-            warnings.warn(f"The run is saved, but has no report: {error}", PPOWarning, stacklevel=2)
+            warn(f"The run is saved, but has no report: {error}")

@@ -6,7 +6,7 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.loggers import WandbLogger
 
 from ppo_lightning.errors import PPOError
-from ppo_lightning.files import write_text
+from ppo_lightning.storage.files import write_text
 
 ROLLOUTS_BETWEEN, ROWS = 10, 8
 

@@ -7,15 +7,20 @@ import time
 from pathlib import Path
 from typing import Any
 
+import lightning
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 
-from ppo_lightning import checkpoints, processes
-from ppo_lightning.callbacks.evaluation import PeriodicEvaluation
+from ppo_lightning.callbacks.evaluation import periodic_evaluations
+from ppo_lightning.callbacks.metrics_csv import MetricsCSV
 from ppo_lightning.errors import require_range
-from ppo_lightning.files import write_atomically
+from ppo_lightning.runtime import private, processes
+from ppo_lightning.storage import checkpoints, names
+from ppo_lightning.storage.descriptions import describe_all
+from ppo_lightning.storage.files import write_atomically
 
 
 class RunCheckpoints(Checkpoint):
@@ -36,8 +41,17 @@ class RunCheckpoints(Checkpoint):
         #: The signal that stopped the run, if one did.
         self.stopped_by: int | None = None
         self.exits = True
+        # As a ModelCheckpoint has them, for loggers that upload and for ckpt_path="best".
+        self.best_model_path = str(folder / names.BEST)
+        self.last_model_path = str(folder / names.LAST)
+        self.current_score: float | None = None
+        self.save_top_k = 1
         self._received = 0
         self._handlers: dict[int, Any] = {}
+
+    @property
+    def best_model_score(self) -> float | None:
+        return self.best_return if math.isfinite(self.best_return) else None
 
     def state_dict(self) -> dict[str, Any]:
         return {"best_return": self.best_return, "best_key": self.best_key}
@@ -52,20 +66,15 @@ class RunCheckpoints(Checkpoint):
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         self.saved_at, self.saved_steps = -math.inf, pl_module.env_steps
-        callbacks = trainer.callbacks  # type: ignore[attr-defined]
-        key = (
-            "eval/return"
-            if any(isinstance(c, PeriodicEvaluation) for c in callbacks)
-            else "episode/return"
-        )
-        if key != self.best_key or not (self.folder / "best.ckpt").exists():
+        key = "eval/return" if periodic_evaluations(trainer) else "episode/return"
+        if key != self.best_key or not (self.folder / names.BEST).exists():
             self.best_key, self.best_return = key, -math.inf
         if threading.current_thread() is threading.main_thread():
             # Lightning's own handlers save in mid-update, or not at all, and can hang DDP.
             wanted = [signal.SIGTERM, signal.SIGINT, *filter(None, [requeue_signal(trainer)])]
             self._handlers = {number: signal.signal(number, self._on_signal) for number in wanted}
         if trainer.received_sigterm:  # it came while Lightning's handler was still in place
-            trainer._signal_connector.received_sigterm = False
+            private.clear_sigterm(trainer)
             self._received = signal.SIGTERM
 
     def _on_signal(self, number: int, frame: Any) -> None:
@@ -73,10 +82,13 @@ class RunCheckpoints(Checkpoint):
             raise KeyboardInterrupt
         self._received = number
 
+    def on_validation_batch_end(self, trainer: Trainer, pl_module: Any, *_: Any, **__: Any) -> None:
+        """Now, while the weights that were evaluated are in place: they may be an average."""
+        if trainer.state.fn == "fit" and self.best_key == "eval/return":
+            self._keep_if_best(pl_module)
+
     def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
-        if (value := pl_module.metrics.get(self.best_key, -math.inf)) > self.best_return:
-            self.best_return = value
-            self.unsaved_best = _policy_checkpoint(pl_module)
+        self._keep_if_best(pl_module)
         due = time.monotonic() - self.saved_at >= self.seconds
         dues, signals = zip(*processes.gather((due, int(self._received))), strict=True)
         if any(signals) and pl_module.env_steps < pl_module.data.total_steps:
@@ -96,24 +108,43 @@ class RunCheckpoints(Checkpoint):
         if self.stopped_by and self.exits:  # or the script would go on as if the run had finished
             raise SystemExit(128 + self.stopped_by)
 
+    def _keep_if_best(self, pl_module: Any) -> None:
+        self.current_score = pl_module.metrics.get(self.best_key)
+        if self.current_score is not None and self.current_score > self.best_return:
+            self.best_return = self.current_score
+            self.unsaved_best = _policy_checkpoint(pl_module)
+
     def _save(self, trainer: Trainer, pl_module: Any) -> None:
-        # trainer.save_checkpoint would go through a temporary file on another file system.
-        checkpoint = trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
+        for callback in trainer.checkpoint_callbacks:
+            if isinstance(callback, MetricsCSV):  # or a kill could lose the checkpoint's own row
+                callback.write_row(trainer, pl_module)
+        if self.best_return == -math.inf:  # nothing to go by yet, so the latest is the best
+            self.unsaved_best = _policy_checkpoint(pl_module)
+        if self.unsaved_best is not None and trainer.is_global_zero:
+            best = self.unsaved_best | {"config": self.config}
+            AtomicCheckpointIO().save_checkpoint(best, self.best_model_path)
+        usual, trainer.strategy.checkpoint_io = trainer.strategy.checkpoint_io, AtomicCheckpointIO()
+        try:
+            trainer.save_checkpoint(self.last_model_path, weights_only=False)
+        finally:
+            trainer.strategy.checkpoint_io = usual
         if trainer.is_global_zero:
-            best, last = self.folder / "best.ckpt", self.folder / "last.ckpt"
-            if self.best_return == -math.inf:  # nothing to go by yet, so the latest is the best
-                self.unsaved_best = _policy_checkpoint(pl_module)
-            if self.unsaved_best is not None:
-                record = self.unsaved_best | {"config": self.config}
-                write_atomically(best, lambda path: torch.save(record, path))
-            write_atomically(last, lambda path: torch.save(checkpoint, path))
+            for logger in trainer.loggers:
+                logger.after_save_checkpoint(self)  # type: ignore[arg-type]
         self.unsaved_best = None
         self.saved_at, self.saved_steps = time.monotonic(), pl_module.env_steps
 
 
+class AtomicCheckpointIO(TorchCheckpointIO):
+    """Lightning's own goes through a temporary file that may lie on another file system."""
+
+    def save_checkpoint(self, checkpoint: Any, path: Any, storage_options: Any = None) -> None:
+        write_atomically(Path(path), lambda partial: torch.save(checkpoint, partial))
+
+
 def requeue_signal(trainer: Trainer) -> int | None:
     """The signal with which SLURM announces the end of a job's time, if it is to be requeued."""
-    environment = trainer._accelerator_connector.cluster_environment
+    environment = private.cluster_environment(trainer)
     if isinstance(environment, SLURMEnvironment) and environment.auto_requeue:
         return environment.requeue_signal
     return None
@@ -124,4 +155,9 @@ def _policy_checkpoint(module: Any) -> dict[str, Any]:
         name: value.to("cpu", copy=True) if torch.is_tensor(value) else value
         for name, value in module.state_dict().items()
     }
-    return {"state_dict": weights, checkpoints.KEY: module.policy_record()}
+    return {
+        "pytorch-lightning_version": lightning.__version__,
+        "state_dict": weights,
+        module.CHECKPOINT_HYPER_PARAMS_KEY: describe_all(module.hparams),
+        checkpoints.KEY: module.policy_record(),
+    }

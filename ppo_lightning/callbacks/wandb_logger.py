@@ -3,7 +3,6 @@
 import os
 import shlex
 import uuid
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,8 +11,9 @@ from lightning.fabric.loggers.logger import rank_zero_experiment
 from lightning.pytorch.loggers import WandbLogger
 from lightning.pytorch.utilities import rank_zero_only
 
-from ppo_lightning.errors import PPOWarning, first_line
-from ppo_lightning.settings import task_name
+from ppo_lightning.errors import first_line, warn
+from ppo_lightning.storage import names
+from ppo_lightning.storage.settings import task_name
 
 PATIENCE_SECONDS = 20
 
@@ -35,7 +35,8 @@ class RunWandbLogger(WandbLogger):
             allow_val_change=True,
         )
         self.run_dir = run_dir
-        self.failed = False
+        self.failed = self.finished = False
+        self.in_config = set(config.get("model", {}).get("init_args", ()))
         #: What to tell the user at the end: the run's address, or how to upload it.
         self.hint: str | None = None
 
@@ -49,7 +50,7 @@ class RunWandbLogger(WandbLogger):
     def _start(self) -> Any:
         import wandb
 
-        id_file = self.run_dir / "wandb" / "id"
+        id_file = self.run_dir / names.WANDB / "id"
         id_file.parent.mkdir(parents=True, exist_ok=True)
         if not (id_file.exists() and id_file.read_text()):
             id_file.write_text(os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:8])
@@ -72,37 +73,40 @@ class RunWandbLogger(WandbLogger):
                 run = wandb.init(**arguments)
                 self.hint = run.url
         except wandb.Error as error:
-            _warn(f"W&B cannot be reached ({first_line(error)}), so this run logs offline.")
+            warn(f"W&B cannot be reached ({first_line(error)}), so this run logs offline.")
             wandb.teardown()  # or the failed attempt keeps the id in use
         if run is None:
             arguments.update(mode="offline", resume=None)
             run = wandb.init(**arguments)
-            folder = shlex.quote(str(self.run_dir / "wandb"))
+            folder = shlex.quote(str(self.run_dir / names.WANDB))
             self.hint = f"logged offline; upload with: wandb sync {folder}/offline-run-*"
         run.define_metric("env_steps")
         run.define_metric("*", step_metric="env_steps")
         return run
 
     @rank_zero_only
+    def log_hyperparams(self, params: Any) -> None:
+        if not self.finished:
+            super().log_hyperparams({k: v for k, v in params.items() if k not in self.in_config})
+
+    @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         if self.failed:
             return
+        if self.finished:  # as when trainer.test follows fit
+            self._experiment, self.finished = None, False
         try:
-            self.experiment.log(dict(metrics))
+            self.experiment.log({"env_steps": step, **metrics} if step is not None else {**metrics})
         except Exception as error:
             self.failed = True
-            _warn(f"Logging to W&B failed ({first_line(error)}). Training and metrics.csv go on.")
+            warn(f"Logging to W&B failed ({first_line(error)}). Training and metrics.csv go on.")
 
     @rank_zero_only
     def finalize(self, status: str) -> None:
         super().finalize(status)
-        if self._experiment is not None and not self.failed:
-            run, self.failed = self._experiment, True
+        if self._experiment is not None and not (self.failed or self.finished):
+            run, self.finished = self._experiment, True
             try:
                 run.finish(exit_code=int(status == "failed"))
             except Exception as error:
-                _warn(f"W&B did not finish cleanly ({first_line(error)}).")
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, PPOWarning, stacklevel=3)
+                warn(f"W&B did not finish cleanly ({first_line(error)}).")

@@ -18,22 +18,23 @@ import yaml
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
-from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 import ppo_lightning
+from ppo_lightning.algorithms.on_policy import OnPolicy
+from ppo_lightning.algorithms.ppo import PPO
 from ppo_lightning.callbacks import RunCheckpoints, run_folder
 from ppo_lightning.callbacks.saving import requeue_signal
 from ppo_lightning.callbacks.wandb_logger import RunWandbLogger
 from ppo_lightning.cli.parsing import Parser
 from ppo_lightning.cli.run_plan import PLACEMENT, RunPlan, plan_run, require_resumable
-from ppo_lightning.config_files import parse_yaml
 from ppo_lightning.errors import DivergedError, PPOError, SettingError, require_range
-from ppo_lightning.module import PPO
-from ppo_lightning.on_policy import OnPolicy
-from ppo_lightning.recipes import class_path
 from ppo_lightning.rollouts.base import Rollouts
 from ppo_lightning.rollouts.gym_rollouts import GymRollouts
+from ppo_lightning.runtime import private
+from ppo_lightning.storage import names
+from ppo_lightning.storage.config_files import parse_yaml
+from ppo_lightning.storage.recipes import class_path
 from ppo_lightning.workflows.warm_start import warm_start
 
 OPTIONS: dict[str, tuple[Any, Any, str]] = {
@@ -151,7 +152,7 @@ class FitCLI(LightningCLI):
         # last.ckpt is always written, by a callback that Lightning counts as checkpointing.
         given.update(folder, enable_checkpointing=True)
         trainer = Trainer(**given)
-        if isinstance(trainer.strategy.launcher, _MultiProcessingLauncher):
+        if private.spawns(trainer):
             raise SettingError(
                 "a strategy that spawns or forks leaves this command without the run's signals "
                 "and result; use --trainer.strategy=ddp"
@@ -219,11 +220,13 @@ def _run_directory(folder: Path, trainer: Trainer) -> Iterator[None]:
     except Exception as error:
         # Diverging is a result, which a sweep or a study must be able to see.
         kept = isinstance(error, DivergedError) or "another process" in str(error)
-        if not (kept or (folder / "checkpoints").exists()):
-            for path in {
-                folder / name for name in ("config.yaml", "metrics.csv", ".lock", "wandb")
-            } - before:
-                shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+        if not (kept or (folder / names.CHECKPOINTS).exists()):
+            ours = (names.CONFIG, names.METRICS, names.LOCK, names.WANDB)
+            for path in {folder / name for name in ours} - before:
+                if path.is_dir():
+                    shutil.rmtree(path)
+                else:
+                    path.unlink(missing_ok=True)
             if not existed and not any(folder.iterdir()):
                 folder.rmdir()
         if isinstance(error, MisconfigurationException):
@@ -242,23 +245,24 @@ def _set_threads(threads: int | None, model: OnPolicy) -> None:
 def _print_result(cli: FitCLI, signalled: bool) -> None:
     model, data, trainer = cli.model, cli.datamodule, cli.trainer
     folder, limits = cli.plan.run_dir, cli.config.trainer
-    value, finished = (
-        model.episodes.means().get("episode/return"),
-        model.env_steps >= data.total_steps,
-    )
+    value = model.episodes.means().get("episode/return")
+    finished = model.env_steps >= data.total_steps
     result = "no episode finished"
     if value is not None:
         result = f"return {value:,.2f} over the last {len(model.episodes.latest)} episodes"
     verb = "Finished" if finished else "Stopped"
     print(f"{verb} at {model.env_steps:,} steps after {model.elapsed:,.0f} s: {result}.")
-    print(f"  files:    {folder} ({'report.html, ' * cli.config.report}metrics.csv, checkpoints/)")
+    files = [names.METRICS, f"{names.CHECKPOINTS}/"]
+    if cli.config.report:
+        files.insert(0, names.REPORT)
+    print(f"  files:    {folder} ({', '.join(files)})")
     for logger in trainer.loggers:
         if isinstance(logger, RunWandbLogger) and logger.hint:
             print(f"  W&B:      {logger.hint}")
     if finished:
         print(f"  evaluate: ppo-lightning evaluate {shlex.quote(str(folder))}")
     else:
-        last = shlex.quote(str(folder / "checkpoints" / "last.ckpt"))
+        last = shlex.quote(str(names.last_checkpoint(folder)))
         lifted = "".join(
             f" --trainer.{name}={off}"
             for name, off in (("max_epochs", -1), ("max_steps", -1), ("max_time", "null"))

@@ -9,8 +9,8 @@ import jsonargparse
 import yaml
 from lightning.pytorch.cli import LightningArgumentParser
 
-from ppo_lightning.config_files import SCIENTIFIC, parse_yaml
 from ppo_lightning.errors import SettingError
+from ppo_lightning.storage.config_files import SCIENTIFIC, parse_yaml
 
 MODE = "ppo_lightning"
 jsonargparse.set_loader(MODE, parse_yaml, exceptions=(yaml.YAMLError,))

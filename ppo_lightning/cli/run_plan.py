@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ppo_lightning import checkpoints
 from ppo_lightning.cli.parsing import as_meant
 from ppo_lightning.cli.plain_parser import PlainParser
-from ppo_lightning.config_files import parse_yaml, read_config
 from ppo_lightning.errors import SettingError
-from ppo_lightning.settings import changes
+from ppo_lightning.storage import checkpoints, names
+from ppo_lightning.storage.config_files import parse_yaml, read_config
+from ppo_lightning.storage.settings import changes
 
 #: Settings of one invocation. They stay out of config.yaml, so that it can start other runs.
 PLACEMENT = ("run_dir", "resume", "ckpt_path", "init_from", "reset_critic", "reset_noise")
@@ -60,8 +60,8 @@ def plan_run(args: list[str]) -> RunPlan:
 
     run_dir = Path(given["run_dir"]).expanduser() if "run_dir" in given else None
     checkpoint, may_exist = None, "resume" in given
-    if run_dir and may_exist and _last(run_dir).exists():
-        checkpoint = _last(run_dir)
+    if run_dir and may_exist and names.last_checkpoint(run_dir).exists():
+        checkpoint = names.last_checkpoint(run_dir)
     elif "ckpt_path" in given:
         if "init_from" in given:
             raise SettingError(
@@ -69,9 +69,11 @@ def plan_run(args: list[str]) -> RunPlan:
             )
         checkpoint = checkpoints.find_checkpoint(given["ckpt_path"])
         home = checkpoint.absolute().parent.parent
-        if run_dir is None and checkpoint.absolute() == _last(home):
+        if run_dir is None and checkpoint.absolute() == names.last_checkpoint(home):
             run_dir = checkpoint.parent.parent if len(checkpoint.parts) > 2 else home
-        may_exist |= run_dir is not None and _last(run_dir).resolve() == checkpoint.resolve()
+        may_exist |= (
+            run_dir is not None and names.last_checkpoint(run_dir).resolve() == checkpoint.resolve()
+        )
 
     saved = _saved_config(checkpoint) if checkpoint else None
     base = saved
@@ -114,10 +116,6 @@ def _saved_config(path: Path) -> dict[str, Any]:
         )
     config: dict[str, Any] = parse_yaml(checkpoint["config"])
     return config
-
-
-def _last(run_dir: Path) -> Path:
-    return run_dir / "checkpoints" / "last.ckpt"
 
 
 def _new_folder() -> Path:

@@ -8,7 +8,7 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from itertools import product
 from pathlib import Path
 from statistics import fmean
@@ -19,6 +19,7 @@ from ppo_lightning.cli.plain_parser import PlainParser
 from ppo_lightning.cli.run_plan import RunPlan
 from ppo_lightning.errors import PPOError, SettingError, require_range
 from ppo_lightning.reports.runs import STUDY_FILE, read_record
+from ppo_lightning.storage import names
 from ppo_lightning.studies.file import RESERVED, Layers, Study, read_study
 from ppo_lightning.studies.jobs import SETTLED, Job, Setup, variant_folder
 from ppo_lightning.studies.results import write_results
@@ -38,7 +39,7 @@ def study(args: list[str]) -> None:
     whole = read_study(options.file)
     chosen = whole.subset(options.variants, options.envs, options.seeds)
     folder = Path(options.run_dir or Path("runs", whole.name)).expanduser()
-    if (folder / "config.yaml").exists() or folder.is_file():
+    if (folder / names.CONFIG).exists() or folder.is_file():
         raise SettingError(f"{folder} holds something other than a study; choose another folder")
 
     variables = dict(os.environ)  # checking seeds this process, and says so there
@@ -61,7 +62,7 @@ def study(args: list[str]) -> None:
     runs = write_results(folder, whole, listed, random_returns)
 
     counts = ", ".join(f"{n} {status}" for status, n in Counter(r.status for r in runs).items())
-    print(f"{counts}. See {folder / 'results.csv'} and {folder / 'report.html'}.")
+    print(f"{counts}. See {folder / names.RESULTS} and {folder / names.REPORT}.")
     if stopped_by:
         sys.exit(128 + stopped_by)
     if left := sum(job.status not in SETTLED for job in mine):
@@ -103,7 +104,7 @@ def _jobs(
         asked = variant in chosen.variants and env_id in chosen.envs
         if not (asked or variant_folder(folder, variant).exists()):
             continue
-        with suppress(*([] if asked else [SettingError])):
+        with nullcontext() if asked else suppress(SettingError):
             setup, cli = _check(variant, layers, env_id, flags, folder, build=asked)
             if asked and setup.env_id not in random_returns:
                 returns = cli.datamodule.evaluate(cli.model.agent.eval(), RANDOM_EPISODES, 0, True)

@@ -6,6 +6,7 @@ from ppo_lightning.cli.plain_parser import PlainParser
 from ppo_lightning.errors import SettingError
 from ppo_lightning.reports.page import write_report
 from ppo_lightning.reports.runs import read_runs
+from ppo_lightning.storage import names
 
 
 def report(args: list[str]) -> None:
@@ -17,7 +18,7 @@ def report(args: list[str]) -> None:
     options = parser.parse_args(args)
     folders = [Path(run).expanduser() for run in options.runs]
     home = folders[0] if len(folders) == 1 else Path()
-    output = Path(options.output).expanduser() if options.output else home / "report.html"
+    output = Path(options.output).expanduser() if options.output else home / names.REPORT
     if output.suffix.lower() not in (".html", ".htm"):
         raise SettingError(f"--output must end in .html, and is '{output}'")
     runs = read_runs(folders)

@@ -1,13 +1,12 @@
 """Keeping frozen weights out of checkpoints: they are loaded again by the model's name."""
 
 import math
-import warnings
 from typing import Any
 
 import torch
 from torch import nn
 
-from ppo_lightning.errors import PPOWarning
+from ppo_lightning.errors import warn
 
 CHECKSUM = "frozen_checksum"
 
@@ -27,11 +26,9 @@ def leave_frozen_weights_out(module: nn.Module, parts: tuple[str, ...], source: 
     def fill(loading: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
         saved = float(state.get(prefix + CHECKSUM, own))
         if not math.isclose(saved, own, rel_tol=1e-6):
-            warnings.warn(
+            warn(
                 f"The weights of '{source}' are not those that this run's adapters were trained "
-                "on, so the policy may no longer act as it did.",
-                PPOWarning,
-                stacklevel=2,
+                "on, so the policy may no longer act as it did."
             )
         present: dict[str, Any] = dict(loading.named_parameters(remove_duplicate=False))
         present |= dict(loading.named_buffers(remove_duplicate=False))

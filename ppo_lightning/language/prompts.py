@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ppo_lightning.config_files import SHIPPED
 from ppo_lightning.errors import SettingError
+from ppo_lightning.storage.config_files import SHIPPED
 
 MAX_BYTES = 500_000_000
 Messages = list[dict[str, str]]

@@ -11,7 +11,8 @@ import torch
 from ppo_lightning.errors import SettingError, require_range
 from ppo_lightning.language import pretrained
 from ppo_lightning.language.prompts import Prompt
-from ppo_lightning.recipes import Recorded, import_object
+from ppo_lightning.runtime.recorded import Recorded
+from ppo_lightning.storage.recipes import import_object
 
 
 class Reward(metaclass=Recorded):

@@ -28,6 +28,8 @@ class TokenRollouts(Rollouts):
         unfinished_penalty: Taken off the reward of a response that was cut.
     """
 
+    argument_classes = (Reward,)
+
     def __init__(
         self,
         prompts: str,

@@ -136,10 +136,10 @@ class TextModel(nn.Module):
 def run(network: Any, tokens: Tensor, **options: Any) -> Any:
     """One pass with no cache. Architectures without positions or a logit shortcut get neither."""
     arguments = model_inputs(tokens) | options
-    for name in {"position_ids", "logits_to_keep"} - {
-        *inspect.signature(network.forward).parameters
-    }:
-        arguments.pop(name, None)
+    accepted = inspect.signature(network.forward).parameters
+    for name in ("position_ids", "logits_to_keep"):
+        if name not in accepted:
+            arguments.pop(name, None)
     return network(**arguments, use_cache=False)
 
 

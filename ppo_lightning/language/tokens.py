@@ -54,5 +54,5 @@ def contexts(batch: TensorDict) -> tuple[Tensor, int]:
 
 
 def per_step(values: Tensor, batch: TensorDict) -> Tensor:
-    """``[B, n]`` from :func:`contexts` as ``[B, T]``, with 0 on padding."""
+    """``[B, n]`` from ``contexts`` as ``[B, T]``, with 0 on padding."""
     return torch.where(batch["valid"], pad(values, (0, batch.shape[1] - values.shape[1])), 0)

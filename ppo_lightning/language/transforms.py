@@ -7,7 +7,7 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from ppo_lightning.errors import SettingError, require_positive, require_range
-from ppo_lightning.moments import RunningMoments, pooled_moments
+from ppo_lightning.runtime.moments import RunningMoments, pooled_moments
 from ppo_lightning.transforms import Transform
 
 

@@ -7,9 +7,10 @@ from torch import Tensor, nn
 
 from ppo_lightning.batch import valid_mean
 from ppo_lightning.errors import ContractError, require_range
+from ppo_lightning.runtime.recorded import Recorded
 
 
-class Objective(nn.Module, ABC):
+class Objective(nn.Module, ABC, metaclass=Recorded):
     """One term of the loss. Its parameters train; its buffers are saved and can be scheduled."""
 
     @abstractmethod

@@ -1,10 +1,9 @@
-import warnings
 from collections.abc import Mapping
 
 from tensordict import TensorDict
 from torch import Tensor
 
-from ppo_lightning.errors import PPOWarning, require_positive, require_range
+from ppo_lightning.errors import require_positive, require_range, warn
 from ppo_lightning.objectives.base import Objective
 
 
@@ -64,9 +63,7 @@ class AdaptiveKLLoss(FixedKLLoss):
         # The lower bound is no fault: a run reaches it whenever its learning rate falls to 0.
         if beta > self.max_beta and not self._warned:
             self._warned = True
-            warnings.warn(
+            warn(
                 f"beta has stopped at its bound, {self.max_beta:g}, with KL at {kl:.2g} against "
-                f"target_kl={self.target_kl:g}. The learning rate is probably too high.",
-                PPOWarning,
-                stacklevel=2,
+                f"target_kl={self.target_kl:g}. The learning rate is probably too high."
             )

@@ -9,9 +9,9 @@ from typing import Any
 import jinja2
 from plotly.offline import get_plotlyjs
 
-from ppo_lightning.files import write_atomically
 from ppo_lightning.reports import figures
 from ppo_lightning.reports.runs import RETURN, Run
+from ppo_lightning.storage.files import write_atomically
 
 DIAGNOSTICS = (
     "policy/kl",

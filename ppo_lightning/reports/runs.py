@@ -11,12 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from ppo_lightning.config_files import read_config
 from ppo_lightning.errors import SettingError, first_line
-from ppo_lightning.settings import flatten, task_name
-from ppo_lightning.tables import from_text
+from ppo_lightning.storage import names
+from ppo_lightning.storage.config_files import read_config
+from ppo_lightning.storage.settings import flatten, task_name
+from ppo_lightning.storage.tables import from_text
 
-STUDY_FILE, JOB_FILE = "study.json", "job.json"
+STUDY_FILE, JOB_FILE = names.STUDY, names.JOB
 #: Of those two files.
 FORMAT_VERSION = 1
 RETURN = "episode/return"
@@ -76,9 +77,9 @@ def read_runs(folders: Iterable[Path]) -> list[Run]:
 
 
 def _read_run(folder: Path) -> tuple[Run, bool]:
-    if not ((folder / "metrics.csv").is_file() and (folder / "config.yaml").is_file()):
+    if not ((folder / names.METRICS).is_file() and (folder / names.CONFIG).is_file()):
         raise SettingError(f"{folder} is neither a run's folder nor a study's")
-    config, metrics = read_config(str(folder / "config.yaml")), read_metrics(folder)
+    config, metrics = read_config(str(folder / names.CONFIG)), read_metrics(folder)
     settings, job = _comparable(config), read_record(folder / JOB_FILE)
     done = metrics["env_steps"].max(initial=0) >= settings.get("data.total_steps", 0)
     run = Run(
@@ -127,22 +128,22 @@ def read_record(path: Path) -> dict[str, Any]:
 
 def read_metrics(folder: Path) -> Metrics:
     """Each column of ``metrics.csv``, with NaN for an empty cell; empty if there is no file."""
-    path = folder / "metrics.csv"
+    path = folder / names.METRICS
     if not path.is_file():
         return {}
     with path.open(newline="", encoding="utf-8-sig") as file:
         reader = csv.reader(file)
         try:
-            names = [from_text(name.strip()) for name in next(reader, [])]
-            if "env_steps" not in names:
+            header = [from_text(name.strip()) for name in next(reader, [])]
+            if "env_steps" not in header:
                 raise ValueError("no env_steps column; its cells must be separated by commas")
-            columns = [array("d") for _ in names]
+            columns = [array("d") for _ in header]
             for row in reader:
-                if len(row) >= len(names) and any(row):  # a kill can leave half a row
+                if len(row) >= len(header) and any(row):  # a kill can leave half a row
                     for column, cell in zip(columns, row, strict=False):
                         column.append(float(cell) if cell.strip() else math.nan)
         except UnicodeError as error:
             raise SettingError(f"{path} is not UTF-8 text; save it as UTF-8") from error
         except (ValueError, csv.Error) as error:
             raise SettingError(f"{path}, line {reader.line_num}: {error}") from error
-    return {name: np.array(column) for name, column in zip(names, columns, strict=True) if name}
+    return {name: np.array(column) for name, column in zip(header, columns, strict=True) if name}

@@ -3,20 +3,35 @@
 from abc import abstractmethod
 from collections.abc import Iterator
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
+import gymnasium as gym
 from lightning.pytorch import LightningDataModule, Trainer
+from lightning.pytorch.utilities import CombinedLoader
 from tensordict import TensorDict
 
 from ppo_lightning.acting import Acting
-from ppo_lightning.errors import require_range
-from ppo_lightning.recipes import Recorded
+from ppo_lightning.errors import require_range, warn
 from ppo_lightning.rollouts.collector import RolloutCollector
+from ppo_lightning.runtime.recorded import Recorded
 from ppo_lightning.spaces import Spaces
+from ppo_lightning.storage import checkpoints
+from ppo_lightning.storage.recipes import from_recipe
 
 
 class Rollouts(LightningDataModule, metaclass=Recorded):
-    """Gives Lightning one rollout per epoch, collected with the agent's current weights."""
+    """Gives Lightning one rollout per epoch, collected with the agent's current weights.
+
+    A subclass writes ``read_spaces``, ``make_collector`` and ``evaluate``.
+
+    Args:
+        num_envs: Rows of each rollout, in each process.
+        rollout_steps: Steps in each row.
+        total_steps: Training stops at the first rollout that reaches this, over all processes.
+    """
+
+    #: The classes that a checkpoint may name among its arguments.
+    argument_classes: tuple[type, ...] = (gym.Env,)
 
     def __init__(self, num_envs: int, rollout_steps: int, total_steps: int) -> None:
         super().__init__()
@@ -27,9 +42,12 @@ class Rollouts(LightningDataModule, metaclass=Recorded):
         self.rollout_steps = rollout_steps
         self.total_steps = int(total_steps)
         self.collector: RolloutCollector | None = None
+        #: True from a rollout's first step until the update on it has ended.
+        self.in_progress = False
 
     @abstractmethod
-    def read_spaces(self) -> Spaces: ...
+    def read_spaces(self) -> Spaces:
+        """What the agent observes and does. It is asked once, and kept as ``spaces``."""
 
     @abstractmethod
     def make_collector(self, agent: Acting) -> RolloutCollector:
@@ -54,6 +72,7 @@ class Rollouts(LightningDataModule, metaclass=Recorded):
 
     def start(self, agent: Acting, seed: int) -> RolloutCollector:
         self.stop()
+        self.in_progress = False
         self.collector = self.make_collector(agent)
         self.collector.set_seed(seed)
         return self.collector
@@ -65,6 +84,33 @@ class Rollouts(LightningDataModule, metaclass=Recorded):
 
     def train_dataloader(self) -> "NextRollout":
         return NextRollout(self)
+
+    def val_dataloader(self) -> Any:
+        """One empty batch: the module's step plays whole episodes through ``evaluate``."""
+        return CombinedLoader([[TensorDict(batch_size=[1, 1])]], "sequential")
+
+    def test_dataloader(self) -> Any:
+        return Rollouts.val_dataloader(self)
+
+    @classmethod
+    def load_from_checkpoint(
+        cls,
+        checkpoint_path: Any,
+        map_location: Any = None,
+        hparams_file: Any = None,
+        weights_only: bool | None = None,
+        **kwargs: Any,
+    ) -> Self:
+        """The data module that the run had. A keyword replaces the argument of its name."""
+        checkpoint = checkpoints.load(checkpoint_path, map_location, weights_only)
+        saved = checkpoint[checkpoints.KEY]["data"]
+        if saved is None:
+            warn("The checkpoint cannot hold this run's data module; pass its arguments by name.")
+        else:
+            items = {key: item for key, item in saved["init_args"].items() if key not in kwargs}
+            kwargs |= from_recipe({"items": items}, cls, cls.argument_classes)
+        loading = super().load_from_checkpoint
+        return loading(checkpoint_path, map_location, hparams_file, weights_only, **kwargs)
 
     def teardown(self, stage: str) -> None:
         self.stop()
@@ -80,10 +126,8 @@ class Rollouts(LightningDataModule, metaclass=Recorded):
     def trainer(self, trainer: Trainer | None) -> None:
         # Being attached is the only moment before Lightning caps a run at 1000 epochs and warns.
         self._trainer = trainer
-        if trainer is not None:
-            trainer.log_every_n_steps = 1  # type: ignore[attr-defined]
-            if trainer.max_epochs is None:
-                trainer.fit_loop.max_epochs = -1
+        if trainer is not None and trainer.max_epochs is None:
+            trainer.fit_loop.max_epochs = -1
 
 
 class NextRollout:
@@ -98,6 +142,7 @@ class NextRollout:
     def __iter__(self) -> Iterator[TensorDict]:
         collector, trainer = self.rollouts.collector, self.rollouts.trainer
         assert collector is not None and trainer is not None
+        self.rollouts.in_progress = True
         # Acting in the update's precision keeps the first ratio at 1.
         with trainer.precision_plugin.forward_context():
             rollout = next(iter(collector))

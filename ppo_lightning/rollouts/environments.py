@@ -22,7 +22,12 @@ class Ending(NamedTuple):
 class Environments(ABC):
     """Steps ``num_envs`` simulators, resetting each on the step that ends its episode.
 
-    The arrays below describe the latest step, and the next one overwrites them.
+    Its arrays describe the latest step, and the next one overwrites them.
+
+    Attributes:
+        observation: For each entry's name, ``[num_envs, *shape]``.
+        mask: The allowed actions, ``[num_envs, mask_size]``, or None without masks.
+        reward: ``[num_envs]``.
     """
 
     def __init__(self, spaces: Spaces, num_envs: int, info_keys: Sequence[str]) -> None:
@@ -43,16 +48,19 @@ class Environments(ABC):
         """Start new episodes; environment ``i`` is seeded with ``seed + i``."""
 
     @abstractmethod
-    def step(self, actions: Arrays) -> list[Ending]: ...
+    def step(self, actions: Arrays) -> list[Ending]:
+        """Take a row of actions in each, fill the arrays, and return the episodes that ended."""
 
     @abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Let go of the simulators."""
 
     def snapshot(self) -> Any:
-        """Plain data from which :meth:`restore` continues exactly."""
+        """Bytes, or a list of them, from which ``restore`` continues exactly."""
         raise CannotSnapshot(f"{type(self).__name__} has no snapshot")
 
     def restore(self, snapshot: Any) -> None:
+        """Continue from a snapshot, and fill the arrays as they were then."""
         raise CannotSnapshot(f"{type(self).__name__} has no snapshot")
 
 

@@ -5,16 +5,16 @@ from dataclasses import replace
 from typing import Any, Literal, get_args
 
 from ppo_lightning.acting import Acting
-from ppo_lightning.capacity import require_memory, usable_cores
 from ppo_lightning.errors import SettingError, SimulatorError, require_positive, require_range
-from ppo_lightning.rollouts import envpool_backend, torchrl_specs
+from ppo_lightning.rollouts.backends import envpool, torchrl_specs
+from ppo_lightning.rollouts.backends.in_process import InProcess
+from ppo_lightning.rollouts.backends.torchrl import TorchRLCollector
+from ppo_lightning.rollouts.backends.workers import Workers
 from ppo_lightning.rollouts.base import Rollouts
 from ppo_lightning.rollouts.collector import ArrayCollector, RolloutCollector
 from ppo_lightning.rollouts.environments import Environments
 from ppo_lightning.rollouts.making import EnvMaker, read_spaces
-from ppo_lightning.rollouts.planar_mujoco import in_process
-from ppo_lightning.rollouts.torchrl_backend import TorchRLCollector
-from ppo_lightning.rollouts.workers import Workers
+from ppo_lightning.runtime.capacity import require_memory, usable_cores
 from ppo_lightning.spaces import Spaces
 
 Backend = Literal["sync", "async", "envpool", "torchrl"]
@@ -84,7 +84,7 @@ class GymRollouts(Rollouts):
         return EnvMaker(self.env_id, self.env_kwargs, self.wrappers)
 
     def read_spaces(self) -> Spaces:
-        readers = {"envpool": envpool_backend.read_spaces, "torchrl": torchrl_specs.read_spaces}
+        readers = {"envpool": envpool.read_spaces, "torchrl": torchrl_specs.read_spaces}
         spaces = readers.get(self.backend, read_spaces)(self.make_env, self.drop, self.use_masks)
         # Observations now and next, an action with its distribution, and a dozen scalars.
         step = sum(2 * entry.size * entry.stored_dtype.itemsize for entry in spaces.observation)
@@ -105,11 +105,11 @@ class GymRollouts(Rollouts):
         workers = self.num_workers or usable_cores()
         envs: Environments
         if self.backend == "envpool":
-            envs = envpool_backend.EnvPool(*arguments, workers)
+            envs = envpool.EnvPool(*arguments, workers)
         elif self.backend == "async":
             envs = Workers(*arguments, workers, self.worker_timeout)
         else:
-            envs = in_process(*arguments)
+            envs = InProcess(*arguments)
         return ArrayCollector(envs, agent, self.rollout_steps)
 
     def evaluate(
@@ -120,7 +120,7 @@ class GymRollouts(Rollouts):
         if self.backend == "torchrl":
             collector = TorchRLCollector(make, self.spaces, agent, None, 64, greedy=not sample)
         else:
-            kind = envpool_backend.EnvPool if self.backend == "envpool" else in_process
+            kind = envpool.EnvPool if self.backend == "envpool" else InProcess
             collector = ArrayCollector(kind(make, self.spaces, 1), agent, 64, greedy=not sample)
         try:
             collector.set_seed(seed)

@@ -9,8 +9,8 @@ from typing import Any
 import gymnasium as gym
 
 from ppo_lightning.errors import PPOError, SettingError, first_line, missing_extra
-from ppo_lightning.recipes import import_subclass
 from ppo_lightning.spaces import MASK, MaskSource, Spaces
+from ppo_lightning.storage.recipes import import_subclass
 
 Env = gym.Env[Any, Any]
 EXTRAS = {"mujoco": "mujoco", "popgym": "memory", "opencv": "atari", "ale_py": "atari"}

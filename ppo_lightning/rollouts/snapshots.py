@@ -15,10 +15,10 @@ import cloudpickle
 import torch
 from gymnasium.utils import EzPickle
 
-from ppo_lightning import randomness
 from ppo_lightning.errors import first_line
 from ppo_lightning.rollouts.environments import CannotSnapshot
 from ppo_lightning.rollouts.making import Env
+from ppo_lightning.runtime import randomness
 
 CPU = torch.device("cpu")
 # The parts of a MuJoCo model that domain randomisation changes; meshes and textures take megabytes.

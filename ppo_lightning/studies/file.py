@@ -8,9 +8,9 @@ from math import prod
 from pathlib import Path
 from typing import Any
 
-from ppo_lightning.config_files import find_config, read_config
 from ppo_lightning.errors import SettingError
-from ppo_lightning.settings import flatten
+from ppo_lightning.storage.config_files import find_config, read_config
+from ppo_lightning.storage.settings import flatten
 
 KEYS = ("base", "envs", "seeds", "variants", "grid")
 #: What the study itself sets for each run.

@@ -11,9 +11,10 @@ from typing import Any
 import yaml
 
 from ppo_lightning.errors import SettingError
-from ppo_lightning.files import write_text
 from ppo_lightning.reports.runs import FORMAT_VERSION, JOB_FILE, read_record
-from ppo_lightning.settings import changes, task_name
+from ppo_lightning.storage import names
+from ppo_lightning.storage.files import write_text
+from ppo_lightning.storage.settings import changes, task_name
 
 #: A diverged run would diverge again. A failed one may have met a full disk, and is tried anew.
 SETTLED = ("finished", "diverged")
@@ -72,10 +73,10 @@ class Job:
 
     def begin(self) -> list[str]:
         """The arguments of the ``fit`` command that starts or continues it."""
-        if not self._saved() and (self.folder / "config.yaml").exists():
+        if not self._saved() and (self.folder / names.CONFIG).exists():
             raise SettingError(f"{self.folder} holds a run that no study made; move it away")
         self.record("interrupted")  # which stays true if the study is killed
-        config = self.folder / "settings.yaml"
+        config = self.folder / names.JOB_SETTINGS
         settings = self.setup.settings | {"seed_everything": self.seed}
         write_text(config, yaml.safe_dump(settings, sort_keys=False))
         return ["fit", f"--config={config}", f"--run_dir={self.folder}", "--resume=auto"]

@@ -7,7 +7,6 @@ from typing import Any
 
 import filelock
 
-from ppo_lightning.files import write_text
 from ppo_lightning.reports.page import write_report
 from ppo_lightning.reports.runs import (
     FORMAT_VERSION,
@@ -17,9 +16,11 @@ from ppo_lightning.reports.runs import (
     read_record,
     read_runs,
 )
+from ppo_lightning.storage import names
+from ppo_lightning.storage.files import write_text
+from ppo_lightning.storage.tables import as_text, write_table
 from ppo_lightning.studies.file import Study
 from ppo_lightning.studies.jobs import Job
-from ppo_lightning.tables import as_text, write_table
 
 COLUMNS = ("variant", "env_id", "seed", "final_return", "status")
 
@@ -38,7 +39,7 @@ def write_results(
         }
         for job in jobs
     ]
-    with filelock.FileLock(folder / ".lock"):
+    with filelock.FileLock(folder / names.LOCK):
         earlier = read_record(folder / STUDY_FILE)
         record = {
             "format_version": FORMAT_VERSION,
@@ -52,8 +53,8 @@ def write_results(
             for run in runs
         ]
         rows = [dict(zip(COLUMNS, row, strict=True)) for row in cells]
-        write_table(folder / "results.csv", COLUMNS, rows)
-        write_report(runs, folder / "report.html", study.name)
+        write_table(folder / names.RESULTS, COLUMNS, rows)
+        write_report(runs, folder / names.REPORT, study.name)
     return runs
 
 

@@ -12,9 +12,10 @@ from tqdm import tqdm
 
 from ppo_lightning.errors import DivergedError
 from ppo_lightning.reports.runs import final_return, read_metrics
+from ppo_lightning.storage import names
 from ppo_lightning.studies.jobs import Job
 
-LOG = "log.txt"
+LOG = names.JOB_LOG
 STOPPED = {128 + signal.SIGTERM, 128 + signal.SIGINT, -signal.SIGTERM, -signal.SIGINT}
 
 

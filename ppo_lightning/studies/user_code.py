@@ -66,7 +66,9 @@ def _own_file(name: str) -> Path | None:
         except (ImportError, AttributeError, ValueError):  # a class's name, or just a dotted word
             return None
         path = Path(spec.origin).resolve() if spec and spec.origin else None
-        places = [path] if path else spec and map(Path, spec.submodule_search_locations or ())
+        places = [path] if path else []
+        if spec and not path:  # a package with no __init__.py
+            places = [Path(folder) for folder in spec.submodule_search_locations or ()]
         if not places or any(p.is_relative_to(folder) for p in places for folder in LIBRARIES):
             return None
     return path if path and path.suffix == ".py" else None

@@ -4,8 +4,10 @@ from collections.abc import Mapping
 from tensordict import TensorDict
 from torch import Tensor, nn
 
+from ppo_lightning.runtime.recorded import Recorded
 
-class Transform(nn.Module, ABC):
+
+class Transform(nn.Module, ABC, metaclass=Recorded):
     """Runs once per rollout, after the agent has annotated it and before the estimator.
 
     State that all processes share belongs in buffers; state of this process's own environments

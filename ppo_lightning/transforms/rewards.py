@@ -6,7 +6,7 @@ from tensordict import TensorDict
 from ppo_lightning.advantages import discounted_sum
 from ppo_lightning.batch import valid_steps
 from ppo_lightning.errors import require_positive
-from ppo_lightning.moments import RunningMoments
+from ppo_lightning.runtime.moments import RunningMoments
 from ppo_lightning.transforms.base import Transform
 
 

@@ -1,6 +1,7 @@
 """The same losses, compiled: the gradient alone, or the whole step with clipping and Adam."""
 
 import logging
+import math
 from collections.abc import Sequence
 from typing import Any, cast
 
@@ -10,13 +11,14 @@ from lightning.pytorch.utilities import rank_zero_info
 from tensordict import TensorDict
 from torch import Tensor, nn
 
-from ppo_lightning import processes
 from ppo_lightning.errors import SettingError, first_line
-from ppo_lightning.updates.eager import GRADIENT_NORM, Update, clip_
-from ppo_lightning.updates.graph import Graph
+from ppo_lightning.runtime import private, processes
+from ppo_lightning.updates.eager import GRADIENT_NORM, Update
+from ppo_lightning.updates.graph import Graph, HeldParameter
 from ppo_lightning.updates.losses import Losses
 
 log = logging.getLogger(__name__)
+ADAM_STATE = ("step", "exp_avg", "exp_avg_sq")
 
 
 class CompiledGradient(Update):
@@ -29,16 +31,27 @@ class CompiledGradient(Update):
     ) -> None:
         super().__init__(module, losses, max_grad_norm)
         self.required = required
-        self.weights = nn.utils.parameters_to_vector(self.parameters).detach()
-        for parameter, view in zip(self.parameters, self.views(self.weights), strict=True):
-            parameter.data = view
+        self.gather_weights()
         names = {parameter: name for name, parameter in losses.named_parameters()}
         self.layout = [(names[parameter], tuple(parameter.shape)) for parameter in self.parameters]
         self.sizes = [parameter.numel() for parameter in self.parameters]
-        self.graph: Graph | None = Graph(self.traced, self.weights.device)
+        self.graph: Graph | None = Graph(self.traced, self.weights.device, self.parameters)
         #: What the numbers in the graph's last output are.
         self.names: list[str] = []
         self.samples: TensorDict | None = None
+
+    def gather_weights(self) -> None:
+        """Make each parameter a view of one vector: a new one, as the user may hold the old."""
+        self.weights = nn.utils.parameters_to_vector(self.parameters).detach()
+        for parameter, view in zip(self.parameters, self.views(self.weights), strict=True):
+            parameter.data = view
+        self.addresses = [parameter.data_ptr() for parameter in self.parameters]
+
+    def refresh(self) -> None:
+        if self.addresses != [parameter.data_ptr() for parameter in self.parameters]:
+            self.gather_weights()
+            if self.graph is not None:
+                self.graph.recheck()
 
     def gradient_of(self, indices: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         minibatch = TensorDict(batch_size=[len(indices), *self.sample_shape])
@@ -58,19 +71,24 @@ class CompiledGradient(Update):
         self.names = list(terms)
         return (torch.stack(list(terms.values())),)
 
-    def run_epoch(self, samples: TensorDict, minibatches: Sequence[Tensor]) -> None:
+    def run_steps(self, samples: TensorDict, minibatches: Sequence[Tensor]) -> None:
+        self.read_columns(samples)
+        super().run_steps(samples, minibatches)
+
+    def read_columns(self, samples: TensorDict) -> None:
         if samples is not self.samples and self.graph is not None:
             items = list(samples.items(include_nested=True, leaves_only=True))
             self.samples, self.keys = samples, [key for key, _ in items]
             self.columns = [column.contiguous() for _, column in items]
             self.sample_shape = list(samples.batch_size[1:])
             self.graph.recheck()
-        super().run_epoch(samples, minibatches)
 
     def finish(self) -> dict[str, float]:
         self.samples, self.columns = None, []
         if self.graph is not None:
             self.graph.recheck()
+            self.graph.settled = True
+            self.required = False  # a later change that does not trace need not end the run
         return super().finish()
 
     def compute_gradient(self, samples: TensorDict, indices: Tensor) -> dict[str, Tensor]:
@@ -90,6 +108,12 @@ class CompiledGradient(Update):
         except Exception as error:
             log.debug("compiling failed", exc_info=True)
             self.graph, self.description = None, Update.description
+            if isinstance(getattr(error, "inner_exception", error), HeldParameter):
+                rank_zero_info(
+                    "The update runs eagerly, since a part holds a parameter of another's, and "
+                    "compiled code would give it no gradient."
+                )
+                return None
             if self.required:
                 raise SettingError(
                     f"compile=true, but the update cannot be compiled ({first_line(error)}). "
@@ -115,17 +139,35 @@ class CompiledStep(CompiledGradient):
         super().__init__(module, losses, max_grad_norm, required)
         self.alone = processes.count() == 1
         self.descent = Graph(self.traced_descent, self.weights.device)
-        group = self.optimizer.param_groups[0]
-        self.betas, self.eps = tuple(group["betas"]), group["eps"]
         self.rates = torch.zeros_like(self.weights)
+        self.rate_views = dict(zip(self.parameters, self.views(self.rates), strict=True))
+        self.gather_state()
+
+    def gather_state(self) -> None:
+        """Make the optimiser's state views of three vectors."""
         self.mean, self.square = torch.zeros_like(self.weights), torch.zeros_like(self.weights)
         self.steps = self.weights.new_zeros(len(self.parameters))
         views = zip(self.steps, self.views(self.mean), self.views(self.square), strict=True)
         for parameter, parts in zip(self.parameters, views, strict=True):
             state = self.optimizer.state[parameter]
-            for key, view in zip(("step", "exp_avg", "exp_avg_sq"), parts, strict=True):
-                state[key] = view.copy_(state[key]) if key in state else view
-        self.rate_views = dict(zip(self.parameters, self.views(self.rates), strict=True))
+            for key, view in zip(ADAM_STATE, parts, strict=True):
+                if key in state:
+                    view.copy_(torch.as_tensor(state[key]))
+                state[key] = view
+        self.state_addresses = self._state_addresses()
+        self.taken = int(self.steps[0])
+
+    def refresh(self) -> None:
+        super().refresh()
+        if self.state_addresses != self._state_addresses():
+            self.gather_state()
+        self.taken = int(self.steps[0])
+        self.descent.recheck()
+
+    def _state_addresses(self) -> list[int | None]:
+        states = [self.optimizer.state[parameter] for parameter in self.parameters]
+        values = (state.get(key) for state in states for key in ADAM_STATE)
+        return [value.data_ptr() if isinstance(value, Tensor) else None for value in values]
 
     def traced(self, indices: Tensor, *extra: Tensor) -> tuple[Tensor, ...]:
         if not self.alone:
@@ -135,17 +177,29 @@ class CompiledStep(CompiledGradient):
         self.names = list(terms)
         return (torch.stack(list(terms.values())),)
 
-    def traced_descent(self, terms: Tensor, corrections: Tensor) -> tuple[Tensor]:
-        return (torch.cat([terms, self.descend(self.gradient, corrections)[None]]),)
+    def traced_descent(self, terms: Tensor, settings: Tensor) -> tuple[Tensor]:
+        return (torch.cat([terms, self.descend(self.gradient, settings)[None]]),)
 
-    def descend(self, gradient: Tensor, corrections: Tensor) -> Tensor:
+    def descend(self, gradient: Tensor, settings: Tensor) -> Tensor:
         """Clip, take Adam's step, and return the norm from before clipping."""
-        norm = clip_(gradient, self.max_grad_norm)
-        self.mean.lerp_(gradient, 1 - self.betas[0])
-        self.square.lerp_(gradient.square(), 1 - self.betas[1])
-        scale = (self.square / corrections[1]).sqrt() + self.eps
-        self.weights.sub_(self.rates / corrections[0] * self.mean / scale)
+        mean_correction, square_correction, mean_share, square_share, eps, max_norm = settings
+        norm = gradient.norm()
+        gradient = gradient * ((norm + 1e-6).reciprocal() * max_norm).clamp(max=1)
+        self.mean.lerp_(gradient, mean_share)
+        self.square.lerp_(gradient.square(), square_share)
+        scale = (self.square / square_correction).sqrt() + eps
+        self.weights.sub_(self.rates / mean_correction * self.mean / scale)
         return norm
+
+    def settings_for(self, steps: int) -> Tensor:
+        """A row for each step. They are the graph's input, so a change needs no compiling."""
+        group = self.optimizer.param_groups[0]
+        betas = torch.tensor(group["betas"], dtype=torch.float64)
+        max_norm = math.inf if self.max_grad_norm is None else self.max_grad_norm
+        constant = torch.cat([1 - betas, betas.new_tensor([group["eps"], max_norm])])
+        numbers = torch.arange(1, steps + 1)[:, None] + self.taken
+        rows = torch.cat([1 - betas**numbers, constant.expand(steps, -1)], 1)
+        return rows.to(self.weights.dtype).to(self.weights.device)
 
     def compute_gradient(self, samples: TensorDict, indices: Tensor) -> dict[str, Tensor]:
         return Update.compute_gradient(self, samples, indices)
@@ -155,19 +209,16 @@ class CompiledStep(CompiledGradient):
             for parameter in group["params"]:
                 if parameter in self.rate_views:
                     self.rate_views[parameter].fill_(group["lr"])
-        numbers = torch.arange(1, len(minibatches) + 1)[:, None] + int(self.steps[0])
-        corrections = (1 - torch.tensor(self.betas, dtype=torch.float64) ** numbers).to(
-            self.weights
-        )
+        self.read_columns(samples)
 
         rows = []
-        for indices, correction in zip(minibatches, corrections, strict=True):
-            result = self.run_graph(indices, correction)
+        for indices, settings in zip(minibatches, self.settings_for(len(minibatches)), strict=True):
+            result = self.run_graph(indices, settings)
             if result is None:
                 break
             if not self.alone:
                 processes.average_(self.gradient)
-                (result,) = self.descent(self, result, correction)
+                (result,) = self.descent(self, result, settings)
             rows.append(result)
         if rows:
             names = self.names if self.alone else [*self.names, GRADIENT_NORM]
@@ -177,8 +228,5 @@ class CompiledStep(CompiledGradient):
 
     def _count_steps(self, steps: int) -> None:
         self.steps += steps
-        # This is Lightning's global_step; ModelCheckpoint saves nothing while it stands still.
-        progress = self.module.trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress
-        for tracker in (progress.total, progress.current):
-            tracker.ready += steps
-            tracker.completed += steps
+        self.taken += steps
+        private.count_optimizer_steps(self.module.trainer, steps)

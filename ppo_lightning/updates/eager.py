@@ -10,14 +10,17 @@ from lightning.pytorch.strategies import ParallelStrategy
 from tensordict import TensorDict
 from torch import Tensor, nn
 
-from ppo_lightning import processes
 from ppo_lightning.batch import valid_steps
+from ppo_lightning.runtime import processes
 from ppo_lightning.updates.losses import KL, RATIO_ERROR, Losses
+from ppo_lightning.updates.optimizers import all_parameters
 
 GRADIENT_NORM = "update/gradient_norm"
 
 
 class Update:
+    """The optimiser's steps on one rollout."""
+
     description = "eager"
 
     def __init__(
@@ -28,20 +31,25 @@ class Update:
         self.max_grad_norm = max_grad_norm
         self.parts = parts
         self.optimizer = cast(Any, module.optimizers())
-        self.parameters: list[nn.Parameter] = [
-            parameter
-            for group in self.optimizer.param_groups
-            for parameter in group["params"]
-            if parameter.requires_grad
-        ]
+        self.parameters: list[nn.Parameter] = []
+        for parameter in all_parameters(self.optimizer):
+            if parameter.requires_grad:
+                self.parameters.append(parameter)
+            else:
+                parameter.grad = None  # or momentum would go on moving it
         # Each .grad is a view of one vector, so zeroing, averaging and clipping are one call each.
-        self.gradient = torch.zeros_like(nn.utils.parameters_to_vector(self.parameters))
+        self.gradient = torch.zeros(0, device=module.device)
+        if self.parameters:
+            self.gradient = torch.zeros_like(nn.utils.parameters_to_vector(self.parameters))
         self.gradients = self.views(self.gradient)
         self.epochs: list[list[tuple[list[str], Tensor]]] = []
 
     def views(self, vector: Tensor) -> list[Tensor]:
         parts = vector.split([parameter.numel() for parameter in self.parameters])
         return [part.view(p.shape) for part, p in zip(parts, self.parameters, strict=True)]
+
+    def refresh(self) -> None:
+        """The contents of the parameters or of the optimiser's state may have been replaced."""
 
     def run_epoch(self, samples: TensorDict, minibatches: Sequence[Tensor]) -> None:
         """Take one optimiser step on each group of indices."""
@@ -84,13 +92,12 @@ class Update:
         return totals
 
     def _backward(self, loss: Tensor) -> None:
+        if not loss.requires_grad:  # everything that it reads is frozen
+            return
         # DDP's own averaging is switched off: it fails when a parameter goes unused.
-        strategy = self.module.trainer.strategy
-        with (
-            strategy.block_backward_sync()
-            if isinstance(strategy, ParallelStrategy)
-            else nullcontext()
-        ):
+        strategy: Any = self.module.trainer.strategy
+        parallel = isinstance(strategy, ParallelStrategy)
+        with strategy.block_backward_sync() if parallel else nullcontext():
             self.module.manual_backward(loss)
 
     def epoch_kl(self) -> float:

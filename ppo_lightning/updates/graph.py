@@ -4,25 +4,36 @@ import types
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
-from unittest import mock
 
 import torch
+from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
+
+from ppo_lightning.runtime import private
+
+
+class HeldParameter(Exception):
+    """The function read a parameter by a reference of its own, and so not from the one vector."""
 
 
 class Graph:
     """Compiles ``function(owner, *tensors)``, which returns a tuple of tensors.
 
     Checking that nothing has changed in Python costs as much as a small network's whole step. So
-    after :meth:`recheck` one call is checked, and later ones of that shape go straight to the code.
+    after ``recheck`` one call is checked, and later ones of that shape go straight to the code.
     """
 
-    def __init__(self, function: Any, device: torch.device) -> None:
+    def __init__(
+        self, function: Any, device: torch.device, replaced: Sequence[Tensor] = ()
+    ) -> None:
         # Dynamo keeps at most 8 graphs for one code object; a copy gives each run its own 8.
         copy = types.FunctionType(function.__code__.replace(), function.__globals__)
         self.checked = torch.compile(copy, backend=self._backend, fullgraph=True, dynamic=False)
         # Computing tanh from exp takes about a quarter off the step.
         self.options = {"cpp_wrapper": device.type == "cpu", "cpp.use_decompose_tanh": True}
+        self.replaced = set(replaced)
+        #: Once this is set, compiling again is announced.
+        self.settled = False
         self._latest: tuple[Callable[..., Any], Sequence[Any], Sequence[Any]] | None = None
         self._shortcuts: dict[torch.Size, Callable[..., Any]] = {}
         self._compiled_anew = True
@@ -35,9 +46,7 @@ class Graph:
         if shortcut := self._shortcuts.get(tensors[0].shape):
             return shortcut(tensors)
         self._compiled_anew = False
-        # After compiling, Dynamo fills 32 MB to flush the CPU's caches, only to log a timing.
-        with mock.patch("torch._dynamo.guards.profile_guard_manager", lambda *_: 0.0, create=True):
-            result: Sequence[Tensor] = self.checked(owner, *tensors)
+        result: Sequence[Tensor] = self.checked(owner, *tensors)
         assert self._latest is not None
         (code, inputs, outputs), self._latest = self._latest, None
         # A function that changes Python state compiles on every call, or has further outputs.
@@ -46,13 +55,16 @@ class Graph:
         return result
 
     def compile(self, graph: torch.fx.GraphModule, example: list[Any]) -> Any:
-        from torch import _inductor  # 40 MB and a second, which an eager run need not pay
-
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", module=r"torch(\..*)?$")  # about its own internals
-            return _inductor.compile(graph, example, self.options)
+            return private.compile_graph(graph, example, self.options)
 
     def _backend(self, graph: torch.fx.GraphModule, example: list[Any]) -> Callable[..., Any]:
+        if any(isinstance(value, Tensor) and value in self.replaced for value in example):
+            raise HeldParameter
+        if self.settled:
+            rank_zero_info("Compiling the update again, since a value that it reads has changed.")
+            self.settled = False
         self._compiled_anew = True
         code = self.compile(graph, example)
 

@@ -6,8 +6,8 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
 
-from ppo_lightning import processes
 from ppo_lightning.errors import require_positive, require_range
+from ppo_lightning.runtime import processes
 from ppo_lightning.updates.eager import GRADIENT_NORM
 from ppo_lightning.updates.losses import KL, Losses
 

@@ -8,14 +8,15 @@ from typing import Any
 
 import gymnasium as gym
 
-from ppo_lightning import checkpoints, randomness
 from ppo_lightning.errors import SettingError, missing_extra, require_range
 from ppo_lightning.language.rewards import Reward
 from ppo_lightning.language.rollouts import TokenRollouts
-from ppo_lightning.recipes import from_recipe
 from ppo_lightning.rollouts.base import Rollouts
 from ppo_lightning.rollouts.gym_rollouts import GymRollouts
 from ppo_lightning.rollouts.video import record_first_episode
+from ppo_lightning.runtime import randomness
+from ppo_lightning.storage import checkpoints
+from ppo_lightning.storage.recipes import from_recipe
 from ppo_lightning.workflows.policy import TextPolicy, policy_from
 
 

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from ppo_lightning.errors import SettingError, missing_extra
-from ppo_lightning.files import write_atomically, write_folder
 from ppo_lightning.spaces import MASK
+from ppo_lightning.storage.files import write_atomically, write_folder
 from ppo_lightning.workflows.policy import Policy, TextPolicy, load_policy
 
 STATE, NEXT_STATE = "recurrent_state", "next_recurrent_state"
@@ -47,7 +47,9 @@ class GreedyPolicy(nn.Module):
             inputs[STATE] if self.recurrent else torch.zeros(inputs[self.observed[0]].shape[0], 0)
         )
         decision = self.agent.act(observation, inputs[MASK] if self.masked else None, state, None)
-        values = [decision.action[name] for name in self.acted] + [decision.state] * self.recurrent
+        values = [decision.action[name] for name in self.acted]
+        if self.recurrent:
+            values.append(decision.state)
         return dict(zip(self.outputs, values, strict=True))
 
 

@@ -5,14 +5,15 @@ from typing import Any
 
 import numpy as np
 import torch
+from tensordict.nn import TensorDictModule
 
-from ppo_lightning import checkpoints
 from ppo_lightning.agents import Agent
 from ppo_lightning.errors import SettingError, first_line
 from ppo_lightning.language.agent import LanguageAgent
 from ppo_lightning.language.prompts import as_prompt
-from ppo_lightning.recipes import from_recipe
 from ppo_lightning.spaces import MASK, Entry, Spaces
+from ppo_lightning.storage import checkpoints
+from ppo_lightning.storage.recipes import from_recipe
 
 
 class Policy:
@@ -46,6 +47,15 @@ class Policy:
             e.name: decision.action[e.name].numpy().astype(e.dtype) for e in self.spaces.action
         }
         return self.spaces.nest_action(actions, 0)
+
+    def to_torchrl(self, env: Any) -> TensorDictModule:
+        """A module for ``env.rollout``, which reads and writes what ``env``'s specs describe.
+
+        It is greedy, except under ``ExplorationType.RANDOM``, which TorchRL's collectors set.
+        """
+        from ppo_lightning.interop.torchrl_policy import as_tensordict_module  # slow to import
+
+        return as_tensordict_module(self.agent, self.spaces, env)
 
     def _mask(self, observation: Any, mask: Any) -> torch.Tensor | None:
         if mask is None and self.spaces.mask_source == "observation" and MASK in observation:
@@ -82,6 +92,9 @@ class TextPolicy(Policy):
         prompt = model.encode(as_prompt(observation), self.max_tokens)
         response, _ = model.generate(torch.tensor([prompt]), self.max_tokens, generator)
         return model.decode(prompt, response[0].tolist())
+
+    def to_torchrl(self, env: Any) -> TensorDictModule:
+        raise SettingError("a language model's policy is no TorchRL module; export its folder")
 
 
 def _read(entry: Entry, observation: Any) -> torch.Tensor:

@@ -1,15 +1,14 @@
 """Starting a new run from another's weights and normalisers."""
 
 import os
-import warnings
 from typing import Any
 
-from ppo_lightning import checkpoints
-from ppo_lightning.errors import PPOWarning, SettingError
-from ppo_lightning.on_policy import OnPolicy
-from ppo_lightning.recipes import recipe_or_none
+from ppo_lightning.algorithms.on_policy import OnPolicy
+from ppo_lightning.errors import SettingError, warn
 from ppo_lightning.rollouts.base import Rollouts
 from ppo_lightning.spaces import Spaces
+from ppo_lightning.storage import checkpoints
+from ppo_lightning.storage.recipes import recipe_or_none
 
 #: Agent settings that do not change what given weights compute.
 HARMLESS = {"freeze_normalizer", "initial_log_std", "orthogonal_init", "sequence_length"}
@@ -36,22 +35,18 @@ def warm_start(
         (recipe or {}).get("init_args", {})
         for recipe in (saved["agent"], recipe_or_none(model.agent))
     )
-    if changed := [
-        key for key in before.keys() - HARMLESS if now.get(key, before[key]) != before[key]
-    ]:
-        warnings.warn(
+    changed = [key for key in before.keys() - HARMLESS if now.get(key, before[key]) != before[key]]
+    if changed:
+        warn(
             f"The agent's {', '.join(sorted(changed))} differ from those of {path}, so the loaded "
-            "weights may no longer act as they did.",
-            PPOWarning,
-            stacklevel=2,
+            "weights may no longer act as they did."
         )
 
     critic = set(model.agent.critic_parameters()) if reset_critic or not saved["critic"] else set()
     loaded = {}
     for name, own in model.state_dict(keep_vars=True).items():
-        fits = name in weights and getattr(weights[name], "shape", None) == getattr(
-            own, "shape", None
-        )
+        shape = getattr(own, "shape", None)
+        fits = name in weights and getattr(weights[name], "shape", None) == shape
         if name.startswith("agent."):
             if own in critic:
                 continue

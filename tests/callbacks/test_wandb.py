@@ -3,10 +3,16 @@
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pytest
-from helpers import SMALL, finish, rows, start, wait_for_rows
+import wandb
+from helpers import SMALL, finish, rows, small_data, small_ppo, start, wait_for_rows
+from lightning.pytorch import Trainer
+from lightning.pytorch.loggers import WandbLogger
 from wandb_files import logged_records
+
+from ppo_lightning import run_folder
 
 
 class Accepting(BaseHTTPRequestHandler):
@@ -99,3 +105,32 @@ def test_a_server_that_goes_down_does_not_stop_training(server, when):
         stop()
     assert ("logs offline" in finish(process)) == (when == "at the start")
     assert len(rows("run")) == 10
+
+
+@pytest.fixture
+def offline(tmp_path, monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    for name in ("WANDB_DATA_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR"):
+        monkeypatch.setenv(name, str(tmp_path))
+    wandb.teardown()
+    yield
+    wandb.teardown()
+
+
+def logged_keys(records):
+    items = (item for record in records for item in record.history.item)
+    return {item.key or item.nested_key[0] for item in items}
+
+
+def test_lightnings_logger_watches_the_networks_and_uploads_checkpoints(offline):
+    Path("run").mkdir()
+    logger, model = WandbLogger(save_dir="run", log_model=True), small_ppo()
+    logger.watch(model, log="all", log_freq=1)
+    trainer = Trainer(accelerator="cpu", **run_folder("run", logger=logger, report=False))
+    trainer.fit(model, small_data())
+    wandb.finish()
+    records = logged_records("run")
+    for kind in ("gradients", "parameters"):
+        assert any(kind in key and "actor_output.weight" in key for key in logged_keys(records))
+    artifacts = [record.artifact for record in records if record.HasField("artifact")]
+    assert any(each.type == "model" and "best" in each.aliases for each in artifacts)

@@ -6,7 +6,7 @@ import pytest
 import yaml
 from helpers import ROOT, SMALL, checkpoint, cli, finish, rows, start
 
-from ppo_lightning.config_files import SHIPPED
+from ppo_lightning.storage.config_files import SHIPPED
 
 SHORT = [*SMALL, "--data.total_steps=64"]
 

@@ -13,8 +13,8 @@ from wandb.sdk.launch.sweeps.utils import create_sweep_command_args
 from wandb.sdk.lib.config_util import save_config_file_from_dict
 from wandb_files import logged_records
 
-from ppo_lightning.config_files import SHIPPED
 from ppo_lightning.reports.dashboard import make_workspace
+from ppo_lightning.storage.config_files import SHIPPED
 
 
 def test_each_panel_names_a_metric_that_a_run_logs():

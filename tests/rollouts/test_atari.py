@@ -3,7 +3,7 @@ import torch
 from helpers import collect
 
 from ppo_lightning import CNN, ActorCritic, GymRollouts
-from ppo_lightning.config_files import read_config
+from ppo_lightning.storage.config_files import read_config
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,3 @@
-from unittest import mock
-
 import torch
 
 from ppo_lightning.updates.graph import Graph
@@ -42,12 +40,3 @@ def test_a_function_that_changes_python_state_is_checked_on_every_call():
     owner = Owner()
     graph = Uncompiled(owner.counted, torch.device("cpu"))
     assert results(graph, owner, [[2]] * 4) == [2, 4, 6, 8]
-
-
-def test_dynamo_does_not_time_its_checks_for_us_but_still_does_for_others():
-    owner = Owner()
-    with mock.patch("torch._dynamo.guards.profile_guard_manager", return_value=0.0) as timing:
-        results(Uncompiled(owner.total, torch.device("cpu")), owner, [[0, 1]])
-        timing.assert_not_called()
-        torch.compile(lambda values: values + 1, backend="eager")(owner.values)
-        timing.assert_called()

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 from auxiliary_head import RewardPredictingAgent, RewardPrediction
+from custom_agent import LinearAgent
 from custom_estimator import BoundedGAE
 from custom_objective import QuadraticPenalty
 from helpers import fit, small_data, small_ppo
@@ -11,7 +12,7 @@ from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.plugins import MixedPrecision
 from torch.testing import assert_close
-from user_parts import LinearAgent, Returns
+from user_parts import Returns
 
 from ppo_lightning import AdaptiveKLLoss, Linear, Objective
 from ppo_lightning.errors import SettingError

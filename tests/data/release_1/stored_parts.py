@@ -3,11 +3,11 @@
 import gymnasium as gym
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, Tuple
+from ppo_lightning.module import PPO
 from torch import nn
 
 from ppo_lightning import Agent, Objective
 from ppo_lightning.acting import Decision
-from ppo_lightning.module import PPO
 
 
 class Rooms(gym.Env):

@@ -1,0 +1,1 @@
+"""The Lightning modules, and the plain objects that they hold."""

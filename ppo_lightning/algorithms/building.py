@@ -1,0 +1,67 @@
+"""Making an algorithm's networks once the spaces are known, and checking that all parts fit."""
+
+from typing import Any
+
+from lightning.pytorch.utilities import rank_zero_info
+
+from ppo_lightning.agents import Agent
+from ppo_lightning.batch import require_whole_sequences
+from ppo_lightning.errors import SettingError, warn
+from ppo_lightning.rollouts.base import Rollouts
+from ppo_lightning.runtime import private
+from ppo_lightning.spaces import Spaces
+from ppo_lightning.storage.recipes import recipe_or_none
+
+
+def build_networks(module: Any, spaces: Spaces, critic: bool) -> None:
+    """An agent that another module has trained, or that was loaded, keeps its weights."""
+    agent, name = module.agent, type(module.agent).__name__
+    built_for = getattr(agent, "built_for", None)
+    if built_for is not None and built_for[0].matches(spaces) and built_for[1] >= critic:
+        rank_zero_info(f"The {name} has its networks already, and keeps their weights.")
+        critic = built_for[1]
+    else:
+        if built_for is not None:
+            warn(f"The {name} had networks for other spaces or for no critic, and starts anew.")
+        agent.build(spaces, critic=critic)
+    module.spaces, module.has_critic = spaces, critic
+
+
+def forget_networks(module: Any) -> None:
+    """Another agent is taking the slot, and will be built in its turn."""
+    trainer: Any = private.attached_trainer(module)
+    if trainer is not None and getattr(trainer.datamodule, "collector", None) is not None:
+        raise SettingError(
+            "the agent cannot be replaced while fit runs; load weights into it, or end this fit"
+        )
+    module.spaces = None
+
+
+def require_critic(module: Any) -> None:
+    has_loss = "value_loss" in module.objectives
+    if module.spaces is None:
+        module.has_critic = has_loss
+    if has_loss and not module.has_critic:
+        raise SettingError("value_loss needs a critic, and the agent was built without one")
+    if module.estimator.needs_values and not module.has_critic:
+        raise SettingError(
+            f"{type(module.estimator).__name__} needs a critic, and value_loss is null; keep "
+            "value_loss, or use MonteCarlo with baseline=false"
+        )
+
+
+def require_fitting(module: Any, data: Rollouts) -> None:
+    module.spaces.require_same(data.spaces)
+    length = module.agent.sequence_length
+    require_whole_sequences("rollout_steps", data.rollout_steps, length or 1)
+    minibatch_size = getattr(module, "minibatch_size", None)
+    if minibatch_size is not None and minibatch_size < data.num_envs * data.rollout_steps:
+        require_whole_sequences("minibatch_size", minibatch_size, length or data.rollout_steps)
+
+
+def warn_if_not_plain(agent: Agent) -> None:
+    if recipe_or_none(agent) is None:
+        warn(
+            f"An argument of {type(agent).__name__} is not plain data, so checkpoints "
+            "cannot rebuild it. Load them with load_policy(path, agent=...)."
+        )

@@ -1,0 +1,69 @@
+"""The parts' scalar buffers, which schedules set, and the values that they were configured with."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from ppo_lightning.errors import SettingError
+
+LEARNING_RATE = "learning_rate"
+
+
+class Coefficients:
+    """Each is named as its metric would be, such as ``policy_loss/epsilon``."""
+
+    def __init__(self) -> None:
+        self.configured: dict[str, float] = {}
+        self._owners: dict[str, tuple[nn.Module, str]] = {}
+        self._outdated: list[str] = []
+
+    def __getitem__(self, name: str) -> Tensor:
+        part, buffer = self._owners[name]
+        return part.get_buffer(buffer)
+
+    def follow(self, parts: Mapping[str, nn.Module], scheduled: Iterable[str]) -> None:
+        """Note the values of parts that are new, and refuse a schedule that has nothing to set."""
+        known = self._owners
+        self._owners = {
+            f"{prefix}/{name}": (part, name)
+            for prefix, part in parts.items()
+            for name, buffer in part.named_buffers(recurse=False)
+            if buffer.ndim == 0
+        }
+        self.configured = {
+            name: self.configured[name] if known.get(name) == owner else float(self[name])
+            for name, owner in self._owners.items()
+        }
+        allowed = [LEARNING_RATE, *self.configured]
+        for name in scheduled:
+            if name not in allowed:
+                raise SettingError(f"schedules names '{name}'; it can name {allowed}")
+
+    def compare(self, saved: Mapping[str, Any]) -> None:
+        """Note those that a checkpoint has from another setting, or from a schedule."""
+        before, scheduled = saved.get("configured", {}), saved.get("scheduled", ())
+        self._outdated = [
+            name
+            for name, value in self.configured.items()
+            if before.get(name, value) != value or name in scheduled
+        ]
+
+    def reset_outdated(self, keep: Iterable[str] = ()) -> None:
+        """Give them their configured values, once the checkpoint's have been loaded over those."""
+        for name in self.configured.keys() & set(self._outdated) - set(keep):
+            self[name].fill_(self.configured[name])
+            self._outdated.remove(name)
+
+
+def named_transforms(transforms: Iterable[Any]) -> dict[str, Any]:
+    """By their classes' names in snake case. A second of one class gets its position too."""
+    named: dict[str, Any] = {}
+    for index, transform in enumerate(transforms):
+        word_starts = r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])"
+        name = re.sub(word_starts, "_", type(transform).__name__).lower()
+        if name in named:
+            name = f"{name}_{index}"
+        named[name] = transform
+    return named

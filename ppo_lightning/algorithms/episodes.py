@@ -1,0 +1,47 @@
+"""Statistics of the latest finished episodes, over all processes."""
+
+import math
+from collections import deque
+from statistics import fmean
+
+from tensordict import TensorDict
+
+from ppo_lightning.batch import valid_steps
+from ppo_lightning.runtime import processes
+
+WINDOW = 100
+
+
+class Episodes:
+    def __init__(self, latest: list[dict[str, float]] | None = None) -> None:
+        self.latest = deque(latest or (), maxlen=WINDOW)
+
+    def add(self, rollout: TensorDict) -> None:
+        columns = {
+            "episode/return": rollout["episode_return"],
+            "episode/length": rollout["episode_length"],
+        }
+        for key, values in rollout.get("info", {}).items():
+            if values.shape == rollout.batch_size:
+                columns[f"info/{key}"] = values
+        env, step = rollout["episode_length"].nonzero().T
+        # Padded rows end together; by their step, the window would keep only the longest.
+        ended = step + (~valid_steps(rollout)).sum(1)[env]
+        latest = ended.argsort(stable=True)[-WINDOW:]
+        env, step, ended = env[latest], step[latest], ended[latest]
+        rows = zip(*(values[env, step].tolist() for values in columns.values()), strict=True)
+        own = [
+            (at, dict(zip(columns, row, strict=True)))
+            for at, row in zip(ended.tolist(), rows, strict=True)
+        ]
+        finished = [episode for episodes in processes.gather(own) for episode in episodes]
+        self.latest.extend(episode for _, episode in sorted(finished, key=lambda pair: pair[0]))
+
+    def means(self) -> dict[str, float]:
+        """Empty before the first episode. An ``info`` entry counts where an episode reported it."""
+        columns: dict[str, list[float]] = {}
+        for episode in self.latest:
+            for key, value in episode.items():
+                if not math.isnan(value):
+                    columns.setdefault(key, []).append(value)
+        return {key: fmean(values) for key, values in columns.items()}

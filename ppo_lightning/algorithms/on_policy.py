@@ -1,0 +1,511 @@
+"""The one base of on-policy algorithms: their parts, their steps, and Lightning's hooks."""
+
+import copy
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, Self, cast
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.utilities import rank_zero_info
+from tensordict import TensorDict
+from torch import nn
+
+from ppo_lightning.advantages import AdvantageEstimator
+from ppo_lightning.agents import Agent
+from ppo_lightning.algorithms import building, estimating, hyperparameters, loading, released, slots
+from ppo_lightning.algorithms.changes import Changes
+from ppo_lightning.algorithms.coefficients import LEARNING_RATE, Coefficients, named_transforms
+from ppo_lightning.algorithms.episodes import Episodes
+from ppo_lightning.algorithms.metrics import Clock, Row, require_finite
+from ppo_lightning.algorithms.resume import Resume
+from ppo_lightning.batch import as_samples, require_keys, valid_steps
+from ppo_lightning.callbacks import evaluation
+from ppo_lightning.callbacks.attaching import attach_callbacks
+from ppo_lightning.callbacks.stock import steps_per_update
+from ppo_lightning.errors import SettingError, require_positive, require_range, warn
+from ppo_lightning.objectives import Objective
+from ppo_lightning.rollouts.base import Rollouts
+from ppo_lightning.runtime import private, processes, randomness
+from ppo_lightning.runtime.recorded import Recorded
+from ppo_lightning.schedules import Schedule
+from ppo_lightning.spaces import Spaces
+from ppo_lightning.storage import checkpoints
+from ppo_lightning.storage.recipes import recipe_or_none
+from ppo_lightning.transforms import Transform
+from ppo_lightning.updates import Losses, Update, optimizers
+from ppo_lightning.updates.following import Following
+
+MASK_SOURCES = {
+    "info": 'info["action_mask"]',
+    "observation": "the action_mask observation entry",
+    "method": "the action_masks() method",
+}
+
+
+class OnPolicy(LightningModule, metaclass=Recorded):
+    """An algorithm that learns from each rollout once. A subclass writes ``training_step``.
+
+    One rollout is one Lightning epoch. A part that is assigned to its attribute, as in
+    ``model.entropy = EntropyBonus(0.1)``, is the part that trains and is saved.
+
+    Args:
+        agent: The networks.
+        transforms: Changes to each rollout before advantages are estimated.
+        estimator: How advantages are estimated.
+        objectives: The terms of the loss, by name. A critic is built if there is a ``value_loss``.
+        schedules: A schedule for ``learning_rate``, or for a part's coefficient.
+        normalize_advantages: Give each rollout's advantages mean 0 and deviation 1.
+        extra_objectives: More objectives, under names that prefix their metrics.
+
+    Attributes:
+        env_steps: Environment steps so far, over all processes.
+    """
+
+    #: The objectives that have an attribute of their own, in the order that their losses add up.
+    objective_slots: tuple[str, ...] = ("policy_loss", "value_loss", "entropy")
+    critic_warmup_steps = 0
+    accumulation = 1
+
+    def __init__(
+        self,
+        agent: Agent,
+        transforms: Sequence[Transform],
+        estimator: AdvantageEstimator,
+        objectives: Mapping[str, Objective | None],
+        schedules: Mapping[str, Schedule] | None,
+        normalize_advantages: bool,
+        *,
+        extra_objectives: Mapping[str, Objective] | None = None,
+    ) -> None:
+        super().__init__()
+        self.automatic_optimization = False
+        self.agent = agent
+        self.transforms: Any = transforms
+        self.estimator = estimator
+        for name in self.objective_slots:
+            self.register_module(name, None)  # an empty slot keeps its place among the parameters
+        self.extra_objectives: Any = extra_objectives
+        self.objectives.update(
+            {name: part for name, part in objectives.items() if part is not None}
+        )
+        self.schedules: dict[str, Schedule] = schedules  # type: ignore[assignment]
+        self.normalize_advantages = normalize_advantages
+
+        self.spaces: Spaces | None = None
+        self.has_critic = "value_loss" in self.objectives
+        self.env_steps = 0
+        self.seed: int | None = None
+        self.evaluation_seed: int | None = None
+        self.episodes = Episodes()
+        self.coefficients = Coefficients()
+        self._row, self._clock, self._resume = Row(), Clock(), Resume()
+        self._update: Update | None = None
+        self._changes = Changes()
+        self._hyperparameters = hyperparameters.Hyperparameters()
+        private.log_hyperparameters(self)
+        self.register_state_dict_post_hook(loading.note_networks)
+        self.register_load_state_dict_pre_hook(loading.build_as_noted)
+        self._check_parts()
+
+    def set_optimization(
+        self,
+        optimizer: optimizers.OptimizerMaker,
+        learning_rate: float,
+        update_epochs: int,
+        minibatch_size: int,
+        max_grad_norm: float | None,
+        compile: bool | Literal["auto"],
+    ) -> None:
+        """Call this in ``__init__`` to get an optimiser and an ``update``. See ``PPO``."""
+        require_range("learning_rate", learning_rate, 0)
+        require_range("update_epochs", update_epochs, 1)
+        require_range("minibatch_size", minibatch_size, 1)
+        if max_grad_norm is not None:
+            require_positive("max_grad_norm", max_grad_norm)
+        if compile not in (True, False, "auto"):
+            raise SettingError(f"compile={compile!r} is not one of True, False and 'auto'")
+        self.optimizer = optimizer
+        self.learning_rate = learning_rate
+        self.update_epochs = update_epochs
+        self.minibatch_size = minibatch_size
+        self.max_grad_norm = max_grad_norm
+        self.compile_update = compile
+
+    # The steps of an iteration, in the order that training_step runs them.
+
+    def set_learning_rate(self, freeze_actor: bool = False) -> float:
+        """Give the optimiser this rollout's learning rate, and return it."""
+        self._changes.update_optimizer(self)
+        scheduled = functools.partial(self.scheduled, LEARNING_RATE)
+        optimizer, rate = self.trainer.optimizers[0], scheduled(self.learning_rate)
+        return optimizers.set_learning_rate(optimizer, rate, freeze_actor, scheduled)
+
+    def apply_schedules(self) -> None:
+        """Give each scheduled coefficient this rollout's value."""
+        self._check_parts()
+        for name in self.schedules:
+            if name != LEARNING_RATE:
+                value = self.scheduled(name, self.coefficients.configured[name])
+                self.coefficients[name].fill_(value)
+                self.record({name: value})
+
+    @torch.no_grad()
+    def annotate_rollout(self, rollout: TensorDict) -> TensorDict:
+        """Count the rollout, and have the agent add its old log-probabilities and values."""
+        self.env_steps += sum(processes.gather(int(valid_steps(rollout).sum())))
+        private.set_logging_step(self.trainer, self.env_steps)
+        self.episodes.add(rollout)
+        batch = self.agent.annotate(rollout)
+        keys = ["old_log_prob", "old_value", "next_value"] if self.has_critic else ["old_log_prob"]
+        require_keys(f"{type(self.agent).__name__}.annotate", batch, keys, rollout.batch_size)
+        return batch
+
+    @torch.no_grad()
+    def apply_transforms(self, batch: TensorDict) -> TensorDict:
+        """Pass the batch through each transform in turn."""
+        shape = batch.batch_size
+        for transform in self.transforms:
+            batch = transform(batch, self.estimator.gamma)
+            require_keys(f"{type(transform).__name__}.forward", batch, ["reward"], shape)
+        return batch
+
+    @torch.no_grad()
+    def estimate(self, batch: TensorDict, fresh_values: bool = False) -> TensorDict:
+        """Add ``advantage`` and ``value_target``; with ``fresh_values``, replace only those two."""
+        given = batch.copy()
+        if fresh_values and self.has_critic:
+            given["old_value"], given["next_value"] = self.agent.values(batch)
+        estimated, keys = self.estimator(given), ["advantage", "value_target"]
+        require_keys(f"{type(self.estimator).__name__}.forward", estimated, keys, batch.batch_size)
+        if fresh_values:
+            estimated = batch.copy().update(estimated.select(*keys))
+        elif "valid" in batch.keys():
+            estimated["valid"] = valid_steps(estimated) & batch["valid"]
+        return estimating.finish_advantages(estimated, self.normalize_advantages)
+
+    def has_valid_steps(self, batch: TensorDict) -> bool:
+        """Whether any process has a step to learn from. If none has, it warns."""
+        if "valid" not in batch.keys() or any(processes.gather(bool(batch["valid"].any()))):
+            return True
+        warn(
+            "A rollout had no valid step, so its update was skipped. MonteCarlo without a baseline "
+            "needs episodes that end within the rollout; raise rollout_steps."
+        )
+        return False
+
+    def samples(self, batch: TensorDict) -> TensorDict:
+        """The batch cut into the agent's units, without next images, which are mostly blank."""
+        assert self.spaces is not None
+        if any(entry.is_image for entry in self.spaces.observation):
+            batch = batch.exclude("next_observation")
+        return as_samples(batch, self.sequence_length)
+
+    @property
+    def update(self) -> Update:
+        """Takes the optimiser's steps: ``run_epoch`` for each epoch, and then ``finish``."""
+        if self._update is None:
+            steered = LEARNING_RATE in self.schedules or self.critic_warmup_steps > 0
+            optimizers.require_usable_optimizer(self.trainer, steered)
+            steps = self.data.num_envs * self.data.rollout_steps
+            rollouts = self.data.total_steps // (steps * self.trainer.world_size)
+            self._update = cast(Update, Following(self, rollouts * steps_per_update(self)))
+        return self._update
+
+    @update.setter
+    def update(self, update: Update) -> None:
+        self._update = update
+
+    @torch.no_grad()
+    def diagnose(self, batch: TensorDict) -> dict[str, float]:
+        """How far the update moved the policy, and how well the critic had predicted."""
+        assert self.spaces is not None
+        return estimating.diagnostics(self.agent, self.spaces, self.samples(batch))
+
+    @torch.no_grad()
+    def record_update(self, metrics: Mapping[str, float]) -> None:
+        """Average the update's and the transforms' metrics over processes, and record them."""
+        metrics = dict(metrics)
+        for name, transform in named_transforms(self.transforms).items():
+            metrics |= {f"{name}/{key}": float(value) for key, value in transform.metrics().items()}
+        metrics = processes.average_metrics(metrics)
+        require_finite(metrics, self.env_steps)
+        self.record({"env_steps": self.env_steps, **self.episodes.means(), **metrics})
+
+    @torch.no_grad()
+    def adapt_parts(self) -> None:
+        """Let each objective and transform react to this rollout's metrics."""
+        for part in (*self.objectives.values(), *self.transforms):
+            part.adapt(self.metrics)
+
+    @torch.no_grad()
+    def move_normalizers(self, batch: TensorDict) -> None:
+        """Only after the update, so that scoring has agreed with acting."""
+        self.agent.after_update(batch)
+
+    def finish_rollout(self) -> None:
+        """Record the time and the speed, and stop the Trainer at ``total_steps``."""
+        self.record(self._clock.lap(self.env_steps))
+        self.data.in_progress = False
+        if self.env_steps >= self.data.total_steps:
+            self.trainer.should_stop = True
+
+    # What the steps, subclasses and callbacks read and call.
+
+    @property
+    def data(self) -> Rollouts:
+        """The Trainer's data module."""
+        data = self.trainer.datamodule
+        if not isinstance(data, Rollouts):
+            raise SettingError("pass fit a data module that collects rollouts, such as GymRollouts")
+        return data
+
+    @functools.cached_property  # made late, since a generator cannot go to a spawned process
+    def shuffling(self) -> torch.Generator:
+        """Draws the order of minibatches. A resume restores it."""
+        return torch.Generator()
+
+    @property
+    def objectives(self) -> slots.Objectives:
+        """All objectives by name: those in slots, and then ``extra_objectives``."""
+        return slots.Objectives(self)
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """The latest rollout's metrics."""
+        return self._row.values
+
+    @metrics.setter
+    def metrics(self, metrics: dict[str, float]) -> None:
+        self._row.values = metrics
+
+    @property
+    def elapsed(self) -> float:
+        """Seconds of training, those before a resume included."""
+        return self._clock.elapsed
+
+    @property
+    def sequence_length(self) -> int:
+        return self.agent.sequence_length or self.data.rollout_steps
+
+    def record(self, metrics: Mapping[str, float]) -> None:
+        """Add to this rollout's row. Unlike ``log``, it keeps float64 and shows in ``metrics``."""
+        self._row.add(self.trainer, metrics)
+
+    def scheduled(self, name: str, start: float) -> float:
+        """A setting's value for the rollout that begins at ``env_steps``."""
+        if name not in self.schedules:
+            return start
+        return self.schedules[name].value(start, min(1.0, self.env_steps / self.data.total_steps))
+
+    def optimized(self) -> tuple[Losses, list[nn.Parameter]]:
+        """The loss that the optimiser lowers, and the parameters that it moves."""
+        return Losses(self.agent, self.objectives.copy()), list(self.parameters())
+
+    def build(self, data: Rollouts) -> None:
+        """Make the networks for the data's spaces. ``fit`` does so if you have not."""
+        data.require_suitable(self.agent)
+        if self.spaces is None:
+            building.build_networks(self, data.spaces, critic="value_loss" in self.objectives)
+        self._check_parts()
+        building.require_fitting(self, data)
+
+    def policy_record(self) -> dict[str, Any]:
+        """All that a checkpoint needs, beside the weights, to rebuild the policy and the module."""
+        assert self.spaces is not None
+        return {
+            "format_version": checkpoints.FORMAT_VERSION,
+            "agent": recipe_or_none(self.agent),
+            "critic": self.has_critic,
+            "spaces": self.spaces.to_plain(),
+            "data": recipe_or_none(self.data),
+            "rollout_steps": self.data.rollout_steps,
+            "env_steps": self.env_steps,
+            "seed": self.seed,
+            "algorithm": self._hyperparameters.record(self),
+            "configured": self.coefficients.configured,
+            "scheduled": list(self.schedules),
+        }
+
+    def _check_parts(self) -> None:
+        """Parts may be replaced at any time, so this runs before each rollout too."""
+        building.require_critic(self)
+        self.coefficients.follow(
+            self.objectives | named_transforms(self.transforms), self.schedules
+        )
+
+    def _is_resuming(self) -> bool:
+        trainer = private.attached_trainer(self)
+        return trainer is not None and trainer.state.fn == "fit"
+
+    # Lightning's hooks, in the order that they run.
+
+    @LightningModule.trainer.setter  # type: ignore[attr-defined]
+    def trainer(self, trainer: Trainer | None) -> None:
+        LightningModule.trainer.fset(self, trainer)  # type: ignore[attr-defined]
+        if trainer is not None:
+            attach_callbacks(trainer, self)
+
+    def setup(self, stage: str) -> None:
+        self.build(self.data)
+        if self.seed is None and (stage == "fit" or self.evaluation_seed is None):
+            self.seed = processes.gather(int(torch.randint(2**31, ())))[0]
+        if stage == "fit":
+            self.agent.train()  # a pretrained model comes in eval mode, which Lightning warns about
+            self.evaluation_seed, self._changes = None, Changes()
+            hyperparameters.warn_of_edits(self)
+            building.warn_if_not_plain(self.agent)
+        if source := self.data.spaces.mask_source:
+            rank_zero_info(f"Using action masks from {MASK_SOURCES[source]}.")
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoints.require_known_format(checkpoint, "the checkpoint")
+        saved = checkpoint[checkpoints.KEY]
+        spaces = Spaces.from_plain(saved["spaces"])
+        if self.spaces is None:  # load_from_checkpoint, which knows no data module
+            building.build_networks(self, spaces, critic=saved["critic"])
+        spaces.require_same(self.spaces or spaces)
+        if self._is_resuming():
+            self._changes.repeat(self, saved.get("changes"))
+        self._check_parts()
+        self.coefficients.compare(saved)
+        self.evaluation_seed = saved.get("seed")
+        if "processes" in saved:  # best.ckpt holds a policy, and no run to continue
+            self.env_steps, self.seed = saved["env_steps"], saved["seed"]
+            self.episodes = Episodes(saved["episodes"])
+            self._clock = Clock(saved["elapsed"])
+            self._resume.saved = saved
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        # With a GradScaler, a fused optimiser would show hooks gradients that are still scaled.
+        fuse = getattr(self.trainer.precision_plugin, "scaler", None) is None
+        _, parameters = self.optimized()
+        actor = self.agent.actor_parameters()
+        made = optimizers.make_optimizer(
+            self.optimizer, actor, parameters, fuse, self.learning_rate
+        )
+        self._changes.regroup(self, made)
+        self._changes.start(self)
+        return made
+
+    def on_train_start(self) -> None:
+        assert self.seed is not None
+        self.agent.eval()  # here and not earlier, or Lightning warns about modules in eval mode
+        acting, shuffling, others = randomness.derive_seeds(
+            self.seed, self.global_rank, self.env_steps, count=3
+        )
+        self.shuffling.manual_seed(shuffling)
+        if self.trainer.world_size > 1:
+            randomness.seed_globals(others)
+        for part in (self.agent, *self.transforms):
+            part.local_state = {}
+        self.data.start(self.agent, acting)
+        self._resume.restore(self)
+        self.coefficients.reset_outdated()
+        self._update = None
+        if self._changes.at_start is None:  # configure_optimizers is a subclass's own
+            self._changes.start(self)
+        self._row.restart()
+        self._clock.start(self.env_steps)
+
+        self.trainer.should_stop = self.env_steps >= self.data.total_steps
+        if self.trainer.should_stop and self.trainer.ckpt_path is None:
+            warn(
+                f"There is nothing to train: the model has taken {self.env_steps:,} steps, and "
+                f"total_steps={self.data.total_steps:,} counts those too. Raise it."
+            )
+
+    def log(
+        self,
+        name: str,
+        value: Any,
+        prog_bar: bool = False,
+        logger: bool | None = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        """Lightning's ``log``. In training, the value reaches loggers with the rollout's row."""
+        trainer = private.attached_trainer(self)
+        if logger is not False and trainer is not None and self._row.takes(trainer, name):
+            logger = False
+        super().log(name, value, prog_bar, logger, *args, **kwargs)
+
+    def validation_step(self, batch: Any, batch_idx: int) -> dict[str, list[float]]:
+        """Play greedy episodes on new environments, and log their mean as ``eval/return``."""
+        return {"returns": evaluation.play_and_log(self, "eval/return")}
+
+    def test_step(self, batch: Any, batch_idx: int) -> dict[str, list[float]]:
+        """As ``validation_step``, on other seeds, and as ``test/return``."""
+        return {"returns": evaluation.play_and_log(self, "test/return")}
+
+    def on_train_epoch_end(self) -> None:
+        self._row.write(self.trainer, self.env_steps)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoints.make_loadable(checkpoint)
+        checkpoint[checkpoints.KEY] = self.policy_record() | {
+            "elapsed": self.elapsed,
+            "episodes": list(self.episodes.latest),
+            "changes": self._changes.record(self),
+            "processes": self._resume.states(self),
+        }
+
+    def on_train_end(self) -> None:
+        self._clock.stop()
+        self._resume.final_states = self._resume.states(self)
+        self.agent.train()
+
+    # Hyperparameters, and assignment to slots.
+
+    @property
+    def hparams(self) -> Any:
+        """The parts and settings as plain data, which the constructor takes back."""
+        hparams = super().hparams
+        if isinstance(hparams, dict):
+            self._hyperparameters.refresh(self, hparams)
+        return hparams
+
+    @property
+    def hparams_initial(self) -> Any:
+        initial = super().hparams_initial
+        initial.update(copy.deepcopy(self._hyperparameters.plain(self)))
+        return initial
+
+    def remove_ignored_hparams(self, ignore_list: list[str]) -> None:
+        self._hyperparameters.ignored.update(ignore_list)
+        super().remove_ignored_hparams(ignore_list)
+
+    @classmethod
+    def load_from_checkpoint(
+        cls,
+        checkpoint_path: Any,
+        map_location: Any = None,
+        hparams_file: Any = None,
+        strict: bool | None = None,
+        weights_only: bool | None = None,
+        **kwargs: Any,
+    ) -> Self:
+        """The saved parts, settings and weights. A keyword replaces the argument of its name."""
+        checkpoint = checkpoints.load(checkpoint_path, map_location, weights_only)
+        if hparams_file is not None:
+            kwargs = loading.read_hparams_file(hparams_file) | kwargs
+        return loading.load_state(loading.make_module(cls, checkpoint, kwargs), checkpoint, strict)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "compile":  # nn.Module has a method of that name
+            name = "compile_update"
+        value = slots.fitted(name, value)
+        if name == "agent" and getattr(self, "agent", value) is not value:
+            building.forget_networks(self)
+        super().__setattr__(name, value)
+        if name in slots.MODULE_SLOTS and value is not None and self.device.type != "cpu":
+            value.to(self.device)
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        released.honour_overrides(cls)
+
+    prepare = released.prepare
+    conclude = released.conclude
+    descended = released.descended
+    set_descent = set_optimization

@@ -1,0 +1,163 @@
+"""The places in an algorithm that hold its parts, and what each will take."""
+
+import copy
+import inspect
+from collections.abc import Iterator, Mapping, MutableMapping
+from typing import Any, NamedTuple, TypeVar
+
+from torch import nn
+
+from ppo_lightning.advantages import AdvantageEstimator
+from ppo_lightning.agents import Agent
+from ppo_lightning.errors import SettingError
+from ppo_lightning.objectives import Objective
+from ppo_lightning.schedules import Schedule
+from ppo_lightning.storage.descriptions import rebuild
+from ppo_lightning.transforms import Transform
+
+Part = TypeVar("Part")
+
+#: Prefixes of the library's own metrics.
+RESERVED_NAMES = {
+    "policy_loss",
+    "value_loss",
+    "entropy",
+    "policy",
+    "value",
+    "update",
+    "episode",
+    "time",
+}
+MODULE_SLOTS = {
+    "transforms",
+    "estimator",
+    "policy_loss",
+    "value_loss",
+    "entropy",
+    "extra_objectives",
+}
+
+
+class Kind(NamedTuple):
+    base: type
+    #: What a part needs if it is not a subclass.
+    attributes: tuple[str, ...]
+    #: What to use in place of TorchRL's class for the same job.
+    counterpart: str
+
+
+AGENT = Kind(Agent, ("build", "annotate"), "wrap it, as in agent=TorchRLAgent(actor, critic)")
+ESTIMATOR = Kind(
+    AdvantageEstimator, ("gamma", "needs_values"), "use ppo_lightning.GAE(gamma, gae_lambda)"
+)
+OBJECTIVE = Kind(
+    Objective,
+    ("adapt", "forward"),
+    "use ppo_lightning's ClipLoss or AdaptiveKLLoss, ValueLoss and EntropyBonus, and give its "
+    "networks to TorchRLAgent",
+)
+TRANSFORM = Kind(
+    Transform,
+    ("adapt", "metrics"),
+    "put it in a TransformedEnv, for GymRollouts with backend='torchrl', or use ScaleRewards",
+)
+SCHEDULE = Kind(Schedule, ("value",), "")
+
+
+def fitted(slot: str, value: Any) -> Any:
+    """``value`` as the slot holds it. An attribute that is no slot takes anything."""
+    match slot:
+        case "agent":
+            return _part(slot, value, AGENT)
+        case "estimator":
+            return _part(slot, value, ESTIMATOR)
+        case "policy_loss" | "value_loss" | "entropy":
+            return None if value is None else _part(slot, value, OBJECTIVE)
+        case "transforms":
+            return nn.ModuleList(_part(slot, part, TRANSFORM) for part in _listed(value))
+        case "extra_objectives":
+            return nn.ModuleDict(_extra_objectives(value))
+        case "schedules":
+            return _named(slot, value, SCHEDULE)
+        case "optimizer":
+            return rebuild(value)
+    return value
+
+
+def own_copy(module: type[nn.Module], part: Part) -> Part:
+    """Defaults stand in the signature for the command line to read; each module gets a copy."""
+    for parameter in inspect.signature(module.__init__).parameters.values():
+        if part is parameter.default:
+            return copy.deepcopy(part)
+    return part
+
+
+class Objectives(MutableMapping[str, Objective]):
+    """A module's objectives by name: a view of its slots, and then of ``extra_objectives``."""
+
+    def __init__(self, module: Any) -> None:
+        self.module = module
+
+    def __getitem__(self, name: str) -> Objective:
+        return self.copy()[name]
+
+    def __setitem__(self, name: str, objective: Objective) -> None:
+        if name in self.module.objective_slots:
+            setattr(self.module, name, objective)
+        else:
+            self.module.extra_objectives.update(_extra_objectives({name: objective}))
+
+    def __delitem__(self, name: str) -> None:
+        if name in self.module.objective_slots:
+            setattr(self.module, name, None)
+        else:
+            del self.module.extra_objectives[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.copy())
+
+    def __len__(self) -> int:
+        return len(self.copy())
+
+    def __or__(self, others: Mapping[str, Any]) -> dict[str, Any]:
+        return {**self.copy(), **others}
+
+    def copy(self) -> dict[str, Objective]:
+        slots = {name: getattr(self.module, name) for name in self.module.objective_slots}
+        filled = {name: part for name, part in slots.items() if part is not None}
+        return filled | dict(self.module.extra_objectives.items())
+
+
+def _part(slot: str, value: Any, kind: Kind) -> Any:
+    part = rebuild(value)
+    if isinstance(part, type):
+        raise SettingError(f"{slot} was given the class {part.__name__}; give {part.__name__}()")
+    if isinstance(part, kind.base) or all(hasattr(part, name) for name in kind.attributes):
+        return part
+    name, wanted = type(part).__name__, f"ppo_lightning.{kind.base.__name__}"
+    if any(cls.__module__.startswith(("torchrl.", "tensordict.")) for cls in type(part).__mro__):
+        raise SettingError(
+            f"{slot} takes a {wanted}, and TorchRL's {name} works on another batch; "
+            f"{kind.counterpart}"
+        )
+    raise SettingError(f"{slot} takes a {wanted}, and was given a {name}")
+
+
+def _listed(transforms: Any) -> list[Any]:
+    if isinstance(transforms, nn.Module) and not isinstance(transforms, nn.ModuleList):
+        return [transforms]
+    return list(transforms or ())
+
+
+def _named(slot: str, parts: Any, kind: Kind) -> dict[str, Any]:
+    if not isinstance(parts, Mapping | nn.ModuleDict | None):
+        raise SettingError(f"{slot} takes a dict by name, and was given a {type(parts).__name__}")
+    return {name: _part(slot, part, kind) for name, part in (parts or {}).items()}
+
+
+def _extra_objectives(objectives: Any) -> dict[str, Objective]:
+    named = _named("extra_objectives", objectives, OBJECTIVE)
+    for name in named:
+        if name in RESERVED_NAMES or "." in name or hasattr(nn.ModuleDict(), name):
+            raise SettingError(f"extra_objectives cannot use the name '{name}'; choose another")
+    return named

@@ -1,0 +1,35 @@
+"""The callbacks that every algorithm gives its Trainer, so that a plain one behaves."""
+
+from typing import Any
+
+from lightning.pytorch import Callback, Trainer
+
+from ppo_lightning.callbacks import stock
+from ppo_lightning.callbacks.evaluation import ValidationOnRequest
+from ppo_lightning.callbacks.health import HealthChecks
+from ppo_lightning.callbacks.monitors import Monitors
+from ppo_lightning.callbacks.progress import replace_default_bar
+from ppo_lightning.callbacks.watching import watch_new_networks
+
+
+def attach_callbacks(trainer: Trainer, module: Any) -> None:
+    """Not in ``configure_callbacks``, which puts callbacks last, and which subclasses replace."""
+    stock.require_supported_trainer(trainer, module)
+    callbacks: list[Callback] = trainer.callbacks  # type: ignore[attr-defined]
+    if not any(isinstance(callback, Setup) for callback in callbacks):
+        callbacks[:0] = [Setup(), ValidationOnRequest(), Monitors()]
+    if not any(isinstance(callback, HealthChecks) for callback in callbacks):
+        callbacks.insert(3, HealthChecks())
+
+
+class Setup(Callback):
+    """Runs first, so that callbacks which copy or freeze the networks in ``setup`` find them."""
+
+    def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+        pl_module.build(pl_module.data)
+        replace_default_bar(trainer)
+        if stage == "fit":
+            stock.require_supported_callbacks(trainer, pl_module)
+
+    def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
+        watch_new_networks(trainer, pl_module)

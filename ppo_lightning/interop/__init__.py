@@ -1,0 +1,1 @@
+"""TorchRL's modules, in and out."""

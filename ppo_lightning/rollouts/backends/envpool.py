@@ -1,0 +1,92 @@
+"""EnvPool's C++ simulators behind the common interface."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ppo_lightning.errors import SettingError, first_line, missing_extra
+from ppo_lightning.rollouts.environments import Ending, Environments
+from ppo_lightning.rollouts.making import EnvMaker
+from ppo_lightning.spaces import Arrays, Spaces
+
+
+def _make_pool(make: EnvMaker, **settings: Any) -> Any:
+    try:
+        import envpool
+    except ImportError as error:
+        raise missing_extra("envpool", "backend=envpool") from error
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*precision lowered")  # about EnvPool's own bounds
+            pool = envpool.make(make.name, env_type="gymnasium", **settings, **make.env_kwargs)
+            _ = pool.observation_space, pool.action_space
+    except Exception as error:
+        raise SettingError(f"EnvPool cannot make '{make.name}': {first_line(error)}") from error
+    return pool
+
+
+def read_spaces(make: EnvMaker, drop: Sequence[str], use_masks: bool) -> Spaces:
+    pool = _make_pool(make, num_envs=1)
+    pool.close()
+    return Spaces.from_gymnasium(pool.observation_space, pool.action_space, drop=drop)
+
+
+class EnvPool(Environments):
+    def __init__(
+        self,
+        make: EnvMaker,
+        spaces: Spaces,
+        num_envs: int,
+        info_keys: Sequence[str] = (),
+        threads: int = 1,
+    ) -> None:
+        super().__init__(spaces, num_envs, info_keys)
+        self.make = make
+        self.threads = min(threads, num_envs)
+        self.pool: Any = None
+
+    def reset(self, seed: int) -> None:
+        self.close()  # EnvPool takes its seed only when it is made
+        self.pool = _make_pool(
+            self.make, num_envs=self.num_envs, num_threads=self.threads, seed=seed
+        )
+        self._observe(self.pool.reset()[0], slice(None))
+        self.returns = np.zeros(self.num_envs)
+        self.lengths = np.zeros(self.num_envs, np.int64)
+
+    def step(self, actions: Arrays) -> list[Ending]:
+        (action,) = actions.values()
+        observation, self.reward[:], terminated, truncated, info = self.pool.step(action)
+        self._observe(observation, slice(None))
+        # Atari reports its unclipped reward, and whether the game and not just a life has ended.
+        atari = "lives" in info
+        self.returns += info["reward"] if atari else self.reward
+        self.lengths += 1
+        if self.info_keys:
+            for env in range(self.num_envs):
+                self.info[env] = {key: info[key][env] for key in self.info_keys if key in info}
+
+        endings, ended = [], np.flatnonzero(terminated | truncated).astype(np.int32)
+        for env in ended.tolist():
+            score = None
+            if not atari or info["terminated"][env] or truncated[env]:
+                score = (float(self.returns[env]), int(self.lengths[env]))
+                self.returns[env], self.lengths[env] = 0, 0
+            final = {name: np.array(values[env]) for name, values in self.observation.items()}
+            endings.append(Ending(env, bool(terminated[env]), final, score))
+        if endings:
+            # The step after an end only resets. Taking it now keeps it out of the batch.
+            observation, *_, info = self.pool.step(action[ended], ended)
+            self._observe(observation, info["env_id"])
+        return endings
+
+    def _observe(self, observation: Any, rows: Any) -> None:
+        for entry in self.spaces.observation:
+            self.observation[entry.name][rows] = entry.pick(observation)
+
+    def close(self) -> None:
+        if self.pool is not None:
+            self.pool.close()
+            self.pool = None

@@ -1,0 +1,1 @@
+"""The process and the machine: sharing, randomness, capacity, and our dependencies."""

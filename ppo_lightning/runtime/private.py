@@ -1,0 +1,131 @@
+"""Every private name of Lightning, torch and W&B that we use, each with the need that it meets.
+
+Lightning is imported inside functions, so that loading a policy does not pay for it.
+"""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+if TYPE_CHECKING:
+    from lightning.pytorch import LightningModule, Trainer
+
+#: The base of all of torch's batch norms.
+BatchNorm = nn.modules.batchnorm._BatchNorm
+#: ``torch.distributions`` takes no generator, and this sampler does.
+standard_gamma = torch._standard_gamma
+
+
+class WithConstants(nn.Module):
+    """Holds tensors that follow the device and are not buffers, which weight averaging rounds."""
+
+    _constants: tuple[str, ...] = ()
+
+    def register_constant(self, name: str, values: Any) -> None:
+        setattr(self, name, torch.tensor(values))
+        self._constants += (name,)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        for name in self._constants:
+            setattr(self, name, fn(getattr(self, name)))
+        return super()._apply(fn, recurse)
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    return any(part._forward_hooks or part._forward_pre_hooks for part in module.modules())
+
+
+def forward_hooks(module: nn.Module) -> list[int]:
+    """The hooks' ids. Dynamo does not notice one that is added after it has traced."""
+    parts = module.modules()
+    return [hook for part in parts for hook in (*part._forward_pre_hooks, *part._forward_hooks)]
+
+
+def has_backward_hooks(module: nn.Module) -> bool:
+    return any(part._backward_hooks or part._backward_pre_hooks for part in module.modules())
+
+
+def has_gradient_hooks(parameter: nn.Parameter) -> bool:
+    return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
+
+
+def has_step_hooks(optimizer: Optimizer) -> bool:
+    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+
+
+def compile_graph(graph: torch.fx.GraphModule, example: list[Any], options: dict[str, Any]) -> Any:
+    """Inductor's code itself, which ``torch.compile`` hands out only behind Dynamo's checks."""
+    from torch import _inductor  # 40 MB and a second, which an eager run need not pay
+
+    return _inductor.compile(graph, example, options)
+
+
+def attached_trainer(module: "LightningModule") -> "Trainer | None":
+    """The public property raises where there is none."""
+    return module._trainer
+
+
+def count_optimizer_steps(trainer: "Trainer", steps: int) -> None:
+    """Advance ``global_step``. ``ModelCheckpoint`` saves nothing while it stands still."""
+    progress = trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress
+    for tracker in (progress.total, progress.current):
+        tracker.ready += steps
+        tracker.completed += steps
+
+
+def set_logging_step(trainer: "Trainer", step: int) -> None:
+    """The step that Lightning and its monitors give to loggers."""
+    trainer.fit_loop.epoch_loop._batches_that_stepped = step
+
+
+def log_hyperparameters(module: "LightningModule") -> None:
+    """As ``save_hyperparameters`` would arrange, which keeps live modules and warns of them."""
+    module._log_hyperparams = True
+
+
+def forget_validation(trainer: "Trainer") -> None:
+    """Once validation has run, ``ModelCheckpoint`` raises in any epoch that lacks its metric."""
+    trainer.fit_loop.epoch_loop.val_loop._has_run = False
+
+
+def checkpoint_intervals(callback: Any) -> tuple[int, Any]:
+    """A ``ModelCheckpoint``'s ``every_n_train_steps`` and ``train_time_interval``."""
+    return callback._every_n_train_steps, callback._train_time_interval
+
+
+def is_compiled(module: "LightningModule") -> bool:
+    """Whether the user gave the Trainer ``torch.compile(module)``."""
+    return module._compiler_ctx is not None
+
+
+def clear_sigterm(trainer: "Trainer") -> None:
+    """Or Lightning stops by itself, before the run is saved."""
+    trainer._signal_connector.received_sigterm = False
+
+
+def cluster_environment(trainer: "Trainer") -> Any:
+    """A strategy with one device does not keep it."""
+    return trainer._accelerator_connector.cluster_environment
+
+
+def spawns(trainer: "Trainer") -> bool:
+    """Whether training happens in spawned or forked copies of the caller's objects."""
+    from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
+
+    return isinstance(trainer.strategy.launcher, _MultiProcessingLauncher)
+
+
+def load_like_lightning(source: Any, map_location: Any, weights_only: bool | None) -> Any:
+    """From a path, a URL or an open file, onto the saved devices where this machine has them."""
+    from lightning.fabric.utilities.cloud_io import _load
+    from lightning.pytorch.core.saving import _default_map_location
+
+    return _load(source, map_location or _default_map_location, weights_only)
+
+
+def wandb_hooks(module: nn.Module) -> list[str] | None:
+    """What ``wandb.watch`` found to watch in a module; None if it was never given it."""
+    return getattr(module, "_wandb_hook_names", None)

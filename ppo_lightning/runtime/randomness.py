@@ -1,0 +1,54 @@
+"""Seeds for each process's separate generators, and the global generators as plain data."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+
+def derive_seeds(*entropy: int, count: int) -> list[int]:
+    # Below 2**30, so that a seed plus an environment's number still fits EnvPool's int32.
+    return [int(seed) >> 2 for seed in np.random.SeedSequence(entropy).generate_state(count)]
+
+
+def seed_globals(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+
+
+@contextmanager
+def drawing_from(generator: torch.Generator) -> Iterator[None]:
+    """Lend a generator's state to the global one, for code that takes no generator."""
+    device = generator.device
+    backend: Any = torch if device.type == "cpu" else torch.get_device_module(device)
+    where = () if device.type == "cpu" else (device,)
+    before, lent = backend.get_rng_state(*where), generator.get_state()
+    backend.set_rng_state(lent, *where)
+    try:
+        yield
+    finally:
+        after = backend.get_rng_state(*where)
+        backend.set_rng_state(before, *where)
+        generator.set_state(after)  # last, since it may be the global one itself
+
+
+def global_state(device: torch.device) -> dict[str, Any]:
+    numpy: Any = np.random.get_state()
+    return {
+        "python": random.getstate(),
+        "numpy": (numpy[0], numpy[1].tolist(), *numpy[2:]),
+        "torch": torch.get_rng_state(),
+        "cuda": torch.cuda.get_rng_state(device) if device.type == "cuda" else None,
+    }
+
+
+def restore_global_state(state: dict[str, Any], device: torch.device) -> None:
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    torch.set_rng_state(state["torch"])
+    if state["cuda"] is not None:
+        torch.cuda.set_rng_state(state["cuda"], device)

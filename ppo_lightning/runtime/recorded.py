@@ -1,0 +1,45 @@
+"""Remembering what a component was made with, so that it can be described and made again."""
+
+import inspect
+from abc import ABCMeta
+from typing import Any
+
+SCALARS = (bool, int, float, str)
+
+
+class Recorded(ABCMeta):
+    """Metaclass whose instances remember the arguments that they were made with."""
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        instance = super().__call__(*args, **kwargs)
+        signature = inspect.signature(type(instance).__init__)
+        bound = signature.bind(instance, *args, **kwargs)
+        bound.apply_defaults()
+        arguments = {}
+        for name, value in list(bound.arguments.items())[1:]:
+            kind = signature.parameters[name].kind
+            if kind is inspect.Parameter.VAR_KEYWORD:
+                arguments.update(value)
+            elif kind is not inspect.Parameter.VAR_POSITIONAL or value:
+                arguments[name] = value
+        attributes = vars(instance)  # not setattr, which a frozen dataclass refuses
+        attributes["_kept_as_given"] = [
+            name
+            for name, value in arguments.items()
+            if type(value) in SCALARS and attributes.get(name) is value
+        ]
+        attributes["_arguments"] = arguments
+        return instance
+
+    @property
+    def __signature__(cls) -> inspect.Signature:
+        """The constructor's, where ``inspect`` would give that of ``__call__`` above."""
+        signature = inspect.signature(cls.__init__)  # type: ignore[misc]
+        return signature.replace(parameters=list(signature.parameters.values())[1:])
+
+
+def arguments_of(instance: Any) -> dict[str, Any]:
+    """Its arguments, where a number or text that it keeps under its own name is as it is now."""
+    attributes = vars(instance)
+    now = {name: attributes.get(name) for name in attributes.get("_kept_as_given", ())}
+    return attributes.get("_arguments", {}) | {k: v for k, v in now.items() if type(v) in SCALARS}

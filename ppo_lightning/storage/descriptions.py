@@ -1,0 +1,63 @@
+"""An algorithm's arguments as plain data: recipes for its parts, and its optimiser by class."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from ppo_lightning.schedules import Schedule
+from ppo_lightning.storage import recipes
+
+#: What a checkpoint may name. Of these, only a class that records its arguments is ever made.
+PARTS = (nn.Module, Schedule)
+
+
+def describe_all(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that are not plain data, nor parts made of it, are left out."""
+    described = {}
+    for name, value in values.items():
+        try:
+            described[name] = describe(value)
+        except TypeError:
+            continue
+    return described
+
+
+def describe(value: Any) -> Any:
+    """A part becomes its ``class_path`` and ``init_args``, as in a config file."""
+    if isinstance(value, nn.ModuleList):
+        return [describe(item) for item in value]
+    if isinstance(value, list | tuple):
+        items = [describe(item) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    if isinstance(value, Mapping | nn.ModuleDict):
+        described = {key: describe(item) for key, item in value.items()}
+        return {"items": described} if {"items", "class_path"} & described.keys() else described
+    if isinstance(value, functools.partial):
+        return _describe_optimizer(value)
+    return recipes.to_recipe(value)
+
+
+def rebuild(value: Any) -> Any:
+    """The inverse of ``describe``. A value that is no description passes through."""
+    if type(value) in (list, tuple):
+        return type(value)(rebuild(item) for item in value)
+    if type(value) is not dict:
+        return value
+    if "class_path" not in value:
+        return {key: rebuild(item) for key, item in value.get("items", value).items()}
+    cls = recipes.import_subclass(value["class_path"], (*PARTS, Optimizer))
+    if not issubclass(cls, Optimizer):
+        return recipes.from_recipe(value, PARTS, PARTS)
+    return functools.partial(cls, **value["init_args"]) if "init_args" in value else cls
+
+
+def _describe_optimizer(make: functools.partial[Any]) -> dict[str, Any]:
+    cls, positional = make.func, make.args
+    if getattr(cls, "__module__", "").startswith("jsonargparse"):  # it passes on the class
+        cls, positional = positional[-1], ()
+    if positional or not (isinstance(cls, type) and issubclass(cls, Optimizer)):
+        raise TypeError("a function is not plain data")
+    return {"class_path": recipes.class_path(cls), "init_args": describe(make.keywords)}

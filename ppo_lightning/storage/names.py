@@ -1,0 +1,24 @@
+"""The names of the files in a run's folder, and in a study's."""
+
+from pathlib import Path
+
+CONFIG = "config.yaml"
+METRICS = "metrics.csv"
+SAMPLES = "samples.jsonl"
+REPORT = "report.html"
+WANDB = "wandb"
+LOCK = ".lock"
+CHECKPOINTS = "checkpoints"
+LAST = "last.ckpt"
+BEST = "best.ckpt"
+
+STUDY = "study.json"
+RESULTS = "results.csv"
+#: These three lie in each of a study's runs.
+JOB = "job.json"
+JOB_SETTINGS = "settings.yaml"
+JOB_LOG = "log.txt"
+
+
+def last_checkpoint(run: Path) -> Path:
+    return run / CHECKPOINTS / LAST

@@ -1,0 +1,85 @@
+"""A component's class path and arguments as plain data, so that a checkpoint can rebuild it."""
+
+import importlib
+from collections.abc import Mapping
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+
+from ppo_lightning.errors import SettingError, first_line
+from ppo_lightning.runtime.recorded import SCALARS, Recorded, arguments_of
+
+Bases = type | tuple[type, ...]
+
+
+def class_path(cls: Any) -> str:
+    return f"{cls.__module__}.{cls.__qualname__}"
+
+
+def import_object(path: str) -> Any:
+    module, _, name = path.rpartition(".")
+    try:
+        return getattr(importlib.import_module(module), name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise SettingError(
+            f"cannot import '{path}' ({first_line(error)}). Give the full path, such as "
+            "my_file.MyClass, and run from the folder that holds the file"
+        ) from error
+
+
+def import_subclass(path: str, base: Bases) -> Any:
+    found = import_object(path)
+    if not (isinstance(found, type) and issubclass(found, base)):
+        name = (base[0] if isinstance(base, tuple) else base).__name__
+        raise SettingError(f"'{path}' is not a subclass of {name}")
+    return found
+
+
+def to_recipe(value: Any) -> Any:
+    """Plain data that ``from_recipe`` rebuilds. Raises ``TypeError`` if there is none."""
+    if value is None or type(value) in SCALARS:
+        return value
+    if isinstance(value, np.number | np.bool_):
+        return value.item()
+    if isinstance(value, PurePath):
+        return str(value)
+    if isinstance(value, list | tuple):
+        return [to_recipe(item) for item in value]
+    if isinstance(value, Mapping):
+        return {"items": {key: to_recipe(item) for key, item in value.items()}}
+    if isinstance(value, type):
+        return {"class_path": class_path(value)}
+    if isinstance(type(value), Recorded):
+        arguments = {name: to_recipe(item) for name, item in arguments_of(value).items()}
+        return {"class_path": class_path(type(value)), "init_args": arguments}
+    raise TypeError(f"a {type(value).__name__} is not plain data")
+
+
+def recipe_or_none(value: Any) -> Any:
+    try:
+        return to_recipe(value)
+    except TypeError:
+        return None
+
+
+def from_recipe(recipe: Any, base: Bases, argument_base: Bases) -> Any:
+    """Rebuild a value. It is a ``base``; classes among its arguments are ``argument_base``s."""
+
+    def rebuild(part: Any) -> Any:
+        return from_recipe(part, argument_base, argument_base)
+
+    if isinstance(recipe, list):
+        return [rebuild(item) for item in recipe]
+    if not isinstance(recipe, dict):
+        return recipe
+    if "items" in recipe:
+        return {key: rebuild(item) for key, item in recipe["items"].items()}
+    cls = import_subclass(recipe["class_path"], base)
+    if "init_args" not in recipe:
+        return cls
+    if not isinstance(cls, Recorded):
+        raise SettingError(
+            f"'{recipe['class_path']}' is not a component that a checkpoint may make"
+        )
+    return cls(**{name: rebuild(item) for name, item in recipe["init_args"].items()})
