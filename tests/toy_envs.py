@@ -83,6 +83,16 @@ class ByRank(Counter):
         super().__init__(lengths=(3 if rank else 10**6,), offset=2 * rank, blind=True)
 
 
+class Keeps(Counter):
+    """Takes any arguments, and shows the test what they were."""
+
+    latest = None
+
+    def __init__(self, **arguments):
+        super().__init__()
+        Keeps.latest = arguments
+
+
 class AnySpaces(gym.Env):
     """Random observations; fails on an action that is outside its space."""
 
@@ -189,5 +199,5 @@ class Recall(gym.Env):
         return observation, reward * (self.left == 0), self.left == 0, False, info
 
 
-for env in (Counter, GlobalDice, Reconnects, ByRank, Masked, Recall):
+for env in (Counter, GlobalDice, Reconnects, ByRank, Keeps, Masked, Recall):
     gym.register(f"{env.__name__}-v0", entry_point=env)

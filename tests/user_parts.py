@@ -1,5 +1,6 @@
 """Components and callbacks as a user would write them, importable by the command line."""
 
+import signal
 import time
 from pathlib import Path
 
@@ -51,3 +52,11 @@ class Slow(Callback):
 
     def on_train_batch_end(self, *_):
         time.sleep(0.1)
+
+
+class EndOfTime(Callback):
+    """SLURM's warning arrives during the second rollout."""
+
+    def on_train_batch_end(self, trainer, pl_module, *_):
+        if trainer.current_epoch == 1:
+            signal.raise_signal(signal.SIGUSR1)

@@ -2,6 +2,8 @@
 
 import os
 import shlex
+import shutil
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -19,9 +21,12 @@ from ppo_lightning.callbacks.report import Report
 from ppo_lightning.callbacks.samples import Samples
 from ppo_lightning.callbacks.saving import RunCheckpoints
 from ppo_lightning.callbacks.wandb_logger import RunWandbLogger
-from ppo_lightning.errors import SettingError
+from ppo_lightning.errors import SettingError, warn
 from ppo_lightning.storage import names
-from ppo_lightning.storage.files import write_text
+from ppo_lightning.storage.files import require_writable, write_text
+from ppo_lightning.storage.settings import changes
+from ppo_lightning.storage.tables import read_table
+from ppo_lightning.storage.yaml_text import dump_yaml, parse_yaml
 
 
 def run_folder(
@@ -68,7 +73,7 @@ def run_folder(
         own.append(Progress())
     saving = RunCheckpoints(folder / names.CHECKPOINTS, checkpoint_seconds, config)
     if logger is True:
-        logger = RunWandbLogger(folder, yaml.safe_load(config or "{}"))
+        logger = RunWandbLogger(folder, parse_yaml(config or "{}"))
     return {
         "callbacks": [*own, *callbacks, saving, MetricsCSV(folder / names.METRICS)],
         "logger": logger,
@@ -78,12 +83,44 @@ def run_folder(
 
 
 def require_unused(folder: Path) -> None:
-    files = (folder / names.CONFIG, folder / names.METRICS, names.last_checkpoint(folder))
-    if any(path.exists() for path in files):
+    if (folder / names.CONFIG).exists() or (folder / names.METRICS).exists() or _saved(folder):
         raise SettingError(
             f"{folder} already holds a run. Continue it with --run_dir {shlex.quote(str(folder))} "
             "--resume=auto, or choose another folder"
         )
+
+
+def require_nothing_to_lose(folder: Path) -> None:
+    """Before a run starts over in a folder. One that was killed before its first save may."""
+    if _holds_progress(folder):
+        raise SettingError(
+            f"{folder} holds a run, which starting anew would destroy. To continue it, pass its "
+            f"{names.CHECKPOINTS}/{names.LAST} as ckpt_path; if that file was renamed or moved, "
+            "put it back. Or choose another folder"
+        )
+
+
+def _saved(folder: Path) -> list[Path]:
+    return sorted((folder / names.CHECKPOINTS).glob("[!.]*"))
+
+
+def _holds_progress(folder: Path) -> bool:
+    return bool(_saved(folder)) or len(read_table(folder / names.METRICS, "env_steps")[1]) > 1
+
+
+def _keep_copy(folder: Path) -> None:
+    kept = folder / names.REPLACED / time.strftime("%Y%m%d-%H%M%S")
+    others = shutil.ignore_patterns(names.REPLACED, names.WANDB, names.LOCK)
+    shutil.copytree(folder, kept, ignore=others, dirs_exist_ok=True)
+    warn(f"The checkpoint is not one of {folder}'s, so the run that was there is kept in {kept}.")
+
+
+def _means_the_same(path: Path, text: str) -> bool:
+    try:
+        there, wanted = parse_yaml(path.read_bytes()), parse_yaml(text)
+    except (OSError, yaml.YAMLError):
+        return False
+    return not (changes(there, wanted) or changes(wanted, there))
 
 
 class RunFiles(Callback):
@@ -97,10 +134,9 @@ class RunFiles(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         if not trainer.is_global_zero:
             return
-        if trainer.ckpt_path is None and names.last_checkpoint(self.folder).exists():
-            raise SettingError(
-                f"{self.folder} holds a run; pass its checkpoints/last.ckpt as ckpt_path"
-            )
+        if trainer.ckpt_path is None:
+            require_nothing_to_lose(self.folder)
+        require_writable(self.folder, self.folder / names.CHECKPOINTS)
         self.folder.mkdir(parents=True, exist_ok=True)
         self.lock = filelock.FileLock(self.folder / names.LOCK)
         try:
@@ -108,13 +144,16 @@ class RunFiles(Callback):
             self.lock.acquire(timeout=3)
         except filelock.Timeout:
             raise SettingError(f"another process is training in {self.folder}") from None
+        read_table(self.folder / names.METRICS, "env_steps")  # refused before anything is written
+        own = trainer.ckpt_path and names.is_checkpoint_of(self.folder, Path(trainer.ckpt_path))
+        if not own and _holds_progress(self.folder):
+            _keep_copy(self.folder)
         text = self.config
         if text is None:
             record = {key: pl_module.policy_record()[key] for key in ("agent", "data")}
-            text = (
-                f"# Made in Python: a description, not a config for fit.\n{yaml.safe_dump(record)}"
-            )
-        write_text(self.folder / names.CONFIG, text)
+            text = f"# Made in Python: a description, not a config for fit.\n{dump_yaml(record)}"
+        if not _means_the_same(self.folder / names.CONFIG, text):  # the user's comments stay
+            write_text(self.folder / names.CONFIG, text)
 
     def on_fit_end(self, trainer: Trainer, pl_module: Any) -> None:
         if self.lock is not None:

@@ -1,5 +1,4 @@
 import csv
-import io
 from pathlib import Path
 from typing import Any
 
@@ -7,7 +6,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
 from ppo_lightning.errors import PPOError
-from ppo_lightning.storage.tables import as_text, write_table
+from ppo_lightning.storage.tables import as_text, read_table, write_table
 
 FIRST_COLUMNS = ["env_steps", "episode/return", "episode/length"]
 
@@ -26,8 +25,9 @@ class MetricsCSV(Checkpoint):
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         self.written_steps = pl_module.env_steps
         if trainer.is_global_zero:
-            rows = [row for row in self._read() if int(row["env_steps"]) <= pl_module.env_steps]
-            self.columns = list(rows[0] if rows else FIRST_COLUMNS)
+            columns, rows = self._read()
+            rows = [row for row in rows if float(row["env_steps"] or "inf") <= pl_module.env_steps]
+            self.columns = columns if rows else list(FIRST_COLUMNS)
             write_table(self.path, self.columns, rows)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
@@ -44,7 +44,7 @@ class MetricsCSV(Checkpoint):
         row = {as_text(key): value for key, value in metrics.items()}
         if new := [key for key in row if key not in self.columns]:
             self.columns += new
-            write_table(self.path, self.columns, self._read())
+            write_table(self.path, self.columns, self._read()[1])
         try:
             with self.path.open("a", newline="", encoding="utf-8") as file:
                 csv.DictWriter(file, self.columns).writerow(row)
@@ -53,7 +53,7 @@ class MetricsCSV(Checkpoint):
                 f"cannot write {self.path} ({error}); the last checkpoint is untouched"
             ) from error
 
-    def _read(self) -> list[dict[str, str]]:
-        text = self.path.read_text(encoding="utf-8-sig") if self.path.exists() else ""
-        # A kill can leave half a row after the last line end.
-        return list(csv.DictReader(io.StringIO(text[: text.rfind("\n") + 1])))
+    def _read(self) -> tuple[list[str], list[dict[str, Any]]]:
+        header, rows = read_table(self.path, "env_steps")
+        columns = [as_text(name) for name in header]
+        return columns, [dict(zip(columns, row, strict=True)) for row in rows]

@@ -17,7 +17,7 @@ from lightning.pytorch.plugins.environments import SLURMEnvironment
 from ppo_lightning.callbacks.evaluation import periodic_evaluations
 from ppo_lightning.callbacks.metrics_csv import MetricsCSV
 from ppo_lightning.errors import require_range
-from ppo_lightning.runtime import private, processes
+from ppo_lightning.runtime import private, processes, slurm
 from ppo_lightning.storage import checkpoints, names
 from ppo_lightning.storage.descriptions import describe_all
 from ppo_lightning.storage.files import write_atomically
@@ -106,6 +106,8 @@ class RunCheckpoints(Checkpoint):
 
     def teardown(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
         if self.stopped_by and self.exits:  # or the script would go on as if the run had finished
+            if self.stopped_by == requeue_signal(trainer) and trainer.is_global_zero:
+                slurm.requeue()
             raise SystemExit(128 + self.stopped_by)
 
     def _keep_if_best(self, pl_module: Any) -> None:
@@ -120,19 +122,25 @@ class RunCheckpoints(Checkpoint):
                 callback.write_row(trainer, pl_module)
         if self.best_return == -math.inf:  # nothing to go by yet, so the latest is the best
             self.unsaved_best = _policy_checkpoint(pl_module)
-        if self.unsaved_best is not None and trainer.is_global_zero:
-            best = self.unsaved_best | {"config": self.config}
-            AtomicCheckpointIO().save_checkpoint(best, self.best_model_path)
+        # Neither order is safe from every kill, but a best.ckpt alone would look like a lost run.
+        if Path(self.last_model_path).exists():
+            self._save_best(trainer)
         usual, trainer.strategy.checkpoint_io = trainer.strategy.checkpoint_io, AtomicCheckpointIO()
         try:
             trainer.save_checkpoint(self.last_model_path, weights_only=False)
         finally:
             trainer.strategy.checkpoint_io = usual
+        self._save_best(trainer)
         if trainer.is_global_zero:
             for logger in trainer.loggers:
                 logger.after_save_checkpoint(self)  # type: ignore[arg-type]
-        self.unsaved_best = None
         self.saved_at, self.saved_steps = time.monotonic(), pl_module.env_steps
+
+    def _save_best(self, trainer: Trainer) -> None:
+        if self.unsaved_best is not None and trainer.is_global_zero:
+            best = self.unsaved_best | {"config": self.config}
+            AtomicCheckpointIO().save_checkpoint(best, self.best_model_path)
+        self.unsaved_best = None
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):
@@ -145,9 +153,9 @@ class AtomicCheckpointIO(TorchCheckpointIO):
 def requeue_signal(trainer: Trainer) -> int | None:
     """The signal with which SLURM announces the end of a job's time, if it is to be requeued."""
     environment = private.cluster_environment(trainer)
-    if isinstance(environment, SLURMEnvironment) and environment.auto_requeue:
-        return environment.requeue_signal
-    return None
+    if isinstance(environment, SLURMEnvironment):
+        return environment.requeue_signal if environment.auto_requeue else None
+    return slurm.warning_signal()
 
 
 def _policy_checkpoint(module: Any) -> dict[str, Any]:

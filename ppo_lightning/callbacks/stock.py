@@ -4,10 +4,12 @@ import math
 from typing import Any
 
 from lightning.pytorch import Trainer, callbacks, strategies
+from lightning.pytorch.plugins.environments import SLURMEnvironment
+from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from ppo_lightning.errors import SettingError, warn
-from ppo_lightning.runtime import private
+from ppo_lightning.runtime import private, slurm
 
 PRECISIONS = ("32-true", "bf16-mixed", "16-mixed")
 REFUSED_STRATEGIES = (
@@ -35,6 +37,16 @@ def require_supported_trainer(trainer: Trainer, module: Any) -> None:
             f"{type(trainer.strategy).__name__} is not supported: each process acts with whole "
             "networks, and the update averages its own gradients; use strategy='ddp'"
         )
+    asked = trainer.num_devices * trainer.num_nodes
+    by_slurm = isinstance(private.cluster_environment(trainer), SLURMEnvironment)
+    if by_slurm and asked not in (1, slurm.tasks()):
+        raise SettingError(
+            f"the Trainer asks for {asked} processes, and the SLURM job has {slurm.tasks()} "
+            "tasks. Make --ntasks-per-node equal devices and start with srun, or pass "
+            "plugins=LightningEnvironment() to have Lightning start them"
+        )
+    if asked == 1:  # Lightning takes the task's number for a rank, and then logs nothing
+        rank_zero_only.rank = 0  # type: ignore[attr-defined]
     if trainer.precision not in PRECISIONS:
         raise SettingError(
             f"precision={trainer.precision} is not supported; use one of {', '.join(PRECISIONS)}"

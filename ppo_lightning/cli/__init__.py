@@ -10,6 +10,7 @@ from typing import Any
 
 from ppo_lightning.cli.startup import import_command
 from ppo_lightning.errors import PPOError, PPOWarning, SettingError
+from ppo_lightning.runtime import lifeline
 
 #: Each command is a function of that name, in this module of the package.
 COMMANDS = {
@@ -51,6 +52,7 @@ def main(args: Sequence[str] | None = None) -> None:
                 raise SettingError(
                     f"'{command}' is not a command; use one of {', '.join(COMMANDS)}"
                 )
+            lifeline.watch()
             name = COMMANDS[command]
             module = import_command(f"{__name__}.{name}", needs_lightning=name != "viewing")
             getattr(module, command)(rest)

@@ -8,6 +8,7 @@ from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
 from ppo_lightning.cli.parsing import Parser, as_meant
+from ppo_lightning.cli.values import as_plain
 from ppo_lightning.workflows import evaluate as evaluation
 from ppo_lightning.workflows import export as exporting
 
@@ -18,7 +19,7 @@ def evaluate(args: list[str]) -> None:
         "--sample", action="store_true", help="Sample actions instead of the likeliest."
     )
     parser.add_argument("--json", action="store_true", help="Print one JSON object.")
-    settings = parser.parse_args(as_meant(args)).as_dict()
+    settings = as_plain(parser.parse_args(as_meant(args)).as_dict())
     as_json = settings.pop("json")
     with _stdout_to_stderr():
         result = evaluation.evaluate(**settings)

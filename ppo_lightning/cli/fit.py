@@ -5,7 +5,6 @@ import secrets
 import shlex
 import shutil
 import signal
-import subprocess
 import sys
 import warnings
 from collections.abc import Iterator
@@ -14,7 +13,6 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
-import yaml
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
@@ -26,15 +24,18 @@ from ppo_lightning.algorithms.ppo import PPO
 from ppo_lightning.callbacks import RunCheckpoints, run_folder
 from ppo_lightning.callbacks.saving import requeue_signal
 from ppo_lightning.callbacks.wandb_logger import RunWandbLogger
+from ppo_lightning.cli import placing
 from ppo_lightning.cli.parsing import Parser
-from ppo_lightning.cli.run_plan import PLACEMENT, RunPlan, plan_run, require_resumable
+from ppo_lightning.cli.run_plan import PLACEMENT, RunPlan, plan_run, report_edits, require_resumable
+from ppo_lightning.cli.values import as_plain
 from ppo_lightning.errors import DivergedError, PPOError, SettingError, require_range
 from ppo_lightning.rollouts.base import Rollouts
 from ppo_lightning.rollouts.gym_rollouts import GymRollouts
-from ppo_lightning.runtime import private
+from ppo_lightning.runtime import private, slurm
 from ppo_lightning.storage import names
-from ppo_lightning.storage.config_files import parse_yaml
+from ppo_lightning.storage.files import require_writable
 from ppo_lightning.storage.recipes import class_path
+from ppo_lightning.storage.yaml_text import dump_yaml, parse_yaml
 from ppo_lightning.workflows.warm_start import warm_start
 
 OPTIONS: dict[str, tuple[Any, Any, str]] = {
@@ -121,7 +122,7 @@ class FitCLI(LightningCLI):
         super()._set_seed()
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
-        config, given = self.config, dict(self.config_init["trainer"].items())
+        config, given = self.config, as_plain(dict(self.config_init["trainer"].items()))
         if given["gradient_clip_val"] or given["accumulate_grad_batches"] != 1:
             raise SettingError(
                 "the Trainer neither clips nor accumulates gradients here; use "
@@ -134,6 +135,7 @@ class FitCLI(LightningCLI):
         self.settings = settings
         if self.plan.saved_config is not None:
             require_resumable(self.plan.saved_config, settings)
+            report_edits(self.plan, settings)
         callbacks = given["callbacks"] or []
         folder = run_folder(
             self.plan.run_dir,
@@ -145,13 +147,13 @@ class FitCLI(LightningCLI):
             eval_every=config.eval_every,
             eval_episodes=config.eval_episodes,
             report=config.report,
-            config=yaml.safe_dump(settings, sort_keys=False, allow_unicode=True),
+            config=dump_yaml(settings),
         )
         if given["default_root_dir"]:
             del folder["default_root_dir"]
         # last.ckpt is always written, by a callback that Lightning counts as checkpointing.
         given.update(folder, enable_checkpointing=True)
-        trainer = Trainer(**given)
+        trainer = placing.make_trainer(given, self.plan.alone, self._stays_on_cpu)
         if private.spawns(trainer):
             raise SettingError(
                 "a strategy that spawns or forks leaves this command without the run's signals "
@@ -159,10 +161,20 @@ class FitCLI(LightningCLI):
             )
         return trainer
 
+    def _stays_on_cpu(self) -> bool:
+        """A copy to an accelerator and back at every step costs more than a small network does."""
+        data = self.datamodule
+        if not isinstance(data, GymRollouts) or data.backend == "torchrl":
+            return False
+        self.build()
+        return not any(entry.is_image for entry in data.spaces.observation) and _is_small(
+            self.model
+        )
+
     def build(self) -> None:
         """Make the networks, which shows whether the settings fit the environment."""
         config = self.config
-        if config.init_from and self.plan.checkpoint is None:
+        if self.model.spaces is None and config.init_from and self.plan.checkpoint is None:
             resets = {"reset_critic": config.reset_critic, "reset_noise": config.reset_noise}
             warm_start(self.model, self.datamodule, config.init_from, **resets)
         self.model.build(self.datamodule)
@@ -182,8 +194,8 @@ def fit(args: list[str]) -> None:
         trainer.fit(model, datamodule=data, ckpt_path=plan.checkpoint, weights_only=True)
     if trainer.is_global_zero:
         _print_result(cli, signalled=saving.stopped_by is not None)
-        if saving.stopped_by and saving.stopped_by == requeue_signal(trainer):
-            _requeue()
+        if saving.stopped_by and saving.stopped_by == requeue_signal(trainer) and not plan.alone:
+            slurm.requeue()
     trainer.strategy.barrier()  # Lightning kills rank 0 as soon as another exits with an error
     if saving.stopped_by and trainer.is_global_zero:
         sys.exit(128 + saving.stopped_by)
@@ -213,6 +225,7 @@ def _run_directory(folder: Path, trainer: Trainer) -> Iterator[None]:
         before = set(folder.iterdir())
     except OSError as error:
         raise SettingError(f"cannot make the run folder {folder}: {error.strerror}") from error
+    require_writable(folder, folder / names.CHECKPOINTS)
     try:
         yield
     except SIGTERMException:  # it came before the first rollout, and would exit with 0
@@ -234,11 +247,15 @@ def _run_directory(folder: Path, trainer: Trainer) -> Iterator[None]:
         raise
 
 
+def _is_small(model: OnPolicy) -> bool:
+    return sum(parameter.numel() for parameter in model.parameters()) < SMALL_NETWORK
+
+
 def _set_threads(threads: int | None, model: OnPolicy) -> None:
     if threads is not None:
         require_range("threads", threads, 1, 1024)
         torch.set_num_threads(threads)
-    elif sum(p.numel() for p in model.parameters()) < SMALL_NETWORK:
+    elif _is_small(model):
         torch.set_num_threads(1)  # waking other threads costs more than these products take
 
 
@@ -269,13 +286,3 @@ def _print_result(cli: FitCLI, signalled: bool) -> None:
             if limits[name] not in (None, -1) and not signalled
         )
         print(f"  continue: ppo-lightning fit --ckpt_path {last}{lifted}")
-
-
-def _requeue() -> None:
-    job = os.environ["SLURM_JOB_ID"]
-    if "SLURM_ARRAY_JOB_ID" in os.environ:
-        job = f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
-    try:
-        subprocess.run(["scontrol", "requeue", job], check=True)
-    except (OSError, subprocess.CalledProcessError) as error:
-        raise PPOError(f"the run is saved, but job {job} could not be requeued: {error}") from error

@@ -1,6 +1,5 @@
 """A parser that reads values as people type them, and whose errors fit in a line or two."""
 
-import json
 import re
 from collections.abc import Iterator
 from typing import Any, NoReturn
@@ -9,11 +8,17 @@ import jsonargparse
 import yaml
 from lightning.pytorch.cli import LightningArgumentParser
 
+from ppo_lightning.cli.values import make_part, parse_value
 from ppo_lightning.errors import SettingError
-from ppo_lightning.storage.config_files import SCIENTIFIC, parse_yaml
+from ppo_lightning.storage.yaml_text import PYTHON_WORDS, SCIENTIFIC, dump_yaml, parse_yaml
 
 MODE = "ppo_lightning"
-jsonargparse.set_loader(MODE, parse_yaml, exceptions=(yaml.YAMLError,))
+jsonargparse.set_loader(MODE, parse_value, exceptions=(yaml.YAMLError,))
+jsonargparse.set_dumper(MODE, dump_yaml)
+#: Flags whose values are names and paths, however much they look like numbers.
+TEXT_FLAGS = ("--variant", "--prompts", "--video", "--output", "--env_id")
+#: For the dots in ``--env_kwargs.a.b=1``, at which jsonargparse would drop the rest of ``a``.
+STEP = "\0"
 # Lines in which jsonargparse only lists the alternatives that it tried.
 NOISE = re.compile(
     r"Does not validate against|Subtypes:|Errors:|Given value type|Expected a <class 'NoneType'>"
@@ -38,6 +43,15 @@ class Parser(LightningArgumentParser):
                 )
         return defaults
 
+    def parse_args(self, *args: Any, **kwargs: Any) -> Any:
+        parsed = super().parse_args(*args, **kwargs)
+        if isinstance(parsed.get("env_kwargs"), dict):
+            parsed["env_kwargs"] = _paths_nested(parsed["env_kwargs"])
+        return parsed
+
+    def instantiate_classes(self, cfg: Any, **kwargs: Any) -> Any:
+        return self.instantiate(cfg, instantiators=[(make_part, object, True)], **kwargs)
+
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         lines = dict.fromkeys(line.strip(" -") for line in message.splitlines())
         text = " ".join(line[:300] for line in lines if line and not NOISE.search(line))
@@ -48,7 +62,7 @@ class Parser(LightningArgumentParser):
 
 
 def as_meant(args: list[str]) -> list[str]:
-    """Respell the two kinds of flag that jsonargparse misreads."""
+    """Respell the flags that jsonargparse misreads."""
     return [_respell(arg) for arg in _joined(args)]
 
 
@@ -57,20 +71,37 @@ def _joined(args: list[str]) -> Iterator[str]:
     while rest:
         arg = rest.pop()
         takes_next = arg.startswith("--") and "=" not in arg and rest
-        if takes_next and (rest[-1] == "null" or SCIENTIFIC.match(rest[-1])):
+        if takes_next and (rest[-1] in ("None", "-inf", "-.inf") or SCIENTIFIC.match(rest[-1])):
             arg = f"{arg}={rest.pop()}"
         yield arg
 
 
 def _respell(arg: str) -> str:
-    flag, _, value = arg.partition("=")
+    flag, equals, value = arg.partition("=")
+    if flag in TEXT_FLAGS or not flag.startswith("--"):
+        return arg
+    before, marker, path = flag.partition("env_kwargs.")
+    flag = before + marker + path.replace(".", STEP)
     if SCIENTIFIC.match(value):  # it takes 1e6 for a float, and refuses that as a count
         return f"{flag}={parse_yaml(value)}"
-    path = flag.replace(".init_args.", ".").split(".")
-    if value == "null" and path[0] == "--model" and len(path) > 2:
-        # Two classes deep, it turns null into the text "None".
-        nested: Any = None
-        for key in reversed(path[2:]):
-            nested = {key: nested}
-        return f"--model.{path[1]}={json.dumps(nested)}"
-    return arg
+    if value in PYTHON_WORDS:
+        return f"{flag}={dump_yaml(PYTHON_WORDS[value], one_line=True)}"
+    return flag + equals + value
+
+
+def _paths_nested(arguments: dict[Any, Any]) -> dict[Any, Any]:
+    nested: dict[Any, Any] = {}
+    for key, value in arguments.items():
+        *path, last = key.split(STEP) if isinstance(key, str) else [key]
+        place = nested
+        for name in path:
+            inner = place.get(name)
+            place[name] = dict(inner) if isinstance(inner, dict) else {}
+            place = place[name]
+        place[_known_key(place, last) if path else last] = value
+    return nested
+
+
+def _known_key(mapping: dict[Any, Any], typed: str) -> Any:
+    """As in a file, 0 is a number; unless the mapping has it as text."""
+    return int(typed) if typed not in mapping and re.fullmatch(r"-?[0-9]+", typed) else typed

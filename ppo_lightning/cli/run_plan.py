@@ -1,19 +1,24 @@
 """From ``fit``'s arguments to where the run lives, what it continues, and its layers of config."""
 
-import json
 import os
 import time
 import uuid
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from lightning.pytorch.utilities import rank_zero_info
+
+from ppo_lightning.callbacks.folder import require_nothing_to_lose
 from ppo_lightning.cli.parsing import as_meant
 from ppo_lightning.cli.plain_parser import PlainParser
-from ppo_lightning.errors import SettingError
+from ppo_lightning.errors import SettingError, warn
+from ppo_lightning.runtime import lifeline
 from ppo_lightning.storage import checkpoints, names
-from ppo_lightning.storage.config_files import parse_yaml, read_config
+from ppo_lightning.storage.config_files import read_config
 from ppo_lightning.storage.settings import changes
+from ppo_lightning.storage.yaml_text import dump_yaml, parse_yaml
 
 #: Settings of one invocation. They stay out of config.yaml, so that it can start other runs.
 PLACEMENT = ("run_dir", "resume", "ckpt_path", "init_from", "reset_critic", "reset_noise")
@@ -39,6 +44,8 @@ class RunPlan:
     checkpoint: Path | None  #: the one to continue from
     saved_config: dict[str, Any] | None  #: that checkpoint's
     may_exist: bool
+    edited_config: dict[str, Any] | None = None  #: the run's config.yaml, where that differs
+    alone: bool = False  #: it starts its own processes, whatever job it is in
 
 
 def plan_run(args: list[str]) -> RunPlan:
@@ -75,23 +82,44 @@ def plan_run(args: list[str]) -> RunPlan:
             run_dir is not None and names.last_checkpoint(run_dir).resolve() == checkpoint.resolve()
         )
 
+    continues = bool(run_dir and checkpoint and names.is_checkpoint_of(run_dir, checkpoint))
+    if run_dir and may_exist and not continues:
+        require_nothing_to_lose(run_dir)
     saved = _saved_config(checkpoint) if checkpoint else None
-    base = saved
+    edited = _edited_config(run_dir, saved) if run_dir and saved and continues else None
+    base = edited or saved
     if checkpoint is None and "init_from" in given:
         base = parse_yaml(checkpoints.read_checkpoint(given["init_from"]).get("config") or "{}")
         for key in ("trainer", "variant"):  # its name, limits and loggers belong to that run
             base.pop(key, None)
-    layers = [
-        f"--config={json.dumps(config, default=str)}" for config in [base, *configs] if config
-    ]
-    placement = [f"--{key}={value}" for key, value in given.items()]
+    layers = as_flags([base, *configs])
+    placement = as_flags([given])
     return RunPlan(
         [*layers, *placement, *as_meant(flags)],
         run_dir or _new_folder(),
         checkpoint,
         saved,
         may_exist,
+        edited,
+        lifeline.in_study(),
     )
+
+
+def as_flags(configs: Sequence[dict[str, Any] | None]) -> list[str]:
+    return [f"--config={dump_yaml(config, one_line=True)}" for config in configs if config]
+
+
+def report_edits(plan: RunPlan, config: dict[str, Any]) -> None:
+    """Say what becomes of each change to the run's config.yaml."""
+    if plan.saved_config is None or plan.edited_config is None:
+        return
+    path = plan.run_dir / names.CONFIG
+    unused = changes(plan.edited_config, config)
+    for key in changes(plan.saved_config, plan.edited_config):
+        if key in unused and unused[key] is not None:
+            warn(f"{path} sets {key} to {unused[key]!r}, and this command's settings overrule it.")
+        else:
+            rank_zero_info(f"Taking {key} from {path}, which was changed.")
 
 
 def require_resumable(saved: dict[str, Any], config: dict[str, Any]) -> None:
@@ -116,6 +144,14 @@ def _saved_config(path: Path) -> dict[str, Any]:
         )
     config: dict[str, Any] = parse_yaml(checkpoint["config"])
     return config
+
+
+def _edited_config(run_dir: Path, saved: dict[str, Any]) -> dict[str, Any] | None:
+    path = run_dir / names.CONFIG
+    if not path.is_file():
+        return None
+    config = {key: value for key, value in read_config(str(path)).items() if key not in PLACEMENT}
+    return config if changes(saved, config) or changes(config, saved) else None
 
 
 def _new_folder() -> Path:

@@ -16,10 +16,13 @@ from statistics import fmean
 from ppo_lightning.cli.fit import FitCLI, settings_errors
 from ppo_lightning.cli.parsing import as_meant
 from ppo_lightning.cli.plain_parser import PlainParser
-from ppo_lightning.cli.run_plan import RunPlan
+from ppo_lightning.cli.run_plan import RunPlan, as_flags
 from ppo_lightning.errors import PPOError, SettingError, require_range
 from ppo_lightning.reports.runs import STUDY_FILE, read_record
+from ppo_lightning.runtime import slurm
 from ppo_lightning.storage import names
+from ppo_lightning.storage.config_files import find_config
+from ppo_lightning.storage.files import require_writable
 from ppo_lightning.studies.file import RESERVED, Layers, Study, read_study
 from ppo_lightning.studies.jobs import SETTLED, Job, Setup, variant_folder
 from ppo_lightning.studies.results import write_results
@@ -36,12 +39,13 @@ def study(args: list[str]) -> None:
         if flag.lstrip("-").partition("=")[0] in (*RESERVED, "config", "data.env_id"):
             raise SettingError(f"{flag} is for the study file to set")
     index, shards = _shard(options.shard)
-    whole = read_study(options.file)
+    folder = Path(options.run_dir or Path("runs", find_config(options.file).stem)).expanduser()
+    whole = read_study(options.file, lambda variant: variant_folder(folder, variant).exists())
     chosen = whole.subset(options.variants, options.envs, options.seeds)
-    folder = Path(options.run_dir or Path("runs", whole.name)).expanduser()
     if (folder / names.CONFIG).exists() or folder.is_file():
         raise SettingError(f"{folder} holds something other than a study; choose another folder")
 
+    require_writable(folder)
     variables = dict(os.environ)  # checking seeds this process, and says so there
     random_returns = read_record(folder / STUDY_FILE).get("random_returns", {})
     with _quiet():
@@ -64,6 +68,8 @@ def study(args: list[str]) -> None:
     counts = ", ".join(f"{n} {status}" for status, n in Counter(r.status for r in runs).items())
     print(f"{counts}. See {folder / names.RESULTS} and {folder / names.REPORT}.")
     if stopped_by:
+        if stopped_by == slurm.warning_signal():
+            slurm.requeue()
         sys.exit(128 + stopped_by)
     if left := sum(job.status not in SETTLED for job in mine):
         raise PPOError(f"{left} of {len(mine)} runs did not finish; the same command retries them")
@@ -119,13 +125,14 @@ def _jobs(
 def _check(
     variant: str, layers: Layers, env_id: str | None, flags: list[str], folder: Path, build: bool
 ) -> tuple[Setup, FitCLI]:
+    flags = as_meant(flags)
     place = [{"data": {"env_id": env_id}}] if env_id else []
     # A page for each run would be five megabytes of the same plotting code.
     layers = [{"report": False}, *layers, *place, {"seed_everything": 0}]
-    given = [*(f"--config={json.dumps(layer)}" for layer in layers if layer), *as_meant(flags)]
+    given = [*(f"--config={json.dumps(layer, default=repr)}" for layer in layers if layer), *flags]
     try:
         with settings_errors():
-            cli = FitCLI(RunPlan(given, folder, None, None, may_exist=True))
+            cli = FitCLI(RunPlan([*as_flags(layers), *flags], folder, None, None, True, alone=True))
         if build:
             cli.build()
     except PPOError as error:

@@ -1,9 +1,6 @@
 """Reading run folders and study folders."""
 
-import csv
 import json
-import math
-from array import array
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,7 +12,7 @@ from ppo_lightning.errors import SettingError, first_line
 from ppo_lightning.storage import names
 from ppo_lightning.storage.config_files import read_config
 from ppo_lightning.storage.settings import flatten, task_name
-from ppo_lightning.storage.tables import from_text
+from ppo_lightning.storage.tables import read_table
 
 STUDY_FILE, JOB_FILE = names.STUDY, names.JOB
 #: Of those two files.
@@ -81,7 +78,7 @@ def _read_run(folder: Path) -> tuple[Run, bool]:
         raise SettingError(f"{folder} is neither a run's folder nor a study's")
     config, metrics = read_config(str(folder / names.CONFIG)), read_metrics(folder)
     settings, job = _comparable(config), read_record(folder / JOB_FILE)
-    done = metrics["env_steps"].max(initial=0) >= settings.get("data.total_steps", 0)
+    done = np.nanmax([0, *metrics.get("env_steps", ())]) >= settings.get("data.total_steps", 0)
     run = Run(
         config.get("variant") or folder.name,
         task_name(config),
@@ -128,22 +125,9 @@ def read_record(path: Path) -> dict[str, Any]:
 
 def read_metrics(folder: Path) -> Metrics:
     """Each column of ``metrics.csv``, with NaN for an empty cell; empty if there is no file."""
-    path = folder / names.METRICS
-    if not path.is_file():
-        return {}
-    with path.open(newline="", encoding="utf-8-sig") as file:
-        reader = csv.reader(file)
-        try:
-            header = [from_text(name.strip()) for name in next(reader, [])]
-            if "env_steps" not in header:
-                raise ValueError("no env_steps column; its cells must be separated by commas")
-            columns = [array("d") for _ in header]
-            for row in reader:
-                if len(row) >= len(header) and any(row):  # a kill can leave half a row
-                    for column, cell in zip(columns, row, strict=False):
-                        column.append(float(cell) if cell.strip() else math.nan)
-        except UnicodeError as error:
-            raise SettingError(f"{path} is not UTF-8 text; save it as UTF-8") from error
-        except (ValueError, csv.Error) as error:
-            raise SettingError(f"{path}, line {reader.line_num}: {error}") from error
-    return {name: np.array(column) for name, column in zip(header, columns, strict=True) if name}
+    header, rows = read_table(folder / names.METRICS, "env_steps")
+    return {
+        name: np.array([float(row[column] or "nan") for row in rows])
+        for column, name in enumerate(header)
+        if name
+    }

@@ -34,6 +34,10 @@ MODULES = {
 }
 #: For an old module, the names that did not follow it, and where each is now.
 NAMES = {
+    "config_files": {
+        name: f"storage.yaml_text.{name}"
+        for name in ("Loader", "MAX_DEPTH", "MAX_VALUES", "SCIENTIFIC")
+    },
     "module": {"RESERVED_NAMES": "algorithms.slots.RESERVED_NAMES"},
     "on_policy": {
         "LEARNING_RATE": "algorithms.coefficients.LEARNING_RATE",

@@ -39,3 +39,15 @@ def write_folder(path: Path, write: Callable[[Path], object]) -> None:
 
 def write_text(path: Path, text: str) -> None:
     write_atomically(path, lambda partial: partial.write_text(text, encoding="utf-8"))
+
+
+def require_writable(*folders: Path) -> None:
+    """Of those that exist."""
+    for folder in filter(Path.is_dir, folders):
+        try:
+            tempfile.TemporaryFile(dir=folder).close()
+        except OSError as error:
+            raise SettingError(
+                f"cannot write in {folder} ({error.strerror}); copy the run elsewhere, or continue "
+                "it in a new folder with --ckpt_path and --run_dir"
+            ) from error

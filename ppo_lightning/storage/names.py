@@ -11,6 +11,7 @@ LOCK = ".lock"
 CHECKPOINTS = "checkpoints"
 LAST = "last.ckpt"
 BEST = "best.ckpt"
+REPLACED = "replaced"
 
 STUDY = "study.json"
 RESULTS = "results.csv"
@@ -22,3 +23,7 @@ JOB_LOG = "log.txt"
 
 def last_checkpoint(run: Path) -> Path:
     return run / CHECKPOINTS / LAST
+
+
+def is_checkpoint_of(run: Path, checkpoint: Path) -> bool:
+    return checkpoint.parent.resolve() == (run / CHECKPOINTS).resolve()

@@ -22,9 +22,13 @@ def changes(saved: dict[str, Any], current: dict[str, Any]) -> dict[str, Any]:
     return {
         key: before.get(key)
         for key in sorted(before.keys() | after.keys())
-        if (key in before and (key not in after or before[key] != after[key]))
+        if (key in before and (key not in after or not _same(before[key], after[key])))
         or (key not in before and any(f".{name}." in key for name in OPEN_ENDED))
     }
+
+
+def _same(first: Any, second: Any) -> bool:
+    return first == second or repr(first) == repr(second)  # NaN differs from itself
 
 
 def task_name(settings: dict[str, Any]) -> str:

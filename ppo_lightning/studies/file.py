@@ -1,16 +1,20 @@
 """Reading a study file into variants, each a list of config layers."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import product
 from math import prod
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from ppo_lightning.errors import SettingError
 from ppo_lightning.storage.config_files import find_config, read_config
 from ppo_lightning.storage.settings import flatten
+from ppo_lightning.storage.yaml_text import parse_yaml
 
 KEYS = ("base", "envs", "seeds", "variants", "grid")
 #: What the study itself sets for each run.
@@ -37,7 +41,7 @@ class Study:
         )
 
 
-def read_study(name: str) -> Study:
+def read_study(name: str, has_runs: Callable[[str], bool] = lambda variant: False) -> Study:
     path = find_config(name)
     file = read_config(str(path))
     for key in file.keys() - set(KEYS):
@@ -65,20 +69,22 @@ def read_study(name: str) -> Study:
             if key in RESERVED or (key == "data.env_id" and envs != [None]):
                 raise SettingError(f"variant '{label}' sets {key}, which the study sets itself")
         for suffix, point in _points(grid):
-            full = " ".join(filter(None, [_label(label), *suffix]))
+            full = " ".join(filter(None, [str(label), *suffix]))
+            former = " ".join([_as_number(str(label)), *suffix])
+            if has_runs(former) and not has_runs(full) and _as_number(str(label)) not in written:
+                full = former
             if not full or full in variants:
                 raise SettingError(f"each variant needs a name of its own, and '{full}' is not")
             variants[full] = [*layers, fragment, *point]
     return Study(path.stem, variants, envs, seeds)
 
 
-def _label(name: Any) -> str:
-    if isinstance(name, bool | None):
-        raise SettingError(
-            f"YAML read a variant's name as {json.dumps(name)}; put a name such as on, off, no "
-            "or null in quotes"
-        )
-    return str(name)
+def _as_number(name: str) -> str:
+    """The first release stored the runs of a variant named 0.10 under 0.1."""
+    with suppress(yaml.YAMLError):
+        if type(number := parse_yaml(name)) in (int, float):
+            return str(number)
+    return name
 
 
 def _items(file: dict[str, Any], key: str, kind: type, default: list[Any]) -> list[Any]:
@@ -110,7 +116,9 @@ def _points(grid: dict[str, list[Any]]) -> Iterator[tuple[list[str], Layers]]:
     ends = [key.rpartition(".")[2] for key in grid]
     labels = [end if ends.count(end) == 1 else key for end, key in zip(ends, grid, strict=True)]
     for values in product(*grid.values()):
-        texts = [value if isinstance(value, str) else json.dumps(value) for value in values]
+        texts = [
+            value if isinstance(value, str) else json.dumps(value, default=repr) for value in values
+        ]
         yield (
             [f"{label}={text}" for label, text in zip(labels, texts, strict=True)],
             [_nested(key, value) for key, value in zip(grid, values, strict=True)],

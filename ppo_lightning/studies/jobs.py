@@ -8,13 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from ppo_lightning.errors import SettingError
 from ppo_lightning.reports.runs import FORMAT_VERSION, JOB_FILE, read_record
 from ppo_lightning.storage import names
 from ppo_lightning.storage.files import write_text
 from ppo_lightning.storage.settings import changes, task_name
+from ppo_lightning.storage.yaml_text import dump_yaml
 
 #: A diverged run would diverge again. A failed one may have met a full disk, and is tried anew.
 SETTLED = ("finished", "diverged")
@@ -55,12 +54,12 @@ class Job:
 
     def change(self) -> str | None:
         """How the run in the folder differs from the one that the study now describes."""
-        saved, now = self._saved(), json.loads(json.dumps(vars(self.setup)))
+        saved, now = self._saved(), json.loads(json.dumps(vars(self.setup), default=repr))
         if not saved:
             return None
         if changed := changes(saved["settings"], now["settings"]):
             return f"{next(iter(changed))} has changed"
-        if saved["given"] != now["given"] and saved["settings"] != now["settings"]:
+        if saved["given"] != now["given"] and changes(now["settings"], saved["settings"]):
             return "its settings have changed"
         edited = sorted(dict(saved["code"].items() ^ now["code"].items()))
         return f"the code of {edited[0]} has changed" if edited else None
@@ -78,12 +77,12 @@ class Job:
         self.record("interrupted")  # which stays true if the study is killed
         config = self.folder / names.JOB_SETTINGS
         settings = self.setup.settings | {"seed_everything": self.seed}
-        write_text(config, yaml.safe_dump(settings, sort_keys=False))
+        write_text(config, dump_yaml(settings))
         return ["fit", f"--config={config}", f"--run_dir={self.folder}", "--resume=auto"]
 
     def record(self, status: str, error: str = "") -> None:
         outcome = {"format_version": FORMAT_VERSION, "status": status, "error": error}
-        write_text(self.folder / JOB_FILE, json.dumps(outcome | vars(self.setup)))
+        write_text(self.folder / JOB_FILE, json.dumps(outcome | vars(self.setup), default=repr))
 
     def _saved(self) -> dict[str, Any]:
         return read_record(self.folder / JOB_FILE)

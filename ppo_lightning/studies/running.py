@@ -7,23 +7,24 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
-import psutil
 from tqdm import tqdm
 
 from ppo_lightning.errors import DivergedError
 from ppo_lightning.reports.runs import final_return, read_metrics
+from ppo_lightning.runtime import lifeline, slurm
+from ppo_lightning.runtime.capacity import usable_cores
 from ppo_lightning.storage import names
 from ppo_lightning.studies.jobs import Job
 
 LOG = names.JOB_LOG
-STOPPED = {128 + signal.SIGTERM, 128 + signal.SIGINT, -signal.SIGTERM, -signal.SIGINT}
+STOPPED = {status for number in slurm.STOP_SIGNALS for status in (128 + number, -number)}
 
 
 def run_jobs(jobs: Sequence[Job], at_once: int, group: str, variables: Mapping[str, str]) -> int:
     """Returns the signal that stopped the study, or 0. Each stopped run has saved itself."""
     shared = {"WANDB_RUN_GROUP": group}
     if at_once > 1:
-        shared["OMP_NUM_THREADS"] = str(max(1, (psutil.cpu_count() or 1) // at_once))
+        shared["OMP_NUM_THREADS"] = str(max(1, usable_cores() // at_once))
     waiting, ended = list(jobs)[::-1], 0
     running: dict[subprocess.Popen[bytes], Job] = {}
     with _stop_requests(running) as signals, tqdm(total=len(jobs), unit="run", disable=None) as bar:
@@ -35,6 +36,7 @@ def run_jobs(jobs: Sequence[Job], at_once: int, group: str, variables: Mapping[s
             time.sleep(0.1)
             for process in [process for process in running if process.poll() is not None]:
                 job, ended = running.pop(process), ended + 1
+                process.communicate()  # which closes the lifeline
                 outcome = _conclude(job, process.returncode)
                 bar.write(f"[{ended}/{len(jobs)}] {job}: {outcome}", file=sys.stderr)
                 bar.update()
@@ -43,11 +45,11 @@ def run_jobs(jobs: Sequence[Job], at_once: int, group: str, variables: Mapping[s
 
 def _start(job: Job, variables: dict[str, str]) -> "subprocess.Popen[bytes]":
     command = [sys.executable, "-m", "ppo_lightning", *job.begin()]
-    variables |= {"WANDB_NAME": str(job)}
+    variables |= {"WANDB_NAME": str(job), lifeline.VARIABLE: "1"}
     variables.pop("WANDB_RUN_ID", None)
     with (job.folder / LOG).open("ab") as log:
         return subprocess.Popen(
-            command, env=variables, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+            command, env=variables, stdin=subprocess.PIPE, stdout=log, stderr=log
         )
 
 
@@ -71,7 +73,8 @@ def _stop_requests(running: Mapping["subprocess.Popen[bytes]", Job]) -> Iterator
         for process in running:
             process.terminate()
 
-    before = {number: signal.signal(number, stop) for number in (signal.SIGINT, signal.SIGTERM)}
+    wanted = [signal.SIGINT, signal.SIGTERM, *filter(None, [slurm.warning_signal()])]
+    before = {number: signal.signal(number, stop) for number in wanted}
     try:
         yield signals
     finally:

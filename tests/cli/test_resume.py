@@ -75,25 +75,6 @@ def test_kills_and_signals_end_equal_to_the_unbroken_run():
     assert_same_run("whole", "broken")
 
 
-def test_slurms_signal_saves_and_requeues():
-    Path("scontrol").write_text('#!/bin/sh\necho "$@" > requeued\n')
-    Path("scontrol").chmod(0o755)
-    slurm = {
-        "SLURM_NTASKS": "1",
-        "SLURM_JOB_ID": "42",
-        "SLURM_JOB_NAME": "job",
-        "SLURM_PROCID": "0",
-    }
-    slurm |= {"SLURM_LOCALID": "0", "SLURM_NODEID": "0", "PATH": str(Path.cwd())}
-    process = start("fit", *SMALL, "--run_dir=run", "--resume=auto", **slurm)
-    wait_for_rows(process, "run", 3)
-    process.send_signal(signal.SIGUSR1)
-    finish(process, 128 + signal.SIGUSR1)
-    assert Path("requeued").read_text() == "requeue 42\n"
-    assert checkpoint("run")["ppo_lightning"]["env_steps"] == int(rows("run")[-1]["env_steps"])
-    assert not list(Path().rglob("hpc_ckpt*"))
-
-
 @pytest.mark.parametrize(
     ("first", "then", "reason"),
     [

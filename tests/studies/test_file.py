@@ -50,7 +50,6 @@ def test_every_variant_of_a_shipped_study_passes_its_check(name, capsys):
         ("seeds: [1, 1]\nvariants: {a: {}}", "twice"),
         ("seeds: [one]\nvariants: {a: {}}", "whole numbers"),
         ("base: cartpole", "needs 'variants'"),
-        ("variants: {off: {}}", "in quotes"),
         ("variants: {a: {seed_everything: 3}}", "which the study sets itself"),
         ("grid: {model.learning_rate: 3}", "lists of values"),
         (f"grid: {{{', '.join(f'{key}: [1, 2, 3]' for key in 'abcdefghijklmnopqrst')}}}", "10,000"),

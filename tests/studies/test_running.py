@@ -4,6 +4,7 @@ import shutil
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 from helpers import ROOT, assert_same_run, cli, finish, rows, start, wait_for_rows
 from wandb_files import logged_records
@@ -76,7 +77,7 @@ def test_failures_are_shown_and_retried_and_changes_are_noticed(capsys, monkeypa
     assert len(list(Path("out/outdated").rglob("last.ckpt"))) == 1
 
 
-def test_a_stopped_study_resumes_and_shards_share_the_runs():
+def test_a_killed_study_leaves_no_orphan_and_resumes_and_shards_share_the_runs():
     command = write_study(
         "seeds: [5]\nvariants:\n"
         "  first: &slow {data: {total_steps: 1280}, trainer: {callbacks: [user_parts.Slow]}}\n"
@@ -86,9 +87,12 @@ def test_a_stopped_study_resumes_and_shards_share_the_runs():
     while not Path("out/study.json").exists() and process.poll() is None:
         time.sleep(0.1)
     wait_for_rows(process, folders()[0], 2)
-    process.terminate()
-    finish(process, 143)
-    assert [row["status"] for row in results()] == ["interrupted", "pending"]
+    (run,) = psutil.Process(process.pid).children()
+    process.kill()
+    finish(process, -9)
+    while run.is_running() and run.status() != psutil.STATUS_ZOMBIE:
+        time.sleep(0.05)
+    assert "Stopped at" in (folders()[0] / "log.txt").read_text()
     for shard in [start(*command, f"--shard={index}/2") for index in (1, 2)]:
         assert "1 runs: 0 done already" in finish(shard)
     assert [row["status"] for row in results()] == ["finished", "finished"]
