@@ -16,12 +16,13 @@ from gymnasium.spaces import (
 from helpers import collect, fit, small_data, small_ppo
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from toy_envs import AnySpaces
+from toy_envs import AnySpaces, Side
 
 from ppo_lightning import CNN, ActorCritic, Flatten, load_policy
 from ppo_lightning.errors import SettingError
 from ppo_lightning.spaces import Spaces
 
+GRID = Box(0, 255, (5, 5, 3), np.uint8)
 LEAVES = [
     Discrete(2, start=5),
     Discrete(1),
@@ -31,9 +32,14 @@ LEAVES = [
     Box(0.1, 0.3, (2, 3), np.float64),
     Box(-3, 3, (2,), np.int32),
     Box(-np.inf, np.inf, (2,)),
-    Box(0, 255, (5, 5, 3), np.uint8),
+    GRID,
+    Box(0, 1e4, (3, 4, 5)),
+    Box(0, 1, (2,), bool),
+    Box(5000, 5001, (2,), np.float64),
+    MultiDiscrete([300, *[2] * 15]),
 ]
-KEYS = st.sampled_from(["reward", "done", "a.b", "a/b", "a", "b", "observation", "action", "keys"])
+NAMES = ["reward", "done", "a.b", "a/b", "a", "b", "observation", "action", "keys", "", "1"]
+KEYS = st.sampled_from([*NAMES, 1, None, (1, "a"), np.int64(7), *Side])
 SPACES = st.recursive(
     st.sampled_from(LEAVES),
     lambda inner: (
@@ -89,7 +95,7 @@ def test_images_get_a_cnn_and_stay_bytes(shape, channels):
 
 def test_an_encoder_can_be_chosen_for_an_entry():
     agent = ActorCritic(encoders={"b": Flatten()})
-    agent.build(Spaces.from_gymnasium(Dict(a=LEAVES[-1], b=LEAVES[-1]), Discrete(2)), critic=False)
+    agent.build(Spaces.from_gymnasium(Dict(a=GRID, b=GRID), Discrete(2)), critic=False)
     assert [type(encoder) for encoder in agent.actor_tower.encoders] == [CNN, Flatten]
 
 

@@ -1,5 +1,6 @@
 """Small environments whose right answers are known."""
 
+import enum
 import os
 import random
 import threading
@@ -9,6 +10,10 @@ import gymnasium as gym
 import numpy as np
 import torch
 from gymnasium.spaces import Box, Dict, Discrete, flatten
+
+
+class Side(enum.Enum):
+    LEFT, RIGHT = 1, 2
 
 
 class Counter(gym.Env):

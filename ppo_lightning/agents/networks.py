@@ -10,6 +10,7 @@ from torch import nn
 from ppo_lightning.agents.action_heads import ActionHeads
 from ppo_lightning.agents.base import Agent
 from ppo_lightning.agents.encoders import CNN, Encoder, default_encoder
+from ppo_lightning.agents.grouped import GroupedCategorical, needs_groups
 from ppo_lightning.agents.heads import Beta, Categorical, Gaussian, Head, SquashedGaussian
 from ppo_lightning.agents.normalizer import SMALLEST_PICTURE, Normalizer, image_sides
 from ppo_lightning.agents.tower import Tower
@@ -96,7 +97,7 @@ class ActorCriticNetworks(Agent):
 
     def make_head(self, entry: Entry) -> Head:
         if entry.categorical:
-            return Categorical(entry)
+            return GroupedCategorical(entry) if needs_groups(entry) else Categorical(entry)
         if self.continuous_head == "beta":
             return Beta(entry)
         if self.continuous_head == "squashed":
@@ -122,6 +123,11 @@ class ActorCriticNetworks(Agent):
         self.masked = spaces.mask_source is not None
         self.normalizers: Any = nn.ModuleList(
             Normalizer(e, self.normalize_observations) for e in entries
+        )
+        require_memory(
+            16 * spaces.mask_size * [1, *self.hidden_sizes][-1],
+            f"an output for each of {spaces.mask_size:,} choices",
+            "split the action into several smaller ones",
         )
         self.heads = ActionHeads([self.make_head(entry) for entry in spaces.action])
         self.actor_tower = self._tower(public, self.memory)

@@ -44,7 +44,7 @@ class Normalizer(nn.Module):
         if self.by_channel:
             shape = [side if axis == self.axis else 1 for axis, side in enumerate(shape)]
         wanted = standardize and not entry.categorical and not picture
-        self.moments = RunningMoments(shape) if wanted else None
+        self.moments = RunningMoments(shape, any_scale=entry.rules > 1) if wanted else None
 
     def forward(self, value: Tensor) -> Tensor:
         if self.categorical:

@@ -8,7 +8,8 @@ from ppo_lightning.agents import Agent
 from ppo_lightning.batch import require_whole_sequences
 from ppo_lightning.errors import SettingError, warn
 from ppo_lightning.rollouts.base import Rollouts
-from ppo_lightning.runtime import private
+from ppo_lightning.runtime import private, processes
+from ppo_lightning.runtime.moments import RunningMoments
 from ppo_lightning.spaces import Spaces
 from ppo_lightning.storage.recipes import recipe_or_none
 
@@ -19,12 +20,37 @@ def build_networks(module: Any, spaces: Spaces, critic: bool) -> None:
     built_for = getattr(agent, "built_for", None)
     if built_for is not None and built_for[0].matches(spaces) and built_for[1] >= critic:
         rank_zero_info(f"The {name} has its networks already, and keeps their weights.")
-        critic = built_for[1]
+        spaces, critic = spaces.read_as(built_for[0]), built_for[1]
     else:
         if built_for is not None:
             warn(f"The {name} had networks for other spaces or for no critic, and starts anew.")
         agent.build(spaces, critic=critic)
     module.spaces, module.has_critic = spaces, critic
+
+
+def take_rules(module: Any, trained: Spaces) -> None:
+    """The networks were made before the checkpoint was read, and so by today's rules."""
+    before, spaces = module.spaces, module.spaces.read_as(trained)
+    pairs = list(zip(before.observation, spaces.observation, strict=True))
+    if any(ours.is_image != theirs.is_image for ours, theirs in pairs):
+        module.agent.build(spaces, critic=module.has_critic)
+    for part in module.agent.modules():
+        if isinstance(part, RunningMoments) and any(theirs.rules == 1 for _, theirs in pairs):
+            part.any_scale = False
+    module.spaces, module.agent.built_for = spaces, (spaces, module.has_critic)
+
+
+def agree_on_spaces(module: Any) -> None:
+    """Each process has found its own origins, and a clock gives each another."""
+    if processes.count() > 1:
+        take_rules(module, Spaces.from_plain(processes.gather(module.spaces.to_plain())[0]))
+    module.data.read_as(module.spaces)
+    for entry in module.spaces.observation:
+        if entry.origin is not None:
+            rank_zero_info(
+                f"'{entry.name}' holds large numbers that change little, so the batch holds them "
+                f"less {entry.origin.ravel()[:6].tolist()}."
+            )
 
 
 def forget_networks(module: Any) -> None:
@@ -51,7 +77,7 @@ def require_critic(module: Any) -> None:
 
 
 def require_fitting(module: Any, data: Rollouts) -> None:
-    module.spaces.require_same(data.spaces)
+    data.read_as(module.spaces)
     length = module.agent.sequence_length
     require_whole_sequences("rollout_steps", data.rollout_steps, length or 1)
     minibatch_size = getattr(module, "minibatch_size", None)

@@ -364,7 +364,7 @@ class OnPolicy(LightningModule, metaclass=Recorded):
         spaces = Spaces.from_plain(saved["spaces"])
         if self.spaces is None:  # load_from_checkpoint, which knows no data module
             building.build_networks(self, spaces, critic=saved["critic"])
-        spaces.require_same(self.spaces or spaces)
+        building.take_rules(self, spaces)
         if self._is_resuming():
             self._changes.repeat(self, saved.get("changes"))
         self._check_parts()
@@ -399,7 +399,10 @@ class OnPolicy(LightningModule, metaclass=Recorded):
             randomness.seed_globals(others)
         for part in (self.agent, *self.transforms):
             part.local_state = {}
+        building.agree_on_spaces(self)
         self.data.start(self.agent, acting)
+        if evaluation.periodic_evaluations(self.trainer):
+            self.data.require_evaluable()
         self._resume.restore(self)
         self.coefficients.reset_outdated()
         self._update = None

@@ -1,12 +1,17 @@
 import math
 from typing import Any
 
+import numpy as np
 from lightning.pytorch import Callback, Trainer
 
+from ppo_lightning.agents.heads import WIDEST, Gaussian
 from ppo_lightning.errors import warn
 
 RATIO_ERROR = {"32-true": 0.01, "16-mixed": 0.1, "bf16-mixed": 0.5}
 EXPLODED_KL = 1.0
+HUGE_VALUE_LOSS = 1e6
+#: A bound beyond this is a way to write infinity.
+NO_BOUND = 1e15
 STEPS_WITHOUT_AN_EPISODE = 30_000
 
 
@@ -15,6 +20,16 @@ class HealthChecks(Callback):
 
     def __init__(self) -> None:
         self.warned: set[str] = set()
+
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        for head in pl_module.agent.modules():
+            if trainer.is_global_zero and isinstance(head, Gaussian) and _out_of_reach(head):
+                self._warn(
+                    "actions",
+                    f"The action '{head.entry.name}' lies from {head.entry.low.min():g} to "
+                    f"{head.entry.high.max():g}. Bounds beyond {WIDEST:g} count as none, so the "
+                    "policy explores only around 0. Wrap it in RescaleAction, with finite bounds.",
+                )
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
         if not trainer.is_global_zero:
@@ -33,6 +48,13 @@ class HealthChecks(Callback):
                 "kl",
                 f"KL has exploded: one update moved the policy by {kl:.2g}, where 0.01 to 0.1 is "
                 "usual. Lower learning_rate or update_epochs, or set max_kl.",
+            )
+        loss = metrics.get("value_loss/loss", 0)
+        if loss > HUGE_VALUE_LOSS and metrics.get("value/explained_variance", 1) < 0.1:
+            self._warn(
+                "values",
+                f"The value loss is {loss:.2g}: returns are too large for the critic to reach, and "
+                "it explains almost none of them. Add ScaleRewards to the model's transforms.",
             )
         # Late in a run, a policy that has stopped exploring has more likely converged.
         early = pl_module.env_steps <= data.total_steps / 2
@@ -63,6 +85,14 @@ class HealthChecks(Callback):
         if kind not in self.warned:
             self.warned.add(kind)
             warn(message)
+
+
+def _out_of_reach(head: Gaussian) -> bool:
+    low, high = (bound.astype(float) for bound in (head.entry.low, head.entry.high))
+    unscaled = (low <= -WIDEST) | (high >= WIDEST)
+    wide = np.maximum(-low, high) < NO_BOUND
+    explores_widely = bool(head.log_std.max() > math.log(WIDEST / 100))
+    return bool((unscaled & (wide | (low > 3) | (high < -3))).any()) and not explores_widely
 
 
 def _collapsed_entropy(action: Any) -> float:

@@ -16,8 +16,8 @@ from lightning.pytorch.plugins.environments import SLURMEnvironment
 
 from ppo_lightning.callbacks.evaluation import periodic_evaluations
 from ppo_lightning.callbacks.metrics_csv import MetricsCSV
-from ppo_lightning.errors import require_range
-from ppo_lightning.runtime import private, processes, slurm
+from ppo_lightning.errors import SettingError, require_range, warn
+from ppo_lightning.runtime import private, processes, signals, slurm
 from ppo_lightning.storage import checkpoints, names
 from ppo_lightning.storage.descriptions import describe_all
 from ppo_lightning.storage.files import write_atomically
@@ -72,7 +72,7 @@ class RunCheckpoints(Checkpoint):
         if threading.current_thread() is threading.main_thread():
             # Lightning's own handlers save in mid-update, or not at all, and can hang DDP.
             wanted = [signal.SIGTERM, signal.SIGINT, *filter(None, [requeue_signal(trainer)])]
-            self._handlers = {number: signal.signal(number, self._on_signal) for number in wanted}
+            self._handlers = {number: signals.handle(number, self._on_signal) for number in wanted}
         if trainer.received_sigterm:  # it came while Lightning's handler was still in place
             private.clear_sigterm(trainer)
             self._received = signal.SIGTERM
@@ -90,9 +90,9 @@ class RunCheckpoints(Checkpoint):
     def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
         self._keep_if_best(pl_module)
         due = time.monotonic() - self.saved_at >= self.seconds
-        dues, signals = zip(*processes.gather((due, int(self._received))), strict=True)
-        if any(signals) and pl_module.env_steps < pl_module.data.total_steps:
-            self.stopped_by = max(signals)
+        dues, received = zip(*processes.gather((due, int(self._received))), strict=True)
+        if any(received) and pl_module.env_steps < pl_module.data.total_steps:
+            self.stopped_by = max(received)
             trainer.should_stop = True
             trainer.fit_loop.min_epochs = trainer.fit_loop.epoch_loop.min_steps = None
         if any(dues) or trainer.should_stop:
@@ -147,7 +147,18 @@ class AtomicCheckpointIO(TorchCheckpointIO):
     """Lightning's own goes through a temporary file that may lie on another file system."""
 
     def save_checkpoint(self, checkpoint: Any, path: Any, storage_options: Any = None) -> None:
-        write_atomically(Path(path), lambda partial: torch.save(checkpoint, partial))
+        def write(partial: Path) -> None:
+            torch.save(checkpoint, partial)
+            if classes := torch.serialization.get_unsafe_globals_in_checkpoint(partial):
+                problem = (
+                    f"the checkpoint holds {', '.join(sorted(classes))}, which load_policy and the "
+                    "commands do not read; save only tensors, numbers, strings, lists and dicts"
+                )
+                if checkpoint.get("config"):  # a script can still resume, with weights_only=False
+                    raise SettingError(problem)
+                warn(f"{problem[0].upper()}{problem[1:]}.")
+
+        write_atomically(Path(path), write)
 
 
 def requeue_signal(trainer: Trainer) -> int | None:

@@ -13,6 +13,7 @@ from ppo_lightning.agents import Agent
 from ppo_lightning.errors import SettingError
 from ppo_lightning.interop.torchrl_agent import torchrl_key
 from ppo_lightning.spaces import MASK, Entry, Spaces
+from ppo_lightning.spaces.reading import as_stored
 
 STATE, IS_INIT = "recurrent_state", "is_init"
 
@@ -89,7 +90,7 @@ def _by_index(spec: Any) -> Any:
 def _from_spec(value: Tensor, spec: Any, entry: Entry) -> Tensor:
     if isinstance(spec, OneHot):
         value = spec.to_categorical(value, safe=False)
-    return value.reshape(-1, *entry.shape).to(getattr(torch, entry.stored_dtype.name))
+    return as_stored(entry, value.reshape(-1, *entry.shape))
 
 
 def _to_spec(action: Tensor, spec: Any, lead: torch.Size) -> Tensor:

@@ -12,7 +12,7 @@ from tensordict import TensorDict
 
 from ppo_lightning.acting import Acting
 from ppo_lightning.errors import require_range, warn
-from ppo_lightning.rollouts.collector import RolloutCollector
+from ppo_lightning.rollouts.collector import ArrayCollector, RolloutCollector
 from ppo_lightning.runtime.recorded import Recorded
 from ppo_lightning.spaces import Spaces
 from ppo_lightning.storage import checkpoints
@@ -62,6 +62,13 @@ class Rollouts(LightningDataModule, metaclass=Recorded):
     def require_suitable(self, agent: Acting) -> None:
         """Refuse an agent that these rollouts cannot train, before its networks are made."""
 
+    def require_evaluable(self) -> None:
+        """Refuse to train if ``evaluate`` could not run beside the training environments."""
+
+    def read_as(self, trained: Spaces) -> None:
+        """Give observations as a policy that was trained on these spaces saw them."""
+        self.spaces = self.spaces.read_as(trained)
+
     def samples(self) -> list[dict[str, Any]]:
         """The latest rollout as rows that people can read, if it has such a form."""
         return []
@@ -75,6 +82,8 @@ class Rollouts(LightningDataModule, metaclass=Recorded):
         self.in_progress = False
         self.collector = self.make_collector(agent)
         self.collector.set_seed(seed)
+        if isinstance(self.collector, ArrayCollector):
+            self.collector.needs_trial = True
         return self.collector
 
     def stop(self) -> None:

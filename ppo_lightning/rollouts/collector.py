@@ -13,8 +13,10 @@ from torchrl.collectors import BaseCollector
 from ppo_lightning.acting import Acting
 from ppo_lightning.batch import pack
 from ppo_lightning.errors import SimulatorError
-from ppo_lightning.rollouts.environments import CannotSnapshot, Ending, Environments
-from ppo_lightning.spaces import Arrays, Spaces
+from ppo_lightning.rollouts.environments import CannotSnapshot, Ending, Environments, PartlyRestored
+from ppo_lightning.rollouts.snapshots import trial
+from ppo_lightning.spaces import Arrays, Entry, Spaces
+from ppo_lightning.spaces.reading import outside_choices
 
 
 class RolloutCollector(BaseCollector):
@@ -71,6 +73,22 @@ class RolloutCollector(BaseCollector):
                 f"{self.steps_taken + step}. Training stopped before any update on it"
             )
 
+    def require_in_space(
+        self, key: str, entry: Entry, values: np.ndarray, terminal: np.ndarray | None = None
+    ) -> None:
+        """Also refuse a choice that the space lacks, unless nothing is learned from it."""
+        if not entry.categorical:
+            self.require_finite(key, values)
+            return
+        outside = outside_choices(entry, values)
+        if terminal is not None:
+            outside[terminal] = False
+        for step, env, *rest in np.argwhere(outside.swapaxes(0, 1))[:1]:
+            raise SimulatorError(
+                f"environment {env} gave {values[(env, step, *rest)]} in '{key}' at its step "
+                f"{self.steps_taken + step}, outside its space ({entry}); declare a wider one"
+            )
+
     def require_choices(self, spaces: Spaces, masks: np.ndarray, step: int) -> None:
         for env in spaces.empty_action_choices(masks):
             raise SimulatorError(
@@ -88,6 +106,9 @@ class ArrayCollector(RolloutCollector):
         self.is_init = np.ones(self.num_envs, bool)
         #: For each ``info`` key, its latest value in each episode; NaN before the first.
         self.info = {key: np.full(self.num_envs, np.nan, np.float32) for key in envs.info_keys}
+        self.trial_record: dict[str, Any] | None = None
+        #: Whether the next rollout records a trial, with which a resume tests the snapshots.
+        self.needs_trial = False
 
     def restart(self, seed: int) -> None:
         self.envs.reset(seed)
@@ -109,6 +130,7 @@ class ArrayCollector(RolloutCollector):
         is_init[0] = self.is_init
         dtypes = [(entry.name, entry.dtype) for entry in envs.spaces.action]
         endings: list[tuple[int, Ending]] = []
+        tried = trial.Trial(envs, self.steps) if self.needs_trial else None
 
         try:
             for step in range(self.steps):
@@ -120,7 +142,7 @@ class ArrayCollector(RolloutCollector):
                 actions = actor(envs.observation, envs.mask, is_init[step])
                 for name, dtype in dtypes:
                     actions[name] = actions[name].astype(dtype, copy=False)
-                ended = envs.step(actions)
+                ended = (tried if tried and step >= tried.first_step else envs).step(actions)
                 rewards[:, step] = envs.reward
                 if infos:
                     self._store_info(infos, step, ended)
@@ -129,10 +151,13 @@ class ArrayCollector(RolloutCollector):
                     endings.append((step, ending))
         finally:
             # Also after a failure: an earlier NaN is the likelier cause, by way of a NaN action.
-            for name, values in observations.items():
-                self.require_finite(_key("observation", name), values)
+            for entry in envs.spaces.observation:
+                taken = observations[entry.name][:, : step + 1]
+                self.require_in_space(_key("observation", entry.name), entry, taken)
             self.require_finite("reward", rewards)
 
+        if tried:
+            self.trial_record, self.needs_trial = tried.record(), False
         batch, self.state = actor.finish()
         self.is_init = is_init[-1]
         arrays = {"reward": rewards, "is_init": is_init[:-1].T.copy(), "done": is_init[1:].T.copy()}
@@ -165,6 +190,9 @@ class ArrayCollector(RolloutCollector):
 
     def _next_observations(self, observations: Arrays, endings: list[tuple[int, Ending]]) -> Arrays:
         following = {}
+        ignored = np.zeros((self.num_envs, self.steps), bool)
+        for step, ending in endings:
+            ignored[ending.env, step] = ending.terminated
         for entry in self.envs.spaces.observation:
             current = self.envs.observation[entry.name]
             values = following[entry.name] = self._per_step(current)
@@ -174,7 +202,7 @@ class ArrayCollector(RolloutCollector):
             values[:, -1] = current
             for step, ending in endings:
                 values[ending.env, step] = ending.observation[entry.name]
-            self.require_finite(_key("next_observation", entry.name), values)
+            self.require_in_space(_key("next_observation", entry.name), entry, values, ignored)
         return following
 
     def _store_info(self, infos: Arrays, step: int, ended: list[Ending]) -> None:
@@ -199,6 +227,8 @@ class ArrayCollector(RolloutCollector):
             state["simulators"] = _as_tensors(self.envs.snapshot())
         except CannotSnapshot as reason:
             state["unsaved_because"] = str(reason)
+        if self.trial_record is not None:
+            state["trial"] = _as_tensors(self.trial_record)
         state["memory"] = self.state.cpu()
         state["is_init"] = torch.tensor(self.is_init)
         state["info"] = {key: torch.tensor(latest) for key, latest in self.info.items()}
@@ -208,12 +238,21 @@ class ArrayCollector(RolloutCollector):
         super().load_state_dict(state_dict)
         if "simulators" not in state_dict:
             raise CannotSnapshot(state_dict.get("unsaved_because", "another back end saved them"))
+        whole = True
+        if "trial" in state_dict:
+            self.trial_record, self.needs_trial = _as_bytes(state_dict["trial"]), False
+            whole = trial.passes(self.envs, self.trial_record)
         self.envs.restore(_as_bytes(state_dict["simulators"]))
         self.state = state_dict["memory"].to(self.state.device)
         self.is_init = state_dict["is_init"].numpy()
         self.info.update(
             {key: v.numpy() for key, v in state_dict["info"].items() if key in self.info}
         )
+        if not whole:
+            raise PartlyRestored(
+                "a restored copy of the simulators did not step as the original had; they depend "
+                "on something outside them, such as a global variable, a clock or a file"
+            )
 
     def shutdown(
         self, timeout: float | None = None, close_env: bool = True, raise_on_error: bool = True
@@ -229,10 +268,14 @@ def _as_tensors(snapshot: Any) -> Any:
     # torch.save would write bytes as escaped text, half as large again and slow to parse.
     if isinstance(snapshot, list):
         return [_as_tensors(part) for part in snapshot]
+    if isinstance(snapshot, dict):
+        return {key: _as_tensors(part) for key, part in snapshot.items()}
     return torch.frombuffer(bytearray(snapshot), dtype=torch.uint8)
 
 
 def _as_bytes(saved: Any) -> Any:
-    return (
-        [_as_bytes(part) for part in saved] if isinstance(saved, list) else saved.numpy().tobytes()
-    )
+    if isinstance(saved, list):
+        return [_as_bytes(part) for part in saved]
+    if isinstance(saved, dict):
+        return {key: _as_bytes(part) for key, part in saved.items()}
+    return saved.numpy().tobytes()

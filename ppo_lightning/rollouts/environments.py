@@ -56,7 +56,7 @@ class Environments(ABC):
         """Let go of the simulators."""
 
     def snapshot(self) -> Any:
-        """Bytes, or a list of them, from which ``restore`` continues exactly."""
+        """Bytes, or lists and dicts of them, from which ``restore`` continues exactly."""
         raise CannotSnapshot(f"{type(self).__name__} has no snapshot")
 
     def restore(self, snapshot: Any) -> None:
@@ -66,3 +66,7 @@ class Environments(ABC):
 
 class CannotSnapshot(Exception):
     """The simulators' state cannot be saved or restored; the message says why."""
+
+
+class PartlyRestored(CannotSnapshot):
+    """The simulators go on from a snapshot that is known not to hold all of their state."""

@@ -13,7 +13,9 @@ from ppo_lightning.rollouts.backends.workers import Workers
 from ppo_lightning.rollouts.base import Rollouts
 from ppo_lightning.rollouts.collector import ArrayCollector, RolloutCollector
 from ppo_lightning.rollouts.environments import Environments
-from ppo_lightning.rollouts.making import EnvMaker, read_spaces
+from ppo_lightning.rollouts.making import EnvMaker, read_spaces, spaces_of
+from ppo_lightning.rollouts.spare import Spare
+from ppo_lightning.runtime import randomness
 from ppo_lightning.runtime.capacity import require_memory, usable_cores
 from ppo_lightning.spaces import Spaces
 
@@ -78,25 +80,37 @@ class GymRollouts(Rollouts):
         self.info_keys = [info_keys] if isinstance(info_keys, str) else list(info_keys)
         self.drop = [drop] if isinstance(drop, str) else list(drop)
         self.use_masks = use_masks
+        self._spare = Spare()
 
     @property
     def make_env(self) -> EnvMaker:
-        return EnvMaker(self.env_id, self.env_kwargs, self.wrappers)
+        return self._spare.offered_to(EnvMaker(self.env_id, self.env_kwargs, self.wrappers))
 
     def read_spaces(self) -> Spaces:
         readers = {"envpool": envpool.read_spaces, "torchrl": torchrl_specs.read_spaces}
-        spaces = readers.get(self.backend, read_spaces)(self.make_env, self.drop, self.use_masks)
+        if self.backend == "sync" and self.num_envs == 1:
+            spaces = spaces_of(self._spare.keep(self.make_env), self.drop, self.use_masks)
+        else:
+            read = readers.get(self.backend, read_spaces)
+            spaces = read(self.make_env, self.drop, self.use_masks)
         # Observations now and next, an action with its distribution, and a dozen scalars.
         step = sum(2 * entry.size * entry.stored_dtype.itemsize for entry in spaces.observation)
         step += sum(12 * entry.size for entry in spaces.action) + 5 * spaces.mask_size + 64
         require_memory(
             self.num_envs * (self.rollout_steps * step + SMALLEST_ENVIRONMENT_BYTES),
             f"a rollout of num_envs={self.num_envs} x rollout_steps={self.rollout_steps}",
-            "lower either",
+            "lower either"
+            + (
+                f", or the action's {spaces.mask_size:,} choices"
+                if spaces.mask_size > 10_000
+                else ""
+            ),
         )
         return spaces
 
     def make_collector(self, agent: Acting) -> RolloutCollector:
+        if self.backend != "sync":
+            self._spare.close()
         if self.backend == "torchrl":
             return TorchRLCollector(
                 self.make_env, self.spaces, agent, self.num_envs, self.rollout_steps, self.info_keys
@@ -112,9 +126,29 @@ class GymRollouts(Rollouts):
             envs = InProcess(*arguments)
         return ArrayCollector(envs, agent, self.rollout_steps)
 
+    def require_evaluable(self) -> None:
+        if self.backend not in ("sync", "async"):
+            return
+        remedy = "evaluation needs an environment of its own; leave out eval_every, or allow one"
+        try:
+            with randomness.undisturbed():
+                env = self.make_env()
+        except SettingError as error:
+            raise SettingError(f"{remedy} ({error})") from error
+        training = getattr(getattr(self.collector, "envs", None), "envs", [])
+        if any(env.unwrapped is other.unwrapped for other in training):
+            raise SettingError(f"{remedy} (the function gave the training environment again)")
+        env.close()
+
+    def teardown(self, stage: str) -> None:
+        super().teardown(stage)
+        self._spare.close()
+
     def evaluate(
         self, agent: Acting, episodes: int, seed: int, sample: bool = False
     ) -> list[float]:
+        if built_for := getattr(agent, "built_for", None):
+            self.read_as(built_for[0])
         make = replace(self.make_env, default_time_limit=LONGEST_EVALUATION_EPISODE)
         collector: RolloutCollector
         if self.backend == "torchrl":

@@ -1,15 +1,19 @@
 """Making one Gymnasium environment from settings, and finding out what it offers."""
 
 import copy
+import functools
 import importlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 
-from ppo_lightning.errors import PPOError, SettingError, first_line, missing_extra
+from ppo_lightning.errors import PPOError, SettingError, SimulatorError, first_line, missing_extra
+from ppo_lightning.runtime import randomness
 from ppo_lightning.spaces import MASK, MaskSource, Spaces
+from ppo_lightning.spaces.reading import read_reward, with_origin
 from ppo_lightning.storage.recipes import import_subclass
 
 Env = gym.Env[Any, Any]
@@ -26,7 +30,7 @@ class Scorekeeper(gym.Wrapper[Any, Any, Any, Any]):
 
     def step(self, action: Any) -> Any:
         result = self.env.step(action)
-        self.score += float(result[1])
+        self.score += read_reward(result[1])
         return result
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
@@ -44,6 +48,8 @@ class EnvMaker:
     wrappers: Sequence[Any] = ()
     #: A time limit for environments that are registered without one.
     default_time_limit: int | None = None
+    #: Environments that are made already, which are handed out first.
+    spare: list[Env] = field(default_factory=list)
 
     @property
     def name(self) -> str:
@@ -54,6 +60,12 @@ class EnvMaker:
         )
 
     def __call__(self) -> Env:
+        env = self.spare.pop() if self.spare else self._wrapped()
+        if self.default_time_limit and find_wrapper(env, gym.wrappers.TimeLimit) is None:
+            env = gym.wrappers.TimeLimit(env, self.default_time_limit)
+        return env
+
+    def _wrapped(self) -> Env:
         try:
             env = self._make()
             if self.wrappers:
@@ -68,8 +80,6 @@ class EnvMaker:
                     if package in str(error).lower():
                         raise missing_extra(extra, self.name) from error
             raise SettingError(f"cannot make '{self.name}': {first_line(error)}") from error
-        if self.default_time_limit and find_wrapper(env, gym.wrappers.TimeLimit) is None:
-            env = gym.wrappers.TimeLimit(env, self.default_time_limit)
         return env
 
     def _make(self) -> Env:
@@ -116,29 +126,64 @@ def find_wrapper(env: Env, kind: type[Any]) -> Any:
     return None
 
 
+def first_step(env: Env, seed: int | None) -> tuple[Any, Mapping[str, Any]]:
+    """``env.reset``. An observation of two numbers would otherwise pass for the pair."""
+    result = env.reset() if seed is None else env.reset(seed=seed)
+    paired = isinstance(result, tuple | list) and len(result) == 2
+    if not (paired and isinstance(result[1], Mapping | None)):
+        raise ValueError(f"reset must return (observation, info), and gave {result!r:.60}")
+    return result[0], result[1] or {}
+
+
 def read_spaces(make: EnvMaker, drop: Sequence[str], use_masks: bool) -> Spaces:
-    """The spaces and the mask's source, from an environment that is made only to be asked."""
+    """From an environment that is made only to be asked."""
     env = make()
     try:
-        spaces = Spaces.from_gymnasium(env.observation_space, env.action_space, drop=drop)
-        source = _mask_source(env) if use_masks and spaces.mask_size else None
-        return Spaces.from_gymnasium(
-            env.observation_space, env.action_space, drop=drop, mask_source=source
-        )
+        return spaces_of(env, drop, use_masks)
     finally:
         env.close()
+
+
+def spaces_of(env: Env, drop: Sequence[str], use_masks: bool) -> Spaces:
+    """The spaces, with the mask's source and the entries' origins."""
+    declared = (env.observation_space, env.action_space)
+    spaces = Spaces.from_gymnasium(*declared, drop=drop)
+    source = _mask_source(env) if use_masks and spaces.mask_size else None
+    spaces = Spaces.from_gymnasium(*declared, drop=drop, mask_source=source)
+    start = functools.cache(lambda seed: _copied(_probe(env, seed)[0]))
+    try:
+        with randomness.undisturbed():
+            return replace(
+                spaces, observation=tuple(with_origin(e, start) for e in spaces.observation)
+            )
+    except PPOError:
+        raise
+    except (ValueError, LookupError, TypeError) as error:
+        raise SimulatorError(f"the environment's reset gave: {first_line(error)}") from error
+
+
+def _copied(observation: Any) -> Any:
+    """An environment may write each observation into the same arrays."""
+    if isinstance(observation, Mapping):
+        return {key: _copied(part) for key, part in observation.items()}
+    if isinstance(observation, tuple):
+        return tuple(map(_copied, observation))
+    return observation.copy() if isinstance(observation, np.ndarray) else observation
+
+
+def _probe(env: Env, seed: int) -> tuple[Any, Mapping[str, Any]]:
+    try:
+        return first_step(env, seed)
+    except Exception as error:
+        raise SettingError(
+            f"the environment's reset(seed={seed}) failed ({first_line(error)}); it must take seed "
+            "and options, and return (observation, info)"
+        ) from error
 
 
 def _mask_source(env: Env) -> MaskSource | None:
     if isinstance(env.observation_space, gym.spaces.Dict) and MASK in env.observation_space.spaces:
         return "observation"
-    try:
-        _, info = env.reset(seed=0)
-    except Exception as error:
-        raise SettingError(
-            f"the environment's reset(seed=0) failed ({first_line(error)}); it must take seed and "
-            "options, and return (observation, info)"
-        ) from error
-    if MASK in info:
+    if MASK in _probe(env, 0)[1]:
         return "info"
     return "method" if env.has_wrapper_attr("action_masks") else None

@@ -9,6 +9,7 @@ import gymnasium as gym
 
 from ppo_lightning.errors import SettingError
 from ppo_lightning.rollouts.making import Env, Scorekeeper, find_wrapper
+from ppo_lightning.spaces.reading import as_array
 
 
 class Film(gym.Wrapper[Any, Any, Any, Any]):
@@ -36,7 +37,12 @@ class Film(gym.Wrapper[Any, Any, Any, Any]):
 
     def _capture(self) -> None:
         if self.keeper.games == self.game:
-            self.writer.append_data(self.env.render())
+            frame = self.env.render()
+            if frame is None or isinstance(frame, str):
+                raise SettingError(
+                    "--video needs pictures, and render gave none under render_mode='rgb_array'"
+                )
+            self.writer.append_data(as_array(frame))
 
     def close(self) -> None:
         self.writer.close()

@@ -2,12 +2,15 @@
 
 from collections.abc import Sequence
 from functools import reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ppo_lightning.runtime import processes
+
+#: Below this deviation, the floor under ``std`` outweighs it.
+TINY = 1e-4
 
 
 class Moments(NamedTuple):
@@ -36,25 +39,55 @@ def pooled_moments(samples: Tensor) -> Moments:
 
 
 class RunningMoments(nn.Module):
-    """The mean and variance of everything that any process has passed to ``update``."""
+    """The mean and variance of everything that any process has passed to ``update``.
+
+    With ``any_scale``, a variance that float32 would lose, or that the floor under ``std`` would
+    hide, is kept in a ``unit`` of its own. A state dict holds the units only if any is not 1.
+    """
 
     samples: Tensor
     mean: Tensor
     variance: Tensor
+    unit: Tensor
 
-    def __init__(self, shape: Sequence[int] = ()) -> None:
+    def __init__(self, shape: Sequence[int] = (), any_scale: bool = False) -> None:
         super().__init__()
+        self.any_scale = any_scale
         self.register_buffer("samples", torch.tensor(0))
         self.register_buffer("mean", torch.zeros(tuple(shape)))
         self.register_buffer("variance", torch.ones(tuple(shape)))
+        self.register_buffer("unit", torch.ones(tuple(shape)))
+        self.register_state_dict_post_hook(_leave_out_plain_units)
+        self.register_load_state_dict_pre_hook(_assume_plain_units)
 
     @property
     def std(self) -> Tensor:
-        return (self.variance + 1e-8).sqrt()
+        return (self.variance + 1e-8).sqrt() * self.unit
 
     def update(self, samples: Tensor) -> None:
-        seen = Moments(int(self.samples), self.mean.cpu().double(), self.variance.cpu().double())
+        mean, variance, unit = (x.cpu().double() for x in (self.mean, self.variance, self.unit))
+        seen = Moments(int(self.samples), mean, variance * unit.square())
         merged = seen.merge(pooled_moments(samples))
+        if self.any_scale:
+            unit = _units(merged.variance.sqrt())
+            self.unit.copy_(unit.float())
         self.samples.fill_(merged.samples)
-        self.mean.copy_(merged.mean)
-        self.variance.copy_(merged.variance)
+        self.mean.copy_(merged.mean.float())
+        self.variance.copy_((merged.variance / unit.square()).float())
+
+
+def _units(std: Tensor) -> Tensor:
+    # Beside numbers of ordinary size, a simulator's rounding errors are not worth magnifying.
+    floor = 1e-12 if std.max() >= TINY else 1e-36
+    unusual = ((std > floor) & (std < TINY)) | (std > 1e15)
+    return torch.where(unusual, std.log2().floor().exp2(), 1)
+
+
+def _leave_out_plain_units(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
+    if (state[f"{prefix}unit"] == 1).all():
+        del state[f"{prefix}unit"]
+
+
+def _assume_plain_units(module: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    if f"{prefix}variance" in state:
+        state.setdefault(f"{prefix}unit", torch.ones_like(module.unit))

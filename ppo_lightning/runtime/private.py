@@ -34,6 +34,11 @@ class WithConstants(nn.Module):
         return super()._apply(fn, recurse)
 
 
+def base_of(tensor: Tensor) -> Tensor | None:
+    """The tensor that this one is a view of, which pickling would cut it off from."""
+    return tensor._base
+
+
 def has_forward_hooks(module: nn.Module) -> bool:
     return any(part._forward_hooks or part._forward_pre_hooks for part in module.modules())
 

@@ -52,3 +52,14 @@ def restore_global_state(state: dict[str, Any], device: torch.device) -> None:
     torch.set_rng_state(state["torch"])
     if state["cuda"] is not None:
         torch.cuda.set_rng_state(state["cuda"], device)
+
+
+@contextmanager
+def undisturbed() -> Iterator[None]:
+    """What is drawn from the CPU's global generators inside leaves no trace."""
+    cpu = torch.device("cpu")
+    before = global_state(cpu)
+    try:
+        yield
+    finally:
+        restore_global_state(before, cpu)

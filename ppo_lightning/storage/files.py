@@ -3,6 +3,7 @@
 import os
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from ppo_lightning.errors import PPOError, SettingError
@@ -18,8 +19,10 @@ def write_atomically(path: Path, write: Callable[[Path], object]) -> None:
             os.fsync(file.fileno())
         partial.replace(path)
     except (OSError, RuntimeError) as error:  # torch.save reports a full disk as a RuntimeError
-        partial.unlink(missing_ok=True)
         raise PPOError(f"cannot write {path} ({error}); the previous file is untouched") from error
+    finally:
+        with suppress(OSError):
+            partial.unlink()
 
 
 def write_folder(path: Path, write: Callable[[Path], object]) -> None:

@@ -47,13 +47,21 @@ def to_recipe(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [to_recipe(item) for item in value]
     if isinstance(value, Mapping):
-        return {"items": {key: to_recipe(item) for key, item in value.items()}}
+        return {"items": {_plain_key(key): to_recipe(item) for key, item in value.items()}}
     if isinstance(value, type):
         return {"class_path": class_path(value)}
     if isinstance(type(value), Recorded):
         arguments = {name: to_recipe(item) for name, item in arguments_of(value).items()}
         return {"class_path": class_path(type(value)), "init_args": arguments}
     raise TypeError(f"a {type(value).__name__} is not plain data")
+
+
+def _plain_key(key: Any) -> Any:
+    if type(key) is tuple:
+        return tuple(map(_plain_key, key))
+    if key is None or type(key) in SCALARS or isinstance(key, np.number | np.bool_):
+        return to_recipe(key)
+    raise TypeError(f"a {type(key).__name__} is not plain data")
 
 
 def recipe_or_none(value: Any) -> Any:

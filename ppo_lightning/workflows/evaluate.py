@@ -54,7 +54,7 @@ def evaluate(
             "call TokenRollouts.evaluate with load_policy(run).agent"
         )
     data = _data(saved, env_id, env_kwargs)
-    policy.spaces.require_same(data.spaces)
+    data.read_as(policy.spaces)
     if prompts is not None:
         if not isinstance(data, TokenRollouts):
             raise SettingError("--prompts is for language models")

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from ppo_lightning.errors import SettingError, missing_extra
-from ppo_lightning.spaces import MASK
+from ppo_lightning.spaces import MASK, Entry
+from ppo_lightning.spaces.reading import as_stored
 from ppo_lightning.storage.files import write_atomically, write_folder
 from ppo_lightning.workflows.policy import Policy, TextPolicy, load_policy
 
@@ -24,11 +25,12 @@ class GreedyPolicy(nn.Module):
     def __init__(self, policy: Policy) -> None:
         super().__init__()
         self.agent = policy.agent
+        self.inputs = policy.inputs
         self.observed = [entry.name for entry in policy.inputs]
         self.acted = [entry.name for entry in policy.spaces.action]
         # Two rows, because a dimension of size 1 would be taken as fixed.
         self.example = {
-            entry.name: torch.zeros(2, *entry.shape, dtype=getattr(torch, entry.stored_dtype.name))
+            entry.name: torch.zeros(2, *entry.shape, dtype=_input_dtype(entry))
             for entry in policy.inputs
         }
         state = policy.agent.initial_state(2)
@@ -42,7 +44,7 @@ class GreedyPolicy(nn.Module):
         self.outputs += [NEXT_STATE] if self.recurrent else []
 
     def forward(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
-        observation = {name: inputs[name] for name in self.observed}
+        observation = {entry.name: as_stored(entry, inputs[entry.name]) for entry in self.inputs}
         state = (
             inputs[STATE] if self.recurrent else torch.zeros(inputs[self.observed[0]].shape[0], 0)
         )
@@ -51,6 +53,10 @@ class GreedyPolicy(nn.Module):
         if self.recurrent:
             values.append(decision.state)
         return dict(zip(self.outputs, values, strict=True))
+
+
+def _input_dtype(entry: Entry) -> torch.dtype:
+    return getattr(torch, entry.stored_dtype.name) if entry.origin is None else torch.float64
 
 
 def export(run: str | os.PathLike[str], *, output: str) -> dict[str, list[str]]:

@@ -12,6 +12,7 @@ from ppo_lightning.errors import SettingError, first_line
 from ppo_lightning.language.agent import LanguageAgent
 from ppo_lightning.language.prompts import as_prompt
 from ppo_lightning.spaces import MASK, Entry, Spaces
+from ppo_lightning.spaces.reading import outside_choices, reader
 from ppo_lightning.storage import checkpoints
 from ppo_lightning.storage.recipes import from_recipe
 
@@ -99,18 +100,14 @@ class TextPolicy(Policy):
 
 def _read(entry: Entry, observation: Any) -> torch.Tensor:
     try:
-        value = np.array(entry.pick(observation), entry.stored_dtype)
+        value = np.array(reader(entry)(observation), entry.stored_dtype)
     except (LookupError, TypeError, ValueError) as error:
         raise SettingError(
-            f"the observation does not hold ({entry}): {first_line(error)}"
+            f"predict takes one observation that holds ({entry}): {first_line(error)}"
         ) from error
-    if value.shape != entry.shape:
-        raise SettingError(
-            f"predict takes one observation ({entry}), and got shape {list(value.shape)}"
-        )
     if not np.isfinite(value).all():
         raise SettingError(f"'{entry.name}' holds NaN or infinity")
-    if entry.categorical and ((value < entry.low) | (value > entry.high)).any():
+    if entry.categorical and outside_choices(entry, value).any():
         raise SettingError(f"{value.tolist()} is outside the observation's space ({entry})")
     return torch.from_numpy(value)[None]
 

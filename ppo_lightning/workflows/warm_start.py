@@ -3,6 +3,7 @@
 import os
 from typing import Any
 
+from ppo_lightning.algorithms import building
 from ppo_lightning.algorithms.on_policy import OnPolicy
 from ppo_lightning.errors import SettingError, warn
 from ppo_lightning.rollouts.base import Rollouts
@@ -29,7 +30,10 @@ def warm_start(
     """
     checkpoint = checkpoints.read_checkpoint(path)
     saved, weights = checkpoint[checkpoints.KEY], checkpoint["state_dict"]
-    Spaces.from_plain(saved["spaces"]).require_same(data.spaces)
+    trained = Spaces.from_plain(saved["spaces"])
+    data.read_as(trained)
+    if model.spaces is not None:
+        building.take_rules(model, trained)
     model.build(data)
     before, now = (
         (recipe or {}).get("init_args", {})
@@ -58,6 +62,11 @@ def warm_start(
             loaded[name] = weights[name]
         elif fits and (getattr(own, "requires_grad", False) or _is_statistic(name, own)):
             loaded[name] = weights[name]
+    # A normaliser's units are in a state dict only once they differ from 1.
+    units = {
+        f"{name.removesuffix('variance')}unit" for name in loaded if name.endswith(".variance")
+    }
+    loaded |= {name: weights[name] for name in units & weights.keys()}
     model.load_state_dict(loaded, strict=False)
     if reset_noise:
         try:

@@ -84,7 +84,10 @@ class EnvPool(Environments):
 
     def _observe(self, observation: Any, rows: Any) -> None:
         for entry in self.spaces.observation:
-            self.observation[entry.name][rows] = entry.pick(observation)
+            value = entry.pick(observation)
+            self.observation[entry.name][rows] = (
+                value if entry.origin is None else value - entry.origin
+            )
 
     def close(self) -> None:
         if self.pool is not None:

@@ -1,17 +1,19 @@
 """Gymnasium environments stepped one after another in this process."""
 
 import traceback
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ppo_lightning.errors import SimulatorError, first_line
+from ppo_lightning.errors import SettingError, SimulatorError, first_line
 from ppo_lightning.rollouts import snapshots
 from ppo_lightning.rollouts.environments import CannotSnapshot, Ending, Environments
-from ppo_lightning.rollouts.making import EnvMaker, Scorekeeper, find_wrapper
-from ppo_lightning.spaces import MASK, Arrays, Spaces
+from ppo_lightning.rollouts.making import EnvMaker, Scorekeeper, find_wrapper, first_step
+from ppo_lightning.spaces import MASK, Arrays, Spaces, reading
+
+PACKAGE = Path(__file__).parents[2]
 
 
 class InProcess(Environments):
@@ -27,31 +29,38 @@ class InProcess(Environments):
     ) -> None:
         super().__init__(spaces, num_envs, info_keys)
         self.first = first  # a worker's environments are numbered after the earlier workers'
-        self.envs = [make() for _ in range(num_envs)]
+        self.envs: list[Any] = []
+        try:
+            self.envs.extend(make() for _ in range(num_envs))
+            if len({id(env.unwrapped) for env in self.envs}) < num_envs:
+                raise SettingError(
+                    f"{make.name} gave the same environment twice; make a new one in each call"
+                )
+        except BaseException:
+            self.close()
+            raise
+        self.parts = snapshots.Parts(self.envs, [make.env_id, *make.wrappers])
         self.returns = [0.0] * num_envs
         self.lengths = [0] * num_envs
-        self.targets = [(entry, self.observation[entry.name]) for entry in spaces.observation]
-        # One unnested vector and no mask is common enough to skip the general case.
-        entry = spaces.observation[0]
-        simple = not entry.path and self.mask is None
-        self.only_target = self.observation[entry.name] if simple else None
+        self.targets = [(reading.reader(e), self.observation[e.name]) for e in spaces.observation]
+        # One entry and no mask is common enough to skip the general case.
+        self.simple = len(self.targets) == 1 and self.mask is None
 
     def reset(self, seed: int) -> None:
         for index, env in enumerate(self.envs):
             try:
-                observation, info = env.reset(seed=seed + self.first + index)
-                for entry in self.spaces.observation:
-                    # Copying into the arrays would broadcast a wrong shape without a word.
-                    if np.size(value := entry.pick(observation)) != entry.size:
-                        raise ValueError(f"shape {list(np.shape(value))} does not fit ({entry})")
+                observation, info = first_step(env, seed + self.first + index)
                 self._observe(index, observation, info)
+                if self.first + index == 0:
+                    self._warn_of_rounding(observation)
             except Exception as error:
                 raise self._failure(index, "reset", error) from error
         self.returns = [0.0] * self.num_envs
         self.lengths = [0] * self.num_envs
 
     def step(self, actions: Arrays) -> list[Ending]:
-        endings, layout, target = [], self.spaces.action_layout, self.only_target
+        endings, layout, simple = [], self.spaces.action_layout, self.simple
+        read, target = self.targets[0]
         rewards, returns, lengths = self.reward, self.returns, self.lengths
         rows = actions[layout] if isinstance(layout, str) else None
         index = 0
@@ -59,17 +68,19 @@ class InProcess(Environments):
             for index, env in enumerate(self.envs):
                 action = self.spaces.nest_action(actions, index) if rows is None else rows[index]
                 observation, reward, terminated, truncated, info = env.step(action)
-                rewards[index] = reward = float(reward)
+                rewards[index] = reward = reading.read_reward(reward)
                 returns[index] += reward
                 lengths[index] += 1
                 if self.info_keys:
                     self.info[index] = {
-                        key: np.array(info[key]) for key in self.info_keys if key in info
+                        key: reading.as_array(info[key]).copy()
+                        for key in self.info_keys
+                        if key in info
                     }
                 if terminated or truncated:
                     endings.append(self._end_episode(index, observation, bool(terminated)))
-                elif target is not None:
-                    target[index] = observation
+                elif simple:
+                    target[index] = read(observation)
                 else:
                     self._observe(index, observation, info)
         except Exception as error:
@@ -77,22 +88,23 @@ class InProcess(Environments):
         return endings
 
     def _end_episode(self, index: int, observation: Any, terminated: bool) -> Ending:
-        env, final = self.envs[index], {}
-        for entry, target in self.targets:
-            target[index] = entry.pick(observation)
-            final[entry.name] = np.array(target[index])
+        env = self.envs[index]
+        if observation is not None or not terminated:  # nothing is learned from a terminal one
+            for read, target in self.targets:
+                target[index] = read(observation)
+        final = {name: np.array(values[index]) for name, values in self.observation.items()}
         keeper = find_wrapper(env, Scorekeeper)
         raw_return, game = (keeper.score, keeper.games) if keeper else (self.returns[index], None)
-        self._observe(index, *env.reset())
+        self._observe(index, *first_step(env, None))
         if keeper and keeper.games == game:
             return Ending(self.first + index, terminated, final, None)
         score = (raw_return, self.lengths[index])
         self.returns[index], self.lengths[index] = 0.0, 0
         return Ending(self.first + index, terminated, final, score)
 
-    def _observe(self, index: int, observation: Any, info: dict[str, Any]) -> None:
-        for entry, target in self.targets:
-            target[index] = entry.pick(observation)
+    def _observe(self, index: int, observation: Any, info: Mapping[str, Any]) -> None:
+        for read, target in self.targets:
+            target[index] = read(observation)
         if self.mask is not None:
             if self.spaces.mask_source == "method":
                 mask = self.envs[index].get_wrapper_attr("action_masks")()
@@ -100,22 +112,35 @@ class InProcess(Environments):
                 mask = (info if self.spaces.mask_source == "info" else observation)[MASK]
             self.mask[index] = self.spaces.flatten_mask(mask)
 
-    def _failure(self, index: int, call: str, error: Exception) -> SimulatorError:
-        frame = traceback.extract_tb(error.__traceback__)[-1]
-        return SimulatorError(
-            f"environment {self.first + index} failed in {call}: {first_line(error)} "
-            f"({Path(frame.filename).name}, line {frame.lineno})"
-        )
+    def _warn_of_rounding(self, observation: Any) -> None:
+        for entry in self.spaces.observation:
+            if not reading.is_wide(entry):
+                reading.warn_of_rounding(entry, reading.read_value(entry, entry.pick(observation)))
 
-    def snapshot(self) -> bytes:
+    def _failure(self, index: int, call: str, error: Exception) -> SimulatorError:
+        failed = f"environment {self.first + index} failed in {call}"
+        if "values to unpack (expected 5" in str(error):  # here, or in a wrapper
+            return SimulatorError(
+                f"{failed}: step must return (observation, reward, terminated, truncated, info). "
+                "One written for the older Gym, with a single done, needs the shimmy package"
+            )
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        place = (
+            ""
+            if PACKAGE in Path(frame.filename).parents
+            else f" ({Path(frame.filename).name}, line {frame.lineno})"
+        )
+        return SimulatorError(f"{failed}: {first_line(error)}{place}")
+
+    def snapshot(self) -> dict[str, Any]:
         own = (self.observation, self.mask, self.returns, self.lengths)
-        return snapshots.dump(self.envs, own)
+        return snapshots.dump(self.envs, own, self.parts)
 
     def restore(self, snapshot: Any) -> None:
-        if not isinstance(snapshot, bytes):
+        if not isinstance(snapshot, bytes | dict):
             raise CannotSnapshot("the checkpoint was saved by another back end")
         self.envs, (observation, mask, self.returns, self.lengths) = snapshots.load(
-            snapshot, self.envs
+            snapshot, self.envs, self.parts
         )
         for name, values in observation.items():
             self.observation[name][:] = values

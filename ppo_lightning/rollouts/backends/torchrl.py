@@ -20,6 +20,7 @@ from ppo_lightning.rollouts.collector import RolloutCollector
 from ppo_lightning.rollouts.environments import CannotSnapshot
 from ppo_lightning.rollouts.making import EnvMaker
 from ppo_lightning.spaces import MASK, Entry, Spaces
+from ppo_lightning.spaces.reading import as_array, as_stored, warn_of_rounding
 
 # Under a name of its own, in case the environment tracks "is_init" already.
 IS_INIT = "episode_start"
@@ -91,7 +92,7 @@ class TorchRLCollector(RolloutCollector):
             spec, action = self.env.full_action_spec[key], decision.action[entry.name]
             if isinstance(spec, data.OneHot):
                 action = torch.nn.functional.one_hot(action, spec.n)
-            step[key] = action.reshape(spec.shape).to(spec.device, spec.dtype)
+            step[key] = action.reshape(spec.shape).to(spec.device or "cpu").to(spec.dtype)
         return step
 
     def _observation(self, steps: TensorDict) -> dict[str, Tensor]:
@@ -102,14 +103,17 @@ class TorchRLCollector(RolloutCollector):
         value = steps[key]
         if isinstance(self.env.full_observation_spec[key], data.OneHot):
             value = value.long().argmax(-1)
-        dtype = getattr(torch, entry.stored_dtype.name)
-        return value.reshape(steps.batch_size + entry.shape).to(self.state.device, dtype)
+        value = value.reshape(steps.batch_size + entry.shape)
+        if value.dtype == torch.float64 and not (self.steps_taken or self.records):
+            warn_of_rounding(entry, as_array(value))
+        return as_stored(entry, value).to(self.state.device)
 
     def rollout(self) -> TensorDict:
         assert self.stock is not None
         self.records = []
         steps = next(iter(self.stock))
-        shape, after = steps.batch_size, steps["next"].to(self.state.device)
+        device = self.state.device
+        shape, after = steps.batch_size, steps["next"]
         batch = TensorDict(
             {
                 key: torch.stack([record[key] for record in self.records], 1)
@@ -117,20 +121,24 @@ class TorchRLCollector(RolloutCollector):
             },
             shape,
         )
-        reward = batch["reward"] = after["reward"].reshape(shape).float()
-        done = batch["done"] = after["done"].reshape(shape)
-        batch["terminated"] = after["terminated"].reshape(shape)
+        reward = batch["reward"] = after["reward"].reshape(shape).float().to(device)
+        done = batch["done"] = after["done"].reshape(shape).to(device)
+        batch["terminated"] = after["terminated"].reshape(shape).to(device)
         batch["is_init"] = steps[IS_INIT].reshape(shape).to(done.device)
         for key, source in (("observation", steps), ("next_observation", after)):
             entries = self._observation(source)
             batch[key] = pack(entries, "observation", shape)
-            for name, values in entries.items():
-                if not values.isfinite().all():
-                    self.require_finite(f"{key}/{name}", values.cpu().numpy())
+            terminal = batch["terminated"].cpu().numpy() if source is after else None
+            for entry in self.spaces.observation:
+                values = entries[entry.name]
+                if entry.categorical or not values.isfinite().all():
+                    self.require_in_space(f"{key}/{entry.name}", entry, as_array(values), terminal)
         self.require_finite("reward", reward.cpu().numpy())
         if self.info_keys:
             found = {
-                key: after[key].float().squeeze(-1) for key in self.info_keys if key in after.keys()
+                key: after[key].float().squeeze(-1).to(device)
+                for key in self.info_keys
+                if key in after.keys()
             }
             batch["info"] = TensorDict(found, shape)
         batch["episode_return"], batch["episode_length"] = self._score(reward, done)

@@ -8,7 +8,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from multiprocessing.util import Finalize
@@ -21,10 +21,12 @@ from ppo_lightning.errors import PPOError, SimulatorError, first_line
 from ppo_lightning.rollouts.backends.in_process import InProcess
 from ppo_lightning.rollouts.environments import CannotSnapshot, Ending, Environments
 from ppo_lightning.rollouts.making import EnvMaker
+from ppo_lightning.runtime import signals, slurm
 from ppo_lightning.runtime.randomness import seed_globals
 from ppo_lightning.spaces import Arrays, Spaces
 
 STARTUP_SECONDS = 300
+CLOSING_SECONDS = 5
 # Importing TorchRL makes spawn the default, under which each worker imports torch anew and lacks
 # the environments that the user's script has registered.
 CONTEXT: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
@@ -40,6 +42,12 @@ class Worker:
         return f"{self.process.name} (environments {self.rows.start} to {self.rows.stop - 1})"
 
 
+@dataclass
+class Failure:
+    message: str
+    trace: str
+
+
 class Workers(Environments):
     def __init__(
         self,
@@ -53,17 +61,20 @@ class Workers(Environments):
         super().__init__(spaces, num_envs, info_keys)
         self.timeout = timeout
         self.workers: list[Worker] = []
+        # At exit, multiprocessing waits for its children.
+        self.stop = Finalize(self, _stop, (self.workers,), exitpriority=0)
         for number, rows in enumerate(np.array_split(range(num_envs), min(num_workers, num_envs))):
             first, (ours, theirs) = int(rows[0]), multiprocessing.Pipe()
-            arguments = cloudpickle.dumps((make, spaces, len(rows), info_keys, first))
+            arguments: Any = (make, spaces, len(rows), info_keys, first)
+            if CONTEXT.get_start_method() != "fork":  # pickling would copy the script's classes
+                arguments = cloudpickle.dumps(arguments)
+            # Not a daemon, which could have no children of its own.
             process = CONTEXT.Process(
-                target=_serve, args=(theirs, arguments), name=f"worker {number}", daemon=True
+                target=_serve, args=(theirs, arguments), name=f"worker {number}"
             )
             process.start()
             theirs.close()
             self.workers.append(Worker(process, ours, slice(first, first + len(rows))))
-        # At exit, multiprocessing sends its children SIGTERM, which these ignore, and waits.
-        self.stop = Finalize(self, _stop, (self.workers,), exitpriority=0)
         self._receive(max(timeout, STARTUP_SECONDS))
 
     def reset(self, seed: int) -> None:
@@ -73,7 +84,7 @@ class Workers(Environments):
         shares = [{name: value[w.rows] for name, value in actions.items()} for w in self.workers]
         return [ending for endings in self._call("step", shares) for ending in endings]
 
-    def snapshot(self) -> list[bytes]:
+    def snapshot(self) -> list[Any]:
         return self._call("snapshot", [None] * len(self.workers))
 
     def restore(self, snapshot: Any) -> None:
@@ -99,9 +110,11 @@ class Workers(Environments):
         except SimulatorError:
             self.close()
             raise
-        for result in results:
+        for worker, result in zip(self.workers, results, strict=True):
             if isinstance(result, CannotSnapshot):
                 raise result
+            if isinstance(result, Failure):
+                raise SimulatorError(f"{worker}: {result.message}") from RuntimeError(result.trace)
         return results
 
     def _reply(self, worker: Worker, timeout: float) -> Any:
@@ -132,29 +145,39 @@ def _stop(workers: list[Worker]) -> None:
         with suppress(OSError):
             worker.pipe.send(("close", None))
     for worker in workers:
-        worker.process.join(2)
+        worker.process.join(CLOSING_SECONDS)
+        _kill_group(worker.process.pid)
         worker.process.kill()
         worker.process.join()
         worker.pipe.close()
 
 
-def _serve(pipe: Connection, arguments: bytes) -> None:
-    # Signals reach the whole process group, and the parent needs its workers to finish the rollout.
-    for name in ("SIGINT", "SIGTERM", "SIGUSR1"):
-        if hasattr(signal, name):
-            signal.signal(getattr(signal, name), signal.SIG_IGN)
+def _kill_group(leader: int | None) -> None:
+    """A worker, and whatever its simulators have started and left."""
+    if hasattr(os, "killpg") and leader is not None:
+        with suppress(OSError):
+            os.killpg(leader, signal.SIGKILL)
+
+
+def _serve(pipe: Connection, arguments: Any) -> None:
+    if hasattr(os, "setpgid"):
+        os.setpgid(0, 0)
+        os.register_at_fork(after_in_child=pipe.close)  # or a worker's death would look like a hang
+    # SLURM signals every process, and the parent needs its workers to finish the rollout.
+    for number in slurm.STOP_SIGNALS:
+        signals.handle(number, lambda *_: None)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     try:
-        envs, result = InProcess(*pickle.loads(arguments)), None
-        while True:
-            pipe.send_bytes(
-                pickle.dumps((result, (envs.observation, envs.mask, envs.reward, envs.info)), 5)
-            )
-            command, argument = pipe.recv()
-            if command == "close":
-                envs.close()
-                break
-            result = _obey(envs, command, argument)
+        arguments = pickle.loads(arguments) if isinstance(arguments, bytes) else arguments
+        with closing(InProcess(*arguments)) as envs:
+            result = None
+            while True:
+                arrays = (envs.observation, envs.mask, envs.reward, envs.info)
+                pipe.send_bytes(pickle.dumps((result, arrays), 5))
+                command, argument = pipe.recv()
+                if command == "close":
+                    break
+                result = _obey(envs, command, argument)
     except Exception as error:
         message = str(error) if isinstance(error, PPOError) else first_line(error)
         with suppress(OSError):
@@ -169,10 +192,13 @@ def _obey(envs: InProcess, command: str, argument: Any) -> Any:
         return envs.snapshot() if command == "snapshot" else getattr(envs, command)(argument)
     except CannotSnapshot as error:
         return error
+    except SimulatorError as error:  # the worker lives on, since a snapshot's trial may fail so
+        return Failure(str(error), traceback.format_exc())
 
 
 def _exit_with_parent() -> None:
     parent = multiprocessing.parent_process()
     if parent is not None:
         parent.join()
+        _kill_group(os.getpid())
         os._exit(1)

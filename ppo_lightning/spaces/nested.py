@@ -1,11 +1,8 @@
-"""Spaces and their values, to and from plain data.
+"""An environment's two spaces, as flat lists of entries."""
 
-However deeply a space nests, the rest of the library sees a flat list of named entries, and a
-value as a dict of arrays under those names.
-"""
-
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -13,89 +10,14 @@ import numpy as np
 from gymnasium import spaces as gym
 
 from ppo_lightning.errors import SettingError
+from ppo_lightning.spaces import keys
+from ppo_lightning.spaces.entry import Entry, is_within, plain_bound, require_entries
+from ppo_lightning.spaces.reading import as_array
 
 Arrays = dict[str, np.ndarray]
 MaskSource = Literal["info", "observation", "method"]
 MASK = "action_mask"
 MAX_DEPTH = 32
-
-
-@dataclass(frozen=True, eq=False)
-class Entry:
-    """One array of an observation or action."""
-
-    name: str  #: the path joined by "/", or "observation" or "action" if the space does not nest
-    path: tuple[Any, ...]
-    categorical: bool  #: each element is one of the integers from ``low`` to ``high``
-    low: np.ndarray
-    high: np.ndarray
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.low.shape
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return self.low.dtype
-
-    @property
-    def size(self) -> int:
-        return self.low.size
-
-    @cached_property
-    def choices(self) -> list[int]:
-        """How many values each element of a categorical entry can take."""
-        return [
-            int(high) - int(low) + 1
-            for low, high in zip(self.low.flat, self.high.flat, strict=True)
-        ]
-
-    @property
-    def stored_dtype(self) -> np.dtype[Any]:
-        """Its dtype in the batch. Bytes stay bytes, so images take a quarter of the memory."""
-        if self.categorical:
-            return np.dtype(np.int64)
-        return self.dtype if self.dtype == np.uint8 else np.dtype(np.float32)
-
-    @property
-    def is_image(self) -> bool:
-        """Whether it is a picture or grid, a large plane of bytes, or a stack of pictures."""
-        if self.categorical or len(self.shape) not in (2, 3, 4):
-            return False
-        if len(self.shape) != 3 and self.dtype != np.uint8:
-            return False
-        return min(self.shape) >= 16 if len(self.shape) == 2 else sorted(self.shape[-3:])[1] >= 3
-
-    def pick(self, value: Any) -> Any:
-        """This entry's part of a nested value."""
-        for key in self.path:
-            value = value[key]
-        return value
-
-    def within(self, names: Iterable[str]) -> bool:
-        """Whether one of ``names`` is this entry or a ``Dict`` or ``Tuple`` that holds it."""
-        return any(_within(self.name, name) for name in names)
-
-    def __str__(self) -> str:
-        if self.categorical:
-            return f"{self.name}: choices {self.low.tolist()} to {self.high.tolist()}"
-        return f"{self.name}: Box{list(self.shape)} {self.dtype}"
-
-    def to_plain(self) -> dict[str, Any]:
-        return {
-            "name": self.name,
-            "path": list(self.path),
-            "categorical": self.categorical,
-            "shape": list(self.shape),
-            "dtype": self.dtype.name,
-            "low": _plain_bound(self.low),
-            "high": _plain_bound(self.high),
-        }
-
-    @classmethod
-    def from_plain(cls, plain: Mapping[str, Any]) -> "Entry":
-        low, high = (np.full(plain["shape"], plain[key], plain["dtype"]) for key in ("low", "high"))
-        return cls(plain["name"], tuple(plain["path"]), plain["categorical"], low, high)
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,20 +39,22 @@ class Spaces:
         mask_source: MaskSource | None = None,
     ) -> "Spaces":
         leaves = dict(_leaves(observation))
-        names = {path: _name(path, "observation") for path in leaves}
+        names = _names(leaves, "observation")
         require_entries("drop", drop, list(names.values()))
         unread = [*drop, MASK] if mask_source == "observation" else drop
         observed = tuple(
-            _entry("observation", path, space)
+            _entry("observation", names[path], path, space)
             for path, space in leaves.items()
-            if not any(_within(names[path], name) for name in unread)
+            if not any(is_within(names[path], name) for name in unread)
         )
-        acted = tuple(_entry("action", path, space) for path, space in _leaves(action))
+        leaves = dict(_leaves(action))
+        names = _names(leaves, "action")
+        acted = tuple(_entry("action", names[path], path, space) for path, space in leaves.items())
         if not observed or not acted:
             raise SettingError(
                 "the agent needs at least one observation entry and one action entry"
             )
-        return cls(observed, acted, _layout(action), mask_source)
+        return cls(observed, acted, _layout(action, names), mask_source)
 
     @cached_property
     def mask_size(self) -> int:
@@ -153,10 +77,12 @@ class Spaces:
 
     def _mask_parts(self, mask: Any, layout: Any) -> Iterator[np.ndarray]:
         if isinstance(layout, dict) and (mask is None or isinstance(mask, Mapping)):
-            if unknown := set(mask or ()) - set(layout):
+            own = {str(key): key for key in layout if type(key) is keys.NamedKey}
+            mask = {own.get(str(key), key): part for key, part in (mask or {}).items()}
+            if unknown := set(mask) - set(layout):
                 raise SettingError(f"the action mask names {unknown}, which the action space lacks")
             for key, inner in layout.items():
-                yield from self._mask_parts((mask or {}).get(key), inner)
+                yield from self._mask_parts(mask.get(key), inner)
         elif isinstance(layout, tuple) and (mask is None or _is_nested(mask, len(layout))):
             for part, inner in zip(mask or [None] * len(layout), layout, strict=True):
                 yield from self._mask_parts(part, inner)
@@ -183,6 +109,14 @@ class Spaces:
             for ours, theirs in zip(self.action, other.action, strict=True)
         )
 
+    def read_as(self, trained: "Spaces") -> "Spaces":
+        """These spaces, with the rules and origins of a policy that was trained on ``trained``."""
+        trained.require_same(self)
+        pairs = zip(self.observation, trained.observation, strict=True)
+        # Their bounds too, by which an entry may be a picture.
+        observation = tuple(replace(theirs, path=ours.path) for ours, theirs in pairs)
+        return replace(self, observation=observation)
+
     def require_same(self, other: "Spaces") -> None:
         if not self.matches(other):
             raise SettingError(
@@ -192,7 +126,7 @@ class Spaces:
 
     def _with_bounds(self) -> str:
         boxes = [entry for entry in self.action if not entry.categorical]
-        bounds = [f", {e.name} from {_plain_bound(e.low)} to {_plain_bound(e.high)}" for e in boxes]
+        bounds = [f", {e.name} from {plain_bound(e.low)} to {plain_bound(e.high)}" for e in boxes]
         return f"{self}{''.join(bounds)}"
 
     def __str__(self) -> str:
@@ -205,7 +139,7 @@ class Spaces:
         return {
             "observation": [entry.to_plain() for entry in self.observation],
             "action": [entry.to_plain() for entry in self.action],
-            "action_layout": self.action_layout,
+            "action_layout": keys.map_keys(self.action_layout, keys.to_plain),
             "mask_source": self.mask_source,
         }
 
@@ -214,21 +148,20 @@ class Spaces:
         return cls(
             tuple(map(Entry.from_plain, plain["observation"])),
             tuple(map(Entry.from_plain, plain["action"])),
-            plain["action_layout"],
+            keys.map_keys(plain["action_layout"], keys.from_plain),
             plain["mask_source"],
         )
 
 
-def require_entries(setting: str, wanted: Iterable[str], names: Sequence[str]) -> None:
-    for name in wanted:
-        if not any(_within(entry, name) for entry in names):
-            raise SettingError(
-                f"{setting} names '{name}', but the observation's entries are {names}"
-            )
-
-
-def _within(entry: str, name: str) -> bool:
-    return entry == name or entry.startswith(f"{name}/")
+def _names(paths: Iterable[tuple[Any, ...]], bare: str) -> dict[tuple[Any, ...], str]:
+    """Keys such as 1 and "1" read alike, so the later one gets a number."""
+    seen: Counter[str] = Counter()
+    names = {}
+    for path in paths:
+        name = _name(path, bare)
+        seen[name] += 1
+        names[path] = name if seen[name] == 1 else f"{name}%#{seen[name]}"
+    return names
 
 
 def _name(path: tuple[Any, ...], bare: str) -> str:
@@ -254,11 +187,11 @@ def _leaves(
         yield from _leaves(child, (*path, key))
 
 
-def _layout(space: gym.Space[Any], path: tuple[Any, ...] = ()) -> Any:
+def _layout(space: gym.Space[Any], names: Mapping[Any, str], path: tuple[Any, ...] = ()) -> Any:
     children = _children(space)
     if children is None:
-        return _name(path, "action")
-    inner = {key: _layout(child, (*path, key)) for key, child in children}
+        return names[path]
+    inner = {key: _layout(child, names, (*path, key)) for key, child in children}
     return inner if isinstance(space, gym.Dict) else tuple(inner.values())
 
 
@@ -266,12 +199,12 @@ def _fill(layout: Any, actions: Arrays, index: int) -> Any:
     if isinstance(layout, str):
         return actions[layout][index]
     if isinstance(layout, dict):
-        return {key: _fill(inner, actions, index) for key, inner in layout.items()}
+        filled = {key: _fill(inner, actions, index) for key, inner in layout.items()}
+        return keys.ByText(filled) if keys.NamedKey in map(type, filled) else filled
     return tuple(_fill(inner, actions, index) for inner in layout)
 
 
-def _entry(role: str, path: tuple[Any, ...], space: gym.Space[Any]) -> Entry:
-    name = _name(path, role)
+def _entry(role: str, name: str, path: tuple[Any, ...], space: gym.Space[Any]) -> Entry:
     low: Any
     high: Any
     if isinstance(space, gym.Box):
@@ -293,11 +226,6 @@ def _entry(role: str, path: tuple[Any, ...], space: gym.Space[Any]) -> Entry:
     return Entry(name, path, categorical, np.array(low, space.dtype), np.array(high, space.dtype))
 
 
-def _plain_bound(bound: np.ndarray) -> Any:
-    uniform = bound.size and (bound == bound.flat[0]).all()
-    return bound.flat[0].item() if uniform else bound.tolist()
-
-
 def _is_nested(mask: Any, length: int) -> bool:
     return (
         isinstance(mask, tuple | list) and len(mask) == length and not any(map(np.isscalar, mask))
@@ -309,4 +237,9 @@ def _flags(mask: Any) -> Iterator[np.ndarray]:
         for part in mask:
             yield from _flags(part)
     else:
-        yield np.asarray(mask, bool).ravel()
+        flags = as_array(mask).ravel()
+        if flags.dtype != bool and not (flags >= 0).all():  # logits such as -inf, or NaN
+            raise SettingError(
+                f"the action mask must hold 1 for allowed and 0 for forbidden, and is {flags[:8]}"
+            )
+        yield flags.astype(bool, copy=False)

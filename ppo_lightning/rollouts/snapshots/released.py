@@ -1,9 +1,4 @@
-"""Saving live Gymnasium environments, to be loaded into newly made ones.
-
-Pickling an environment is not enough: MuJoCo, Atari and Box2D ones pickle as their constructor's
-arguments and come back at their start. So each simulator's attributes are pickled, and whatever
-cannot or need not be is named in the stream and taken from the new environment.
-"""
+"""Loading the first release's snapshots, which hold each simulator's attributes by value."""
 
 import io
 import pickle
@@ -11,7 +6,6 @@ import zlib
 from collections.abc import Sequence
 from typing import Any
 
-import cloudpickle
 import torch
 from gymnasium.utils import EzPickle
 
@@ -21,30 +15,8 @@ from ppo_lightning.rollouts.making import Env
 from ppo_lightning.runtime import randomness
 
 CPU = torch.device("cpu")
-# The parts of a MuJoCo model that domain randomisation changes; meshes and textures take megabytes.
+#: The parts of a MuJoCo model that it saved.
 MODEL_PREFIXES = ("actuator_", "body_", "dof_", "geom_", "jnt_", "site_", "tendon_")
-
-
-def dump(envs: Sequence[Env], extra: Any) -> bytes:
-    stream = io.BytesIO()
-    kept = {id(part): name for name, part in _kept(envs).items()}
-
-    class Pickler(cloudpickle.Pickler):
-        def persistent_id(self, value: Any) -> Any:
-            if isinstance(value, EzPickle) and id(value) not in kept:
-                raise CannotSnapshot(
-                    f"a {type(value).__name__} inside it pickles without its state"
-                )
-            return kept.get(id(value))
-
-    try:
-        simulators = [(_attributes(env.unwrapped), _engine_state(env.unwrapped)) for env in envs]
-        # Users' environments often draw from the global generators.
-        generators = randomness.global_state(CPU)
-        Pickler(stream).dump((list(envs), simulators, generators, extra))
-    except Exception as error:
-        raise CannotSnapshot(first_line(error)) from error
-    return zlib.compress(stream.getvalue(), 1)
 
 
 def load(snapshot: bytes, fresh: Sequence[Env]) -> tuple[list[Env], Any]:
@@ -71,10 +43,6 @@ def load(snapshot: bytes, fresh: Sequence[Env]) -> tuple[list[Env], Any]:
     return envs, extra
 
 
-def _attributes(simulator: Any) -> Any:
-    return vars(simulator) if isinstance(simulator, EzPickle) else simulator.__getstate__() or {}
-
-
 def _kept(envs: Sequence[Env]) -> dict[str, Any]:
     kept = {}
     for index, env in enumerate(envs):
@@ -88,15 +56,6 @@ def _kept(envs: Sequence[Env]) -> dict[str, Any]:
 
 def _is_mujoco(simulator: Any) -> bool:
     return type(getattr(simulator, "data", None)).__name__ == "MjData"
-
-
-def _engine_state(simulator: Any) -> Any:
-    if _is_mujoco(simulator):
-        names = [name for name in dir(simulator.model) if name.startswith(MODEL_PREFIXES)]
-        model = {name: getattr(simulator.model, name) for name in names}
-        # Mostly zeros, and a megabyte for each environment until it is compressed.
-        return zlib.compress(pickle.dumps(simulator.data), 1), model, simulator.model.opt.gravity
-    return simulator.ale.cloneState(include_rng=True) if hasattr(simulator, "ale") else None
 
 
 def _restore_engine(simulator: Any, state: Any) -> None:

@@ -1,0 +1,122 @@
+"""The objects that environments have when they are made, under names that another process finds."""
+
+import functools
+import hashlib
+import io
+import pickle
+import sys
+import types
+from collections import deque
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ppo_lightning.rollouts.snapshots import contents
+
+#: Beyond these, what an object holds is saved by value.
+MOST_ITEMS, MOST_PARTS, DEEPEST, DEEPEST_GLOBAL = 1_000, 10_000, 64, 3
+#: From this size on, equal data is stored once.
+LARGE_BYTES = 2**16
+SCALARS = (int, float, complex, bool, str, bytes, type(None))
+INTERNAL = {"__builtins__", "__loader__", "__spec__", "__annotations__"}
+
+
+class Parts:
+    """Take it before the environments first step.
+
+    Args:
+        envs: The environments.
+        makers: What made them, and may have shared its own objects with them.
+    """
+
+    def __init__(self, envs: Sequence[Any], makers: Sequence[Any] = ()) -> None:
+        self.by_name: dict[str, Any] = {}
+        #: By an object's id. One that the program holds is known best by the program's name for it.
+        self.names: dict[int, list[str]] = {}
+        #: The digests of large lists and dicts of plain data, by id.
+        self.tables: dict[int, bytes] = {}
+        classes = {cls for env in envs for cls in type(env.unwrapped).__mro__}
+        modules = {"__main__", *(getattr(each, "__module__", "") for each in (*classes, *makers))}
+        for module in sorted(modules & sys.modules.keys()):
+            self._add(_named(module, vars(sys.modules[module])), DEEPEST_GLOBAL)
+        for cls in sorted(classes, key=repr):
+            self._add(_named(repr(cls), vars(cls)), DEEPEST_GLOBAL)
+        self._add(_named("maker", dict(enumerate(makers))), DEEPEST)
+        for number, env in enumerate(envs):
+            self._add([(f"{number}", env.unwrapped), (f"{number} wrapped", env)], DEEPEST)
+
+    def _add(self, roots: Iterable[tuple[str, Any]], deepest: int) -> None:
+        waiting = deque((name, value, 0) for name, value in roots)
+        seen: dict[int, Any] = {}
+        while waiting and len(seen) < MOST_PARTS:
+            name, value, depth = waiting.popleft()
+            if type(value) in SCALARS or id(value) in seen:
+                continue
+            seen[id(value)] = value
+            kind = contents.kind_of(value)
+            if kind is not None and self.by_name.setdefault(name, value) is value:
+                self.names.setdefault(id(value), []).append(name)
+            if table := as_table(value):
+                self.tables[id(value)] = hashlib.sha256(table).digest()
+            elif depth < deepest:
+                waiting.extend((*child, depth + 1) for child in _named(name, _inside(value, kind)))
+
+    @functools.cached_property
+    def engine_arrays(self) -> list[tuple[Any, str, np.ndarray]]:
+        """MuJoCo's own memory, of which an environment may take a view at any time."""
+        structs = {id(part): part for part in self.by_name.values() if contents.is_engine(part)}
+        return [
+            (struct, name, array)
+            for struct in structs.values()
+            if type(struct).__name__ in contents.BY_NAME
+            for name, array in contents.engine_fields(struct).items()
+            if isinstance(array, np.ndarray) and array.size
+        ]
+
+
+class _PlainPickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        raise TypeError  # it is asked only about what is not built in
+
+
+def as_table(value: Any) -> bytes | None:
+    """A large list or dict of plain data, pickled."""
+    if type(value) not in (list, dict) or len(value) < 64:
+        return None
+    stream = io.BytesIO()
+    try:
+        _PlainPickler(stream, 5).dump(value)
+    except (TypeError, RecursionError):
+        return None
+    return stream.getvalue() if stream.tell() >= LARGE_BYTES else None
+
+
+def _named(name: str, items: Mapping[Any, Any]) -> list[tuple[str, Any]]:
+    return [
+        (f"{name}/{key if type(key) in SCALARS else place}", item)
+        for place, (key, item) in enumerate(items.items())
+        if type(item) not in SCALARS and key not in INTERNAL
+    ]
+
+
+def _inside(value: Any, kind: contents.Kind | None) -> Mapping[Any, Any]:
+    if kind is contents.MAPPING:
+        return value if len(value) <= MOST_ITEMS else {}
+    if kind is contents.SEQUENCE or isinstance(value, tuple):
+        return dict(enumerate(value)) if len(value) <= MOST_ITEMS else {}
+    if kind is not None and kind.write is contents.INSTANCE.write:
+        return {**vars(value), "its class": type(value)}
+    if isinstance(value, type):
+        return vars(value) if kind else {}
+    if isinstance(value, types.FunctionType):
+        return {**dict(enumerate(value.__closure__ or ())), "defaults": value.__defaults__}
+    if kind is not None and isinstance(value, types.CellType):
+        return dict(enumerate(kind.read(value)))
+    if isinstance(value, types.MethodType):
+        return {"self": value.__self__}
+    if isinstance(value, functools.partial):
+        return {"function": value.func, "arguments": value.args, **value.keywords}
+    if isinstance(value, np.ndarray):
+        return {"base": value.base}
+    return {"its class": type(value)}

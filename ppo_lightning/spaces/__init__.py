@@ -1,0 +1,10 @@
+"""Spaces and their values, to and from plain data.
+
+However deeply a space nests, the rest of the library sees a flat list of named entries, and a
+value as a dict of arrays under those names.
+"""
+
+from ppo_lightning.spaces.entry import Entry, require_entries
+from ppo_lightning.spaces.nested import MASK, MAX_DEPTH, Arrays, MaskSource, Spaces
+
+__all__ = ["MASK", "MAX_DEPTH", "Arrays", "Entry", "MaskSource", "Spaces", "require_entries"]
