@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: train test lint docs
+.PHONY: train test lint docs gpu
 
 train: .venv/core
 	$(BIN)/ppo-lightning fit --config cartpole $(ARGS)
 
 test: .venv/dev
 	$(BIN)/pytest -q -n 2 $(ARGS)
+
+gpu: .venv/dev
+	$(BIN)/python benchmarks/gpu.py $(ARGS)
 
 lint: .venv/dev
 	$(BIN)/ruff check .

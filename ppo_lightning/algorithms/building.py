@@ -3,6 +3,7 @@
 from typing import Any
 
 from lightning.pytorch.utilities import rank_zero_info
+from torch import nn
 
 from ppo_lightning.agents import Agent
 from ppo_lightning.batch import require_whole_sequences
@@ -91,3 +92,11 @@ def warn_if_not_plain(agent: Agent) -> None:
             f"An argument of {type(agent).__name__} is not plain data, so checkpoints "
             "cannot rebuild it. Load them with load_policy(path, agent=...)."
         )
+
+
+def switch_off_dropout(agent: Agent) -> None:
+    """Eval mode, except for torch's recurrent layers: cuDNN refuses their backward pass in it."""
+    agent.eval()
+    for layer in agent.modules():
+        if isinstance(layer, nn.RNNBase):
+            layer.train().dropout = 0.0

@@ -390,7 +390,7 @@ class OnPolicy(LightningModule, metaclass=Recorded):
 
     def on_train_start(self) -> None:
         assert self.seed is not None
-        self.agent.eval()  # here and not earlier, or Lightning warns about modules in eval mode
+        building.switch_off_dropout(self.agent)  # not earlier, or Lightning warns of eval mode
         acting, shuffling, others = randomness.derive_seeds(
             self.seed, self.global_rank, self.env_steps, count=3
         )

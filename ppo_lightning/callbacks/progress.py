@@ -36,7 +36,7 @@ class Progress(ProgressBar):
         if not self.enabled:
             return
         now, steps, total = time.perf_counter(), pl_module.env_steps, pl_module.data.total_steps
-        rate = (steps - self.steps_then) / (now - self.since)
+        rate = max(1, steps - self.steps_then) / max(now - self.since, 1e-6)
         if trainer.current_epoch == 0:  # it includes compiling, so it says little about the rest
             self.since, self.steps_then = now, steps
         value = pl_module.metrics.get("episode/return")

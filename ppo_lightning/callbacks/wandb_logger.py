@@ -13,6 +13,7 @@ from lightning.pytorch.utilities import rank_zero_only
 
 from ppo_lightning.errors import first_line, warn
 from ppo_lightning.storage import names
+from ppo_lightning.storage.files import require_writable
 from ppo_lightning.storage.settings import task_name
 
 PATIENCE_SECONDS = 20
@@ -35,7 +36,7 @@ class RunWandbLogger(WandbLogger):
             allow_val_change=True,
         )
         self.run_dir = run_dir
-        self.failed = self.finished = False
+        self.failed = self.finished = self.borrowed = False
         self.in_config = set(config.get("model", {}).get("init_args", ()))
         #: What to tell the user at the end: the run's address, or how to upload it.
         self.hint: str | None = None
@@ -50,6 +51,11 @@ class RunWandbLogger(WandbLogger):
     def _start(self) -> Any:
         import wandb
 
+        self.borrowed = wandb.run is not None
+        if wandb.run is not None:  # the script has called wandb.init, and will finish its run
+            wandb.run.config.update(self._wandb_init["config"], allow_val_change=True)
+            return _on_env_steps(wandb.run)
+        require_writable(self.run_dir, self.run_dir / names.WANDB)
         id_file = self.run_dir / names.WANDB / "id"
         id_file.parent.mkdir(parents=True, exist_ok=True)
         if not (id_file.exists() and id_file.read_text()):
@@ -76,13 +82,12 @@ class RunWandbLogger(WandbLogger):
             warn(f"W&B cannot be reached ({first_line(error)}), so this run logs offline.")
             wandb.teardown()  # or the failed attempt keeps the id in use
         if run is None:
-            arguments.update(mode="offline", resume=None)
+            # With "allow" in its record, wandb sync appends this part to the earlier ones.
+            arguments.update(mode="offline", resume="allow")
             run = wandb.init(**arguments)
             folder = shlex.quote(str(self.run_dir / names.WANDB))
             self.hint = f"logged offline; upload with: wandb sync {folder}/offline-run-*"
-        run.define_metric("env_steps")
-        run.define_metric("*", step_metric="env_steps")
-        return run
+        return _on_env_steps(run)
 
     @rank_zero_only
     def log_hyperparams(self, params: Any) -> None:
@@ -104,9 +109,15 @@ class RunWandbLogger(WandbLogger):
     @rank_zero_only
     def finalize(self, status: str) -> None:
         super().finalize(status)
-        if self._experiment is not None and not (self.failed or self.finished):
+        if self._experiment is not None and not (self.failed or self.finished or self.borrowed):
             run, self.finished = self._experiment, True
             try:
                 run.finish(exit_code=int(status == "failed"))
             except Exception as error:
                 warn(f"W&B did not finish cleanly ({first_line(error)}).")
+
+
+def _on_env_steps(run: Any) -> Any:
+    run.define_metric("env_steps")
+    run.define_metric("*", step_metric="env_steps")
+    return run

@@ -1,5 +1,6 @@
 """Importing a command's code, in less time than the plain way takes."""
 
+import atexit
 import gc
 import importlib
 import sys
@@ -15,4 +16,5 @@ def import_command(module: str, needs_lightning: bool = True) -> ModuleType:
         return importlib.import_module(module)
     finally:
         gc.freeze()
+        atexit.register(gc.unfreeze)  # or extensions report their frozen objects as leaks
         gc.enable()

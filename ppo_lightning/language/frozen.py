@@ -16,15 +16,16 @@ def leave_frozen_weights_out(module: nn.Module, parts: tuple[str, ...], source: 
     trained = {name for name, value in module.named_parameters() if value.requires_grad}
     left_out = {name for name in module.state_dict() if name.startswith(parts)} - trained
     actor = [v for v in module.get_submodule(parts[0][:-1]).parameters() if not v.requires_grad]
-    own = sum(float(value.detach().abs().sum(dtype=torch.float64)) for value in actor)
-    module.register_buffer(CHECKSUM, torch.tensor(own, dtype=torch.float64))
+    own = sum(float(value.detach().cpu().abs().sum(dtype=torch.float64)) for value in actor)
 
     def drop(_: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
         for name in left_out:
             del state[prefix + name]
+        # Not a buffer, which would follow the model to a device that has no float64.
+        state[prefix + CHECKSUM] = torch.tensor(own, dtype=torch.float64)
 
     def fill(loading: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
-        saved = float(state.get(prefix + CHECKSUM, own))
+        saved = float(state.pop(prefix + CHECKSUM, own))
         if not math.isclose(saved, own, rel_tol=1e-6):
             warn(
                 f"The weights of '{source}' are not those that this run's adapters were trained "

@@ -145,8 +145,9 @@ def run(network: Any, tokens: Tensor, **options: Any) -> Any:
 
 def _sample(log_probs: Tensor, generator: torch.Generator) -> Tensor:
     """One uniform number for each row; ``torch.multinomial`` draws one for each token."""
-    cumulative = log_probs.exp().cumsum(-1, dtype=torch.float64)
+    dtype = torch.float32 if log_probs.device.type == "mps" else torch.float64  # MPS has no float64
+    cumulative = log_probs.exp().cumsum(-1, dtype=dtype)
     uniform = torch.rand(
-        len(log_probs), 1, generator=generator, dtype=torch.float64, device=log_probs.device
+        len(log_probs), 1, generator=generator, dtype=dtype, device=log_probs.device
     )
     return torch.searchsorted(cumulative, (1 - uniform) * cumulative[:, -1:])

@@ -11,6 +11,7 @@ import gymnasium as gym
 import numpy as np
 
 from ppo_lightning.errors import PPOError, SettingError, SimulatorError, first_line, missing_extra
+from ppo_lightning.rollouts import mujoco_warnings
 from ppo_lightning.runtime import randomness
 from ppo_lightning.spaces import MASK, MaskSource, Spaces
 from ppo_lightning.spaces.reading import read_reward, with_origin
@@ -84,6 +85,7 @@ class EnvMaker:
 
     def _make(self) -> Env:
         kwargs = copy.deepcopy(dict(self.env_kwargs))
+        mujoco_warnings.send_to_logging(self.env_id)
         if not isinstance(self.env_id, str):
             env = self.env_id(**kwargs)
             if not isinstance(env, gym.Env):

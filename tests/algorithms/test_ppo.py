@@ -179,13 +179,3 @@ def test_an_unsupported_precision_is_refused():
 def test_a_learning_rate_given_to_the_optimiser_is_refused():
     with pytest.raises(SettingError, match="set learning_rate instead"):
         fit(small_ppo(optimizer=lambda groups: torch.optim.Adam(groups, lr=0.5)), small_data())
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("compile", [False, True])
-@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "16-mixed"])
-def test_learns_on_a_gpu(precision, compile):
-    model = PPO(compile=compile and precision != "16-mixed")
-    history = fit(model, GymRollouts(total_steps=20_000), accelerator="gpu", precision=precision)
-    assert history[-1]["episode/return"] > 80
-    assert max(row["policy/first_ratio_error"] for row in history) < 0.1

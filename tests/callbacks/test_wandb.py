@@ -84,6 +84,7 @@ def test_with_no_key_a_resumed_run_logs_offline_under_one_id(server):
     assert "info/success" in points[-1]
     runs = [record.run for record in logged if record.HasField("run")]
     assert len({run.run_id for run in runs}) == 1
+    assert runs[-1].resume  # so that wandb sync appends it
     assert {"model", "data"} <= {item.key for item in runs[0].config.update}
     assert ("*", "env_steps") in {(r.metric.glob_name, r.metric.step_metric) for r in logged}
 
@@ -134,3 +135,13 @@ def test_lightnings_logger_watches_the_networks_and_uploads_checkpoints(offline)
         assert any(kind in key and "actor_output.weight" in key for key in logged_keys(records))
     artifacts = [record.artifact for record in records if record.HasField("artifact")]
     assert any(each.type == "model" and "best" in each.aliases for each in artifacts)
+
+
+def test_the_scripts_own_run_gets_the_config_and_the_metrics_and_stays_open(offline):
+    Path("mine").mkdir()
+    own = wandb.init(dir="mine", config={"mine": 1})
+    Trainer(**run_folder("run", report=False)).fit(small_ppo(), small_data())
+    assert wandb.run is own and {"mine", "variant", "learning_rate"} <= set(own.config.keys())
+    own.log({"afterwards": 1})
+    own.finish()
+    assert {"afterwards", "policy/kl"} <= logged_keys(logged_records("mine"))

@@ -2,6 +2,7 @@ import multiprocessing
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import gymnasium as gym
 import pytest
@@ -201,3 +202,8 @@ def test_by_default_there_is_a_worker_for_each_core_that_the_job_may_use():
     finally:
         os.sched_setaffinity(0, cores)
         data.stop()
+
+
+def test_mujoco_prints_nothing_and_leaves_no_log(capfd):
+    collect(small_data("HalfCheetah-v5"))
+    assert capfd.readouterr() == ("", "") and not list(Path().iterdir())

@@ -142,7 +142,8 @@ def test_a_dict_that_a_callback_shares_stays_shared(num_envs, caplog):
         def on_train_epoch_start(self, trainer, pl_module):
             made[-1][0]["level"] += 1
 
-    assert resumed(make, caplog, lambda: [Curriculum()], num_envs=num_envs) == EXACT
+    sizes = {"num_envs": num_envs, "rollout_steps": 32 // num_envs}
+    assert resumed(make, caplog, lambda: [Curriculum()], **sizes) == EXACT
     assert made[-1] == ({"level": 4}, [[number] for number in range(9)])
 
 

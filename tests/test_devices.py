@@ -1,0 +1,193 @@
+"""Short fits on a pretend device, and on a real one where there is one (``make gpu``)."""
+
+import logging
+from functools import partial
+from unittest.mock import Mock
+
+import numpy as np
+import pytest
+import torch
+from gymnasium.spaces import Box, Discrete, MultiDiscrete
+from helpers import fit, small_data, small_ppo
+from lightning.pytorch.accelerators import MPSAccelerator
+from pretend_device import DEVICE, Generator, PretendDevice
+from tiny_language import small_agent, small_prompts
+from torchrl_modules import Actor, Critic
+from toy_envs import AnySpaces, Masked, Recall
+
+from ppo_lightning import (
+    PPO,
+    TRPO,
+    ActorCritic,
+    AdaptiveKLLoss,
+    Encoder,
+    EntropyBonus,
+    GymRollouts,
+    MonteCarlo,
+    NormalizeScores,
+    ReferenceKL,
+    ScaleRewards,
+    TorchRLAgent,
+)
+from ppo_lightning.callbacks import PeriodicEvaluation
+from ppo_lightning.cli.fit import FitCLI
+from ppo_lightning.cli.run_plan import plan_run
+from ppo_lightning.updates import Update
+from ppo_lightning.updates.graph import Graph
+
+
+class Recurrent(Encoder):
+    def build(self, entry):
+        self.layer = torch.nn.LSTM(1, 3, num_layers=2, dropout=0.5, batch_first=True)
+        return 3
+
+    def forward(self, value):
+        # cuDNN would refuse the backward pass.
+        assert self.layer.training or not torch.is_grad_enabled()
+        return self.layer(value[..., None])[0][:, -1]
+
+
+def agent(**settings):
+    return small_ppo(agent=ActorCritic(**settings))
+
+
+def spaces(observation, action):
+    return small_data(partial(AnySpaces, observation, action))
+
+
+PENDULUM = partial(small_data, "Pendulum-v1", env_kwargs={"max_episode_steps": 9})
+FITS = {
+    "discrete": lambda: (small_ppo(max_kl=1.0, recompute_advantages=True), small_data()),
+    "gaussian": lambda: (
+        small_ppo(transforms=[ScaleRewards()], policy_loss=AdaptiveKLLoss()),
+        PENDULUM(),
+    ),
+    "squashed": lambda: (agent(continuous_head="squashed"), PENDULUM()),
+    "beta": lambda: (agent(continuous_head="beta"), PENDULUM()),
+    "memory": lambda: (agent(memory="lstm"), small_data(Recall, info_keys=["none"])),
+    "a user's LSTM": lambda: (agent(encoders={"observation": Recurrent()}), small_data()),
+    "pictures": lambda: (agent(), spaces(Box(0, 255, (36, 36, 1), np.uint8), Discrete(2))),
+    "large numbers": lambda: (
+        agent(),
+        spaces(Box(5e8, 5e8 + 1, (2,), np.float64), MultiDiscrete([300, *[2] * 15])),
+    ),
+    "no critic": lambda: (
+        small_ppo(estimator=MonteCarlo(baseline=False), value_loss=None, accumulation=2),
+        small_data(Masked),
+    ),
+    "compiled step": lambda: (small_ppo(compile=True), small_data()),
+    "compiled gradient": lambda: (small_ppo(compile=True, optimizer=torch.optim.SGD), PENDULUM()),
+    "trpo": lambda: (TRPO(), small_data()),
+    "workers": lambda: (small_ppo(), small_data(backend="async")),
+    "envpool": lambda: (small_ppo(), small_data(backend="envpool")),
+    "torchrl": lambda: (small_ppo(), small_data("InvertedPendulum-v5", backend="torchrl")),
+    "torchrl modules": lambda: (small_ppo(agent=TorchRLAgent(Actor, Critic)), small_data()),
+    "language": lambda: (
+        small_ppo(agent=small_agent(), transforms=[NormalizeScores(), ReferenceKL()]),
+        small_prompts(),
+    ),
+    "lora": lambda: (small_ppo(agent=small_agent(lora_rank=2, shared=True)), small_prompts()),
+}
+
+
+@pytest.fixture
+def pretend(monkeypatch):
+    """It notes what is read back inside an epoch as a fault."""
+    mode = PretendDevice()
+    monkeypatch.setattr(MPSAccelerator, "is_available", staticmethod(lambda: True))
+    monkeypatch.setattr(
+        "lightning.fabric.accelerators.mps.MPSAccelerator.is_available", lambda: True
+    )
+    monkeypatch.setattr(torch, "Generator", Generator)
+    monkeypatch.setattr(torch, "Event", Mock())
+    monkeypatch.setattr(torch.mps, "get_rng_state", lambda _: torch.get_rng_state())
+    monkeypatch.setattr(torch.mps, "set_rng_state", lambda state, _: torch.set_rng_state(state))
+    # Dynamo cannot trace through the mode, so what it would compile runs as it is.
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    monkeypatch.setattr(Graph, "__call__", lambda graph, *inputs: graph.checked(*inputs))
+    run_epoch = Update.run_epoch
+
+    def watched(*args):
+        mode.reads.clear()
+        run_epoch(*args)
+        mode.faults += [f"inside an epoch: {read}" for read in mode.reads]
+
+    monkeypatch.setattr(Update, "run_epoch", watched)
+    return mode
+
+
+def fit_and_resume(name, accelerator, **settings):
+    callbacks = lambda: [PeriodicEvaluation(1, episodes=1)]  # noqa: E731
+    model, data = FITS[name]()
+    rows = fit(model, data, callbacks(), accelerator=accelerator, max_epochs=1, **settings)
+    model.trainer.save_checkpoint("half.ckpt")
+    return rows + fit(*FITS[name](), callbacks(), "half.ckpt", accelerator=accelerator, **settings)
+
+
+@pytest.mark.parametrize("name", FITS)
+def test_on_the_pretend_device(name, pretend, caplog):
+    with pretend, caplog.at_level(logging.INFO):
+        rows = fit_and_resume(name, "mps")
+    assert sorted(set(pretend.faults)) == []
+    assert len(rows) >= 2 and max(row["policy/first_ratio_error"] for row in rows) < 1e-3
+    assert "GPU available: True (mps), used: True" in caplog.text
+    assert not [line for line in caplog.messages if line.endswith(", exactly.")]
+
+
+@pytest.mark.parametrize(
+    ("fault", "named"),
+    [
+        (lambda x: x + torch.ones(2), "mixes devices"),
+        (lambda x: torch.ones(2)[x.long()], "mixes devices"),
+        (lambda x: x.double(), "float64"),
+        (lambda x: x.numpy(), "numpy"),
+        (lambda x: torch.rand(2, device=x.device, generator=torch.Generator()), "generator"),
+    ],
+)
+def test_the_pretend_device_catches_a_planted_fault(fault, named, pretend):
+    with pretend:
+        fault(torch.ones(2).to(DEVICE) * 0)
+    assert named in pretend.faults[0]
+
+
+def test_the_pretend_device_catches_a_read_inside_an_epoch(pretend):
+    class Reads(EntropyBonus):
+        def forward(self, batch):
+            assert batch["entropy"].mean() > 0
+            return super().forward(batch)
+
+    with pretend:
+        fit(small_ppo(entropy=Reads()), small_data(rollouts=1), accelerator="mps")
+    assert "inside an epoch: __bool__" in pretend.faults[0]
+
+
+@pytest.mark.parametrize(
+    ("flags", "device"),
+    [
+        ([], "cpu"),
+        (["--trainer.accelerator=gpu"], "mps"),
+        (["--model.agent.hidden_sizes=[600,600]"], "mps"),
+    ],
+)
+def test_the_command_keeps_small_networks_on_the_cpu_unless_asked(flags, device, pretend):
+    assert FitCLI(plan_run(flags)).trainer.strategy.root_device.type == device
+
+
+HAS_GPU = torch.cuda.is_available() or torch.backends.mps.is_available()
+needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", FITS)
+def test_on_a_gpu(name):
+    assert max(row["policy/first_ratio_error"] for row in fit_and_resume(name, "gpu")) < 1e-2
+
+
+@needs_gpu
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "16-mixed"])
+@pytest.mark.parametrize("compile", [False, True])
+def test_learns_on_a_gpu(precision, compile):
+    model = PPO(compile=compile and precision != "16-mixed")
+    history = fit(model, GymRollouts(total_steps=20_000), accelerator="gpu", precision=precision)
+    assert history[-1]["episode/return"] > 80
+    assert max(row["policy/first_ratio_error"] for row in history) < 0.1
