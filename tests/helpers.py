@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 import torch
+from forked import Forked
 from lightning.pytorch import Callback, Trainer, seed_everything
 
 from ppo_lightning import PPO, ActorCritic, GymRollouts
@@ -69,13 +70,16 @@ def cli(*args):
     return 0
 
 
-def start(*args, launcher=(), **variables):
-    """Run the command in a process of its own."""
+def start(*args, launcher=(), fresh=False, **variables):
+    """Run the command in a process of its own; with ``fresh``, imports and exit are its own too."""
     paths = os.pathsep.join(str(ROOT / name) for name in ("tests", "examples"))
     inherited = {key: value for key, value in os.environ.items() if not key.startswith("PL_")}
+    variables = inherited | {"PYTHONPATH": paths} | variables
+    if not (fresh or launcher):
+        return Forked(list(map(str, args)), variables)
     return subprocess.Popen(
         [sys.executable, *launcher, "-m", "ppo_lightning", *map(str, args)],
-        env=inherited | {"PYTHONPATH": paths} | variables,
+        env=variables,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,

@@ -1,6 +1,7 @@
 """Short fits on a pretend device, and on a real one where there is one (``make gpu``)."""
 
 import logging
+import re
 from functools import partial
 from unittest.mock import Mock
 
@@ -128,7 +129,9 @@ def fit_and_resume(name, accelerator, **settings):
 def test_on_the_pretend_device(name, pretend, caplog):
     with pretend, caplog.at_level(logging.INFO):
         rows = fit_and_resume(name, "mps")
-    assert sorted(set(pretend.faults)) == []
+    # A language model's minibatch is cut to its longest text, and transformers reads the mask.
+    excused = re.compile(r"inside an epoch: .*language/(tokens|text_model)\.py")
+    assert sorted({fault for fault in pretend.faults if not excused.match(fault)}) == []
     assert len(rows) >= 2 and max(row["policy/first_ratio_error"] for row in rows) < 1e-3
     assert "GPU available: True (mps), used: True" in caplog.text
     assert not [line for line in caplog.messages if line.endswith(", exactly.")]

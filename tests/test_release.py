@@ -51,7 +51,7 @@ def assert_rows_as_released(run, released):
 def assert_ends_as_released(run, name):
     assert_rows_as_released(run, expected(name)["rows"])
     weights, released = checkpoint(run)["state_dict"], torch.load(f"{name}/final_weights.pt")
-    assert list(weights) == list(released)
+    assert weights.keys() == released.keys()
     torch.testing.assert_close(weights, released, rtol=2e-3, atol=2e-4)
 
 

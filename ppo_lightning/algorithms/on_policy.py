@@ -408,6 +408,10 @@ class OnPolicy(LightningModule, metaclass=Recorded):
         self._update = None
         if self._changes.at_start is None:  # configure_optimizers is a subclass's own
             self._changes.start(self)
+        if hasattr(self, "compile_update") and self.trainer.optimizers:
+            # Compiling moves the weights, and where they lie in memory changes how products round.
+            # So that a resumed run's first rollout is exact, that happens before it.
+            self.update.refresh()
         self._row.restart()
         self._clock.start(self.env_steps)
 

@@ -21,6 +21,8 @@ def leave_frozen_weights_out(module: nn.Module, parts: tuple[str, ...], source: 
     def drop(_: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
         for name in left_out:
             del state[prefix + name]
+
+    def note(_: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
         # Not a buffer, which would follow the model to a device that has no float64.
         state[prefix + CHECKSUM] = torch.tensor(own, dtype=torch.float64)
 
@@ -37,4 +39,5 @@ def leave_frozen_weights_out(module: nn.Module, parts: tuple[str, ...], source: 
             state.setdefault(prefix + name, present[name])
 
     module.register_state_dict_post_hook(drop)
+    module.register_state_dict_post_hook(note)
     module.register_load_state_dict_pre_hook(fill)

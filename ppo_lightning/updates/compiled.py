@@ -177,12 +177,12 @@ class CompiledStep(CompiledGradient):
         self.names = list(terms)
         return (torch.stack(list(terms.values())),)
 
-    def traced_descent(self, terms: Tensor, settings: Tensor) -> tuple[Tensor]:
-        return (torch.cat([terms, self.descend(self.gradient, settings)[None]]),)
+    def traced_descent(self, terms: Tensor, corrections: Tensor) -> tuple[Tensor]:
+        return (torch.cat([terms, self.descend(self.gradient, corrections)[None]]),)
 
-    def descend(self, gradient: Tensor, settings: Tensor) -> Tensor:
+    def descend(self, gradient: Tensor, corrections: Tensor) -> Tensor:
         """Clip, take Adam's step, and return the norm from before clipping."""
-        mean_correction, square_correction, mean_share, square_share, eps, max_norm = settings
+        mean_correction, square_correction, mean_share, square_share, eps, max_norm = corrections
         norm = gradient.norm()
         gradient = gradient * ((norm + 1e-6).reciprocal() * max_norm).clamp(max=1)
         self.mean.lerp_(gradient, mean_share)

@@ -18,7 +18,14 @@ def printed_config(capsys, *args):
 
 def test_a_healthy_run_prints_no_warning_and_fills_its_folder():
     output = finish(
-        start("fit", "--config", "cartpole", "--data.total_steps=1e3", WANDB_MODE="offline")
+        start(
+            "fit",
+            "--config",
+            "cartpole",
+            "--data.total_steps=1e3",
+            fresh=True,
+            WANDB_MODE="offline",
+        )
     )
     (run,) = Path("runs").iterdir()
     assert "warn" not in output.lower() and "\r" not in output

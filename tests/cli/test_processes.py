@@ -113,7 +113,9 @@ def test_under_torchrun_statistics_and_decisions_are_shared():
 def test_two_nodes_on_loopback():
     address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
     flags = ["--trainer.num_nodes=2", "--data.total_steps=128", "--run_dir=run"]
-    for process in [start(*RUN, *flags, NODE_RANK=str(node), **address) for node in (0, 1)]:
+    for process in [
+        start(*RUN, *flags, fresh=True, NODE_RANK=str(node), **address) for node in (0, 1)
+    ]:
         finish(process)
     assert [row["env_steps"] for row in rows("run")] == ["64", "128"]
     shared_weights("run")

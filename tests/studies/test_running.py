@@ -87,7 +87,7 @@ def test_a_killed_study_leaves_no_orphan_and_resumes_and_shards_share_the_runs()
     while not Path("out/study.json").exists() and process.poll() is None:
         time.sleep(0.1)
     wait_for_rows(process, folders()[0], 2)
-    (run,) = psutil.Process(process.pid).children()
+    (run,) = (each for each in psutil.Process(process.pid).children() if "fit" in each.cmdline())
     process.kill()
     finish(process, -9)
     while run.is_running() and run.status() != psutil.STATUS_ZOMBIE:
