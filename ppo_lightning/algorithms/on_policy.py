@@ -35,6 +35,7 @@ from ppo_lightning.storage.recipes import recipe_or_none
 from ppo_lightning.transforms import Transform
 from ppo_lightning.updates import Losses, Update, optimizers
 from ppo_lightning.updates.following import Following
+from ppo_lightning.updates.losses import LatestLosses
 
 MASK_SOURCES = {
     "info": 'info["action_mask"]',
@@ -101,7 +102,7 @@ class OnPolicy(LightningModule, metaclass=Recorded):
         self.coefficients = Coefficients()
         self._row, self._clock, self._resume = Row(), Clock(), Resume()
         self._update: Update | None = None
-        self._changes = Changes()
+        self._changes, self._losses = Changes(), LatestLosses()
         self._hyperparameters = hyperparameters.Hyperparameters()
         private.log_hyperparameters(self)
         self.register_state_dict_post_hook(loading.note_networks)
@@ -300,7 +301,7 @@ class OnPolicy(LightningModule, metaclass=Recorded):
 
     def optimized(self) -> tuple[Losses, list[nn.Parameter]]:
         """The loss that the optimiser lowers, and the parameters that it moves."""
-        return Losses(self.agent, self.objectives.copy()), list(self.parameters())
+        return self._losses.of(self.agent, self.objectives.copy()), private.parameters_in(self)
 
     def build(self, data: Rollouts) -> None:
         """Make the networks for the data's spaces. ``fit`` does so if you have not."""

@@ -42,7 +42,7 @@ def write_report(runs: Sequence[Run], path: Path, title: str) -> None:
         plotly=get_plotlyjs(),
     )
     # In pieces, since each copy of the page with plotly.js inside takes 9 MB.
-    write_atomically(path, lambda partial: page.dump(str(partial), "utf-8"))
+    write_atomically(path, lambda partial: page.dump(str(partial), "utf-8", "backslashreplace"))
 
 
 def _returns(runs: Sequence[Run], variant: str, env_id: str) -> dict[str, Any]:
@@ -104,5 +104,9 @@ def _settings(runs: Sequence[Run], palette: Mapping[str, str]) -> dict[str, list
 
 
 def _cell(value: Any) -> str:
-    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+    text = (
+        value
+        if isinstance(value, str)
+        else json.dumps(value, ensure_ascii=False, default=str, skipkeys=True)
+    )
     return text.replace("ppo_lightning.", "")

@@ -20,6 +20,11 @@ FORMAT_VERSION = 1
 RETURN = "episode/return"
 #: What tells the runs of one variant apart.
 PER_RUN = ("seed_everything", "data.env_id", "variant")
+FIELDS: dict[str, dict[str, type]] = {
+    STUDY_FILE: {"runs": list, "random_returns": dict},
+    JOB_FILE: {"status": str, "error": str, "settings": dict, "given": list, "code": dict},
+}
+LISTED_FIELDS = {"variant": str, "env_id": str, "seed": int, "folder": str, "outdated": bool}
 Metrics = dict[str, np.ndarray]
 
 
@@ -78,9 +83,14 @@ def _read_run(folder: Path) -> tuple[Run, bool]:
         raise SettingError(f"{folder} is neither a run's folder nor a study's")
     config, metrics = read_config(str(folder / names.CONFIG)), read_metrics(folder)
     settings, job = _comparable(config), read_record(folder / JOB_FILE)
-    done = np.nanmax([0, *metrics.get("env_steps", ())]) >= settings.get("data.total_steps", 0)
+    total = settings.get("data.total_steps", 0)
+    if not isinstance(total, int | float):
+        raise SettingError(
+            f"{folder / names.CONFIG} has total_steps: {total!r}, which is no number"
+        )
+    done = np.nanmax([0, *metrics.get("env_steps", ())]) >= total
     run = Run(
-        config.get("variant") or folder.name,
+        str(config.get("variant") or folder.name),
         task_name(config),
         config.get("seed_everything"),
         job.get("status", "finished" if done else "unfinished"),
@@ -116,11 +126,23 @@ def read_record(path: Path) -> dict[str, Any]:
     try:
         record: dict[str, Any] = json.loads(path.read_bytes())
         newer = record["format_version"] > FORMAT_VERSION
+        if not newer:
+            _require_fields(record, FIELDS.get(path.name, {}))
+            for listed in record.get("runs", ()):
+                _require_fields(listed, LISTED_FIELDS)
+            for value in record.get("random_returns", {}).values():
+                float(value)
     except (ValueError, LookupError, TypeError) as error:
         raise SettingError(f"{path} is damaged ({first_line(error)})") from error
     if newer:
         raise SettingError(f"{path} was written by a newer ppo_lightning; upgrade it")
     return record
+
+
+def _require_fields(record: dict[str, Any], fields: dict[str, type]) -> None:
+    for name, kind in fields.items():
+        if not isinstance(record[name], kind):
+            raise TypeError(f"{name} is not a {kind.__name__}")
 
 
 def read_metrics(folder: Path) -> Metrics:

@@ -39,18 +39,36 @@ def base_of(tensor: Tensor) -> Tensor | None:
     return tensor._base
 
 
+def modules_in(module: nn.Module) -> list[nn.Module]:
+    """As ``module.modules()``, which spends most of its time on names, before every update."""
+    found: dict[int, nn.Module] = {}
+    waiting: list[Any] = [module]
+    while waiting:
+        part = waiting.pop()
+        if part is not None and id(part) not in found:
+            found[id(part)] = part
+            waiting += reversed(part._modules.values())
+    return list(found.values())
+
+
+def parameters_in(module: nn.Module) -> list[nn.Parameter]:
+    """As ``module.parameters()``, likewise."""
+    owned = (each for part in modules_in(module) for each in part._parameters.values())
+    return list({id(each): each for each in owned if each is not None}.values())
+
+
 def has_forward_hooks(module: nn.Module) -> bool:
-    return any(part._forward_hooks or part._forward_pre_hooks for part in module.modules())
+    return any(part._forward_hooks or part._forward_pre_hooks for part in modules_in(module))
 
 
 def forward_hooks(module: nn.Module) -> list[int]:
     """The hooks' ids. Dynamo does not notice one that is added after it has traced."""
-    parts = module.modules()
+    parts = modules_in(module)
     return [hook for part in parts for hook in (*part._forward_pre_hooks, *part._forward_hooks)]
 
 
 def has_backward_hooks(module: nn.Module) -> bool:
-    return any(part._backward_hooks or part._backward_pre_hooks for part in module.modules())
+    return any(part._backward_hooks or part._backward_pre_hooks for part in modules_in(module))
 
 
 def has_gradient_hooks(parameter: nn.Parameter) -> bool:

@@ -14,16 +14,21 @@ _PACKAGE = Path(__file__).parents[1]
 SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
 
+def file_at(folder: Path, name: str) -> Path | None:
+    try:
+        path = folder / Path(name).expanduser()
+        return path if path.exists() and not path.is_dir() else None
+    except (OSError, RuntimeError):  # a name that is too long, or the home of no user
+        return None
+
+
 def find_config(name: str, shipped_only: bool = False) -> Path:
-    places = [SHIPPED / f"{name}.yaml"]
-    if not shipped_only:
-        places.insert(0, Path(name).expanduser())
-    for path in places:
-        if path.exists() and not path.is_dir():
-            return path
+    own = None if shipped_only else file_at(Path(), name)
+    if path := own or file_at(SHIPPED, f"{name}.yaml"):
+        return path
     names = (path.relative_to(SHIPPED).with_suffix("") for path in SHIPPED.rglob("*.yaml"))
     shipped = ", ".join(sorted(name.as_posix() for name in names))
-    raise SettingError(f"the config '{name}' is neither a file nor one of: {shipped}")
+    raise SettingError(f"the config '{name:.200}' is neither a file nor one of: {shipped}")
 
 
 def read_config(name: str) -> dict[str, Any]:

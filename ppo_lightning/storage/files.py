@@ -41,7 +41,7 @@ def write_folder(path: Path, write: Callable[[Path], object]) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
-    write_atomically(path, lambda partial: partial.write_text(text, encoding="utf-8"))
+    write_atomically(path, lambda partial: partial.write_text(text, "utf-8", "backslashreplace"))
 
 
 def require_writable(*folders: Path) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 import yaml
 
 from ppo_lightning.errors import SettingError
-from ppo_lightning.storage.config_files import find_config, read_config
+from ppo_lightning.storage.config_files import file_at, find_config, read_config
 from ppo_lightning.storage.settings import flatten
 from ppo_lightning.storage.yaml_text import parse_yaml
 
@@ -100,8 +100,7 @@ def _items(file: dict[str, Any], key: str, kind: type, default: list[Any]) -> li
 
 
 def _beside(study: Path, base: str) -> str:
-    near = study.parent / Path(base).expanduser()
-    return str(near) if near.is_file() else str(find_config(base, shipped_only=True))
+    return str(file_at(study.parent, base) or find_config(base, shipped_only=True))
 
 
 def _grid(settings: dict[str, Any]) -> dict[str, list[Any]]:

@@ -80,12 +80,12 @@ def _needs_backward(module: LightningModule, losses: Losses) -> str | None:
             return f"{hook} is overridden"
     if private.has_backward_hooks(losses):
         return "a layer has a backward hook"
-    known, trained = set(losses.parameters()), _trained(module)
+    known, trained = set(map(id, private.parameters_in(losses))), _trained(module)
     if not trained:
         return "every parameter is frozen"
     if any(map(private.has_gradient_hooks, trained)):
         return "a parameter has a gradient hook"
-    if not known.issuperset(trained):
+    if not known.issuperset(map(id, trained)):
         return "a parameter belongs to neither the agent nor an objective"
     return None
 

@@ -40,3 +40,16 @@ class Losses(nn.Module):
             for key, value in reduce_terms(objective, scored).items():  # type: ignore[arg-type]
                 terms[f"{name}/{key}"] = value
         return terms
+
+
+class LatestLosses:
+    """Makes ``Losses`` anew only for other parts: it is asked for before every update."""
+
+    def __init__(self) -> None:
+        self.parts: list[object] = []
+
+    def of(self, agent: Agent, objectives: Mapping[str, Objective]) -> Losses:
+        parts = [agent, *objectives.items()]
+        if parts != self.parts:
+            self.parts, self.losses = parts, Losses(agent, objectives)
+        return self.losses

@@ -49,6 +49,7 @@ def test_every_variant_of_a_shipped_study_passes_its_check(name, capsys):
         ("seed: [1]\nvariants: {a: {}}", "has the key 'seed'"),
         ("seeds: [1, 1]\nvariants: {a: {}}", "twice"),
         ("seeds: [one]\nvariants: {a: {}}", "whole numbers"),
+        (f"base: [{'x' * 300}, ~nobody_at_all/a]\nvariants: {{a: {{}}}}", "neither a file"),
         ("base: cartpole", "needs 'variants'"),
         ("variants: {a: {seed_everything: 3}}", "which the study sets itself"),
         ("grid: {model.learning_rate: 3}", "lists of values"),

@@ -117,3 +117,11 @@ def test_a_stored_study_of_each_format_is_still_finished(stored, capsys):
     assert cli("study", "out/study.yaml", "--run_dir=out") == 0
     assert "1 done already, 0 to go" in capsys.readouterr().out
     assert results() == results(stored)
+
+
+@pytest.mark.parametrize(("old", "new"), [('"variant"', '"name"'), ('"seed": 0', '"seed": []')])
+def test_a_damaged_record_is_named(old, new, capsys):
+    shutil.copytree(ROOT / "tests/data/study_format_1", "out")
+    Path("out/study.json").write_text(Path("out/study.json").read_text().replace(old, new))
+    assert cli("report", "out") == 2
+    assert "study.json is damaged" in capsys.readouterr().err

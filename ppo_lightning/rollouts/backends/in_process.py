@@ -43,8 +43,10 @@ class InProcess(Environments):
         self.returns = [0.0] * num_envs
         self.lengths = [0] * num_envs
         self.targets = [(reading.reader(e), self.observation[e.name]) for e in spaces.observation]
-        # One entry and no mask is common enough to skip the general case.
-        self.simple = len(self.targets) == 1 and self.mask is None
+        # One unnested array of the declared type is common enough to skip the general case.
+        entry = spaces.observation[0]
+        simple = not entry.path and entry.origin is None and self.mask is None
+        self.plain_dtype = entry.dtype if simple else None
 
     def reset(self, seed: int) -> None:
         for index, env in enumerate(self.envs):
@@ -59,8 +61,8 @@ class InProcess(Environments):
         self.lengths = [0] * self.num_envs
 
     def step(self, actions: Arrays) -> list[Ending]:
-        endings, layout, simple = [], self.spaces.action_layout, self.simple
-        read, target = self.targets[0]
+        endings, layout, (_, target) = [], self.spaces.action_layout, self.targets[0]
+        ndarray, dtype, shape = np.ndarray, self.plain_dtype, target.shape[1:]
         rewards, returns, lengths = self.reward, self.returns, self.lengths
         rows = actions[layout] if isinstance(layout, str) else None
         index = 0
@@ -68,7 +70,9 @@ class InProcess(Environments):
             for index, env in enumerate(self.envs):
                 action = self.spaces.nest_action(actions, index) if rows is None else rows[index]
                 observation, reward, terminated, truncated, info = env.step(action)
-                rewards[index] = reward = reading.read_reward(reward)
+                if type(reward) is not float:
+                    reward = reading.read_reward(reward)
+                rewards[index] = reward
                 returns[index] += reward
                 lengths[index] += 1
                 if self.info_keys:
@@ -79,8 +83,12 @@ class InProcess(Environments):
                     }
                 if terminated or truncated:
                     endings.append(self._end_episode(index, observation, bool(terminated)))
-                elif simple:
-                    target[index] = read(observation)
+                elif (
+                    type(observation) is ndarray
+                    and observation.dtype is dtype
+                    and observation.shape == shape
+                ):
+                    target[index] = observation
                 else:
                     self._observe(index, observation, info)
         except Exception as error:
