@@ -75,7 +75,8 @@ class Clock:
     def lap(self, env_steps: int) -> dict[str, float]:
         (steps, then), now = self._lap, self.elapsed
         self._lap = (env_steps, now)
-        return {"time/elapsed": now, "time/steps_per_second": (env_steps - steps) / (now - then)}
+        seconds = max(now - then, 1e-6)  # a coarse clock may not have moved
+        return {"time/elapsed": now, "time/steps_per_second": (env_steps - steps) / seconds}
 
 
 def require_finite(metrics: Mapping[str, float], env_steps: int) -> None:

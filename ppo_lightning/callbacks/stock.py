@@ -1,6 +1,7 @@
 """What of Lightning's own cannot work with on-policy training, and what to use in its place."""
 
 import math
+import os
 from typing import Any
 
 from lightning.pytorch import Trainer, callbacks, strategies
@@ -45,7 +46,8 @@ def require_supported_trainer(trainer: Trainer, module: Any) -> None:
             "tasks. Make --ntasks-per-node equal devices and start with srun, or pass "
             "plugins=LightningEnvironment() to have Lightning start them"
         )
-    if asked == 1:  # Lightning takes the task's number for a rank, and then logs nothing
+    # Lightning takes a lone run's task number for its rank, and then logs nothing.
+    if asked == 1 and "SLURM_PROCID" in os.environ:
         rank_zero_only.rank = 0  # type: ignore[attr-defined]
     if trainer.precision not in PRECISIONS:
         raise SettingError(
