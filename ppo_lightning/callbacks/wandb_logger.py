@@ -1,7 +1,9 @@
 """Lightning's ``WandbLogger``, made so that it never prompts and never stops a run."""
 
+import math
 import os
 import shlex
+import time
 import uuid
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,6 +19,8 @@ from ppo_lightning.storage.files import require_writable
 from ppo_lightning.storage.settings import task_name
 
 PATIENCE_SECONDS = 20
+# Handing W&B a row takes a millisecond alone, and a fraction of that right after another.
+SECONDS_BETWEEN_SENDING = 0.5
 
 
 class RunWandbLogger(WandbLogger):
@@ -40,12 +44,15 @@ class RunWandbLogger(WandbLogger):
         self.in_config = set(config.get("model", {}).get("init_args", ()))
         #: What to tell the user at the end: the run's address, or how to upload it.
         self.hint: str | None = None
+        self.unsent: list[dict[str, Any]] = []
+        self.sent_at = -math.inf
 
     @property
     @rank_zero_experiment
     def experiment(self) -> Any:
         if self._experiment is None:
             self._experiment = self._start()
+        self._send()  # what the caller logs comes after the rows so far
         return self._experiment
 
     def _start(self) -> Any:
@@ -100,14 +107,30 @@ class RunWandbLogger(WandbLogger):
             return
         if self.finished:  # as when trainer.test follows fit
             self._experiment, self.finished = None, False
+        self.unsent.append({"env_steps": step, **metrics} if step is not None else {**metrics})
+        # Only a rollout's row is sure to be followed by finalize, and only in a run of our own.
+        may_wait = "time/elapsed" in metrics and not self.borrowed
+        if not may_wait or time.monotonic() - self.sent_at >= SECONDS_BETWEEN_SENDING:
+            self._send()
+
+    def after_save_checkpoint(self, checkpoint_callback: Any) -> None:
+        self._send()  # a resume would not repeat these rows
+        super().after_save_checkpoint(checkpoint_callback)
+
+    def _send(self) -> None:
+        if not self.unsent:
+            return
+        rows, self.unsent, self.sent_at = self.unsent, [], time.monotonic()
         try:
-            self.experiment.log({"env_steps": step, **metrics} if step is not None else {**metrics})
+            for row in rows:
+                self.experiment.log(row)
         except Exception as error:
             self.failed = True
             warn(f"Logging to W&B failed ({first_line(error)}). Training and metrics.csv go on.")
 
     @rank_zero_only
     def finalize(self, status: str) -> None:
+        self._send()
         super().finalize(status)
         if self._experiment is not None and not (self.failed or self.finished or self.borrowed):
             run, self.finished = self._experiment, True

@@ -4,6 +4,7 @@ import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import wandb
@@ -13,6 +14,7 @@ from lightning.pytorch.loggers import WandbLogger
 from wandb_files import logged_records
 
 from ppo_lightning import run_folder
+from ppo_lightning.callbacks.wandb_logger import RunWandbLogger
 
 
 class Accepting(BaseHTTPRequestHandler):
@@ -145,3 +147,21 @@ def test_the_scripts_own_run_gets_the_config_and_the_metrics_and_stays_open(offl
     own.log({"afterwards": 1})
     own.finish()
     assert {"afterwards", "policy/kl"} <= logged_keys(logged_records("mine"))
+
+
+def test_rows_that_wait_are_sent_in_order_before_anything_else(tmp_path, monkeypatch):
+    run = Mock()
+    monkeypatch.setattr(RunWandbLogger, "_start", lambda _: run)
+    monkeypatch.setattr("ppo_lightning.callbacks.wandb_logger.SECONDS_BETWEEN_SENDING", 1e6)
+    logger = RunWandbLogger(tmp_path)
+    occasions = [
+        lambda: logger.experiment,
+        lambda: logger.after_save_checkpoint(Mock()),
+        lambda: logger.finalize("failed"),
+    ]
+    logger.log_metrics({"time/elapsed": 0}, 0)
+    for step, occasion in enumerate(occasions, 1):
+        logger.log_metrics({"time/elapsed": step}, step)
+        assert run.log.call_count == step
+        occasion()
+        assert [call.args[0]["env_steps"] for call in run.log.mock_calls] == [*range(step + 1)]
