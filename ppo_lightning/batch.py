@@ -29,6 +29,12 @@ def valid_steps(batch: TensorDictBase) -> Tensor:
     return torch.ones_like(batch["done"]) if valid is None else valid
 
 
+def valid_rows(values: Tensor, batch: TensorDictBase) -> Tensor:
+    """``values`` at the valid steps, along one dimension. Where all count, nothing is copied."""
+    valid = batch.get("valid", None)
+    return values.flatten(0, batch.ndim - 1) if valid is None else values[valid]
+
+
 def valid_mean(values: Tensor, valid: Tensor | None) -> Tensor:
     """The mean over valid steps; 0 if there are none. A scalar passes through."""
     if not values.is_floating_point() or values.element_size() < 4:

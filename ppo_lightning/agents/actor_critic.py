@@ -6,10 +6,10 @@ from torch import Tensor, nn
 
 from ppo_lightning.acting import Actor, Decision
 from ppo_lightning.agents import numpy_actor
-from ppo_lightning.agents.base import NUMBERS_PER_PIECE, in_pieces
+from ppo_lightning.agents.base import NUMBERS_PER_PIECE, in_pieces, run_pass
 from ppo_lightning.agents.encoders import Flatten
 from ppo_lightning.agents.networks import ActorCriticNetworks
-from ppo_lightning.batch import pack, unpack, valid_steps
+from ppo_lightning.batch import pack, unpack, valid_rows
 from ppo_lightning.runtime import private, processes
 
 
@@ -72,16 +72,17 @@ class ActorCritic(ActorCriticNetworks):
         observation = unpack(batch["observation"], "observation")
         piece = max(1, NUMBERS_PER_PIECE // sum(v[0, 0].numel() for v in observation.values()))
         # Elsewhere the next observation is the next step's, whose value is known already.
-        cut = batch["done"].clone()
-        cut[:, -1] = True
-        ends = TensorDict({"observation": batch["next_observation"][cut]}, [int(cut.sum())])
+        is_cut = batch["done"].clone()
+        is_cut[:, -1] = True
+        cut = is_cut.nonzero(as_tuple=True)
+        ends = TensorDict({"observation": batch["next_observation"][cut]}, cut[0].shape)
         if self.memory:
             start = self._start(batch, "actor_state" if self.shared else "critic_state")
             value, after = self._value(self.normalize(observation), *start)
             ends["state"] = after[cut]
         elif value is None:
             steps = batch.select("observation").reshape(-1)
-            value = in_pieces(self._step_value, steps, piece).reshape(batch.batch_size)
+            value = run_pass(type(self)._step_value, self, steps, piece).reshape(batch.batch_size)
         next_value = value.roll(-1, 1)
         next_value[cut] = in_pieces(self._step_value, ends, piece)
         return value, next_value
@@ -90,10 +91,10 @@ class ActorCritic(ActorCriticNetworks):
         if self.freeze_normalizer:
             return
         self._move_batch_norms(batch)
-        observation, valid = unpack(batch["observation"], "observation"), valid_steps(batch)
+        observation = unpack(batch["observation"], "observation")
         for name, normalizer in zip(self.names, self.normalizers, strict=True):
             if normalizer.moments is not None:
-                normalizer.update(observation[name][valid])
+                normalizer.update(valid_rows(observation[name], batch))
 
     def normalize(self, observation: dict[str, Tensor]) -> dict[str, Tensor]:
         pairs = zip(self.names, self.normalizers, strict=True)
@@ -169,7 +170,7 @@ class ActorCritic(ActorCriticNetworks):
         self.local_state["critic_state"] = after[:, -1].clone()
 
     def _move_batch_norms(self, batch: TensorDict) -> None:
-        norms = [m for m in self.modules() if isinstance(m, private.BatchNorm)]
+        norms = [m for m in private.modules_in(self) if isinstance(m, private.BatchNorm)]
         if not norms:
             return
         for norm in norms:

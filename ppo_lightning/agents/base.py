@@ -1,6 +1,7 @@
 import functools
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -132,3 +133,20 @@ def in_pieces(function: Callable[[TensorDict], Tensor], batch: TensorDict, steps
     if rows >= len(batch):
         return function(batch)
     return torch.cat([function(piece) for piece in batch.split(rows)])
+
+
+#: From an agent and some steps to numbers for each, with no gradient.
+Pass = Callable[[Any, TensorDict], Tensor]
+
+
+def run_plain_pass(function: Pass, agent: Agent, batch: TensorDict, steps: int) -> Tensor:
+    return in_pieces(functools.partial(function, agent), batch, steps)
+
+
+#: What ``run_pass`` calls. A compiled update puts its own here, which agents need not know of.
+pass_runner: ContextVar[Callable[..., Tensor]] = ContextVar("pass_runner", default=run_plain_pass)
+
+
+def run_pass(function: Pass, agent: Agent, batch: TensorDict, steps: int) -> Tensor:
+    """As ``in_pieces``, for a batch of the same shape in each rollout, so it may be compiled."""
+    return pass_runner.get()(function, agent, batch, steps)

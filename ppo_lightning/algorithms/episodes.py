@@ -2,11 +2,11 @@
 
 import math
 from collections import deque
+from itertools import chain, filterfalse
 from statistics import fmean
 
 from tensordict import TensorDict
 
-from ppo_lightning.batch import valid_steps
 from ppo_lightning.runtime import processes
 
 WINDOW = 100
@@ -24,9 +24,11 @@ class Episodes:
         for key, values in rollout.get("info", {}).items():
             if values.shape == rollout.batch_size:
                 columns[f"info/{key}"] = values
-        env, step = rollout["episode_length"].nonzero().T
-        # Padded rows end together; by their step, the window would keep only the longest.
-        ended = step + (~valid_steps(rollout)).sum(1)[env]
+        env, step = rollout["episode_length"].nonzero(as_tuple=True)
+        ended, valid = step, rollout.get("valid", None)
+        if valid is not None:
+            # Padded rows end together; by their step, the window would keep only the longest.
+            ended = step + (~valid).sum(1)[env]
         latest = ended.argsort(stable=True)[-WINDOW:]
         env, step, ended = env[latest], step[latest], ended[latest]
         rows = zip(*(values[env, step].tolist() for values in columns.values()), strict=True)
@@ -39,9 +41,9 @@ class Episodes:
 
     def means(self) -> dict[str, float]:
         """Empty before the first episode. An ``info`` entry counts where an episode reported it."""
-        columns: dict[str, list[float]] = {}
-        for episode in self.latest:
-            for key, value in episode.items():
-                if not math.isnan(value):
-                    columns.setdefault(key, []).append(value)
-        return {key: fmean(values) for key, values in columns.items()}
+        means = {}
+        for key in dict.fromkeys(chain.from_iterable(self.latest)):
+            values = [episode.get(key, math.nan) for episode in self.latest]
+            if reported := list(filterfalse(math.isnan, values)):
+                means[key] = fmean(reported)
+        return means

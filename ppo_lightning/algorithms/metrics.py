@@ -24,15 +24,16 @@ class Row:
         self._epoch = self._written = -1
 
     def add(self, trainer: Trainer, metrics: Mapping[str, float]) -> None:
+        known = trainer.callback_metrics
         if self._epoch != trainer.current_epoch:
             # Left in place, an old eval/return would count as a new one to a monitoring callback.
             for key in self.values:
-                trainer.callback_metrics.pop(key, None)
+                known.pop(key, None)
             self.values, self._epoch = {}, trainer.current_epoch
         for key, value in metrics.items():
             self.values[key] = value if type(value) is int else float(value)
         tensors = torch.tensor([self.values[key] for key in metrics], dtype=torch.float64)
-        trainer.callback_metrics.update(zip(metrics, tensors, strict=True))
+        known.update(zip(metrics, tensors.unbind(), strict=True))
 
     def takes(self, trainer: Trainer, name: str) -> bool:
         """Whether a ``self.log`` of this moment is in time to join the row, which then holds it."""

@@ -3,6 +3,7 @@
 import copy
 import functools
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal, Self, cast
 
 import torch
@@ -154,10 +155,13 @@ class OnPolicy(LightningModule, metaclass=Recorded):
     @torch.no_grad()
     def annotate_rollout(self, rollout: TensorDict) -> TensorDict:
         """Count the rollout, and have the agent add its old log-probabilities and values."""
-        self.env_steps += sum(processes.gather(int(valid_steps(rollout).sum())))
+        valid = rollout.get("valid", None)
+        steps = rollout.numel() if valid is None else int(valid.sum())
+        self.env_steps += sum(processes.gather(steps))
         private.set_logging_step(self.trainer, self.env_steps)
         self.episodes.add(rollout)
-        batch = self.agent.annotate(rollout)
+        with self._passes():
+            batch = self.agent.annotate(rollout)
         keys = ["old_log_prob", "old_value", "next_value"] if self.has_critic else ["old_log_prob"]
         require_keys(f"{type(self.agent).__name__}.annotate", batch, keys, rollout.batch_size)
         return batch
@@ -176,7 +180,8 @@ class OnPolicy(LightningModule, metaclass=Recorded):
         """Add ``advantage`` and ``value_target``; with ``fresh_values``, replace only those two."""
         given = batch.copy()
         if fresh_values and self.has_critic:
-            given["old_value"], given["next_value"] = self.agent.values(batch)
+            with self._passes():
+                given["old_value"], given["next_value"] = self.agent.values(batch)
         estimated, keys = self.estimator(given), ["advantage", "value_target"]
         require_keys(f"{type(self.estimator).__name__}.forward", estimated, keys, batch.batch_size)
         if fresh_values:
@@ -221,7 +226,8 @@ class OnPolicy(LightningModule, metaclass=Recorded):
     def diagnose(self, batch: TensorDict) -> dict[str, float]:
         """How far the update moved the policy, and how well the critic had predicted."""
         assert self.spaces is not None
-        return estimating.diagnostics(self.agent, self.spaces, self.samples(batch))
+        with self._passes():
+            return estimating.diagnostics(self.agent, self.spaces, self.samples(batch))
 
     @torch.no_grad()
     def record_update(self, metrics: Mapping[str, float]) -> None:
@@ -334,6 +340,10 @@ class OnPolicy(LightningModule, metaclass=Recorded):
         self.coefficients.follow(
             self.objectives | named_transforms(self.transforms), self.schedules
         )
+
+    def _passes(self) -> AbstractContextManager[None]:
+        """Forward passes over a whole rollout are compiled if the update is."""
+        return self._update.passes() if isinstance(self._update, Following) else nullcontext()
 
     def _is_resuming(self) -> bool:
         trainer = private.attached_trainer(self)
@@ -500,6 +510,9 @@ class OnPolicy(LightningModule, metaclass=Recorded):
         return loading.load_state(loading.make_module(cls, checkpoint, kwargs), checkpoint, strict)
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name.startswith("_") and name in vars(self) and (value is None or type(value) is str):
+            vars(self)[name] = value  # Lightning notes each hook's name, 30 times a rollout
+            return
         if name == "compile":  # nn.Module has a method of that name
             name = "compile_update"
         value = slots.fitted(name, value)

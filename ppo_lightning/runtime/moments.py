@@ -32,9 +32,11 @@ def pooled_moments(samples: Tensor) -> Moments:
     """Moments along the first dimension, over all processes, in float64 on the CPU."""
     samples = samples.detach().cpu().double()
     mean = samples.mean(0)
+    variance = (samples - mean).square().mean(0)
+    if processes.count() == 1:
+        return Moments(len(samples), mean, variance)
     # An array pickles several times faster than a tensor.
-    own = torch.stack([mean, (samples - mean).square().mean(0)]).numpy()
-    shares = processes.gather((len(samples), own))
+    shares = processes.gather((len(samples), torch.stack([mean, variance]).numpy()))
     return reduce(Moments.merge, (Moments(n, *torch.from_numpy(both)) for n, both in shares))
 
 

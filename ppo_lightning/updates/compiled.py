@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any, cast
 
 import torch
@@ -16,6 +17,8 @@ from ppo_lightning.runtime import private, processes
 from ppo_lightning.updates.eager import GRADIENT_NORM, Update
 from ppo_lightning.updates.graph import Graph, HeldParameter
 from ppo_lightning.updates.losses import Losses
+from ppo_lightning.updates.passes import CompiledPasses
+from ppo_lightning.updates.products import NetworkGraph
 
 log = logging.getLogger(__name__)
 ADAM_STATE = ("step", "exp_avg", "exp_avg_sq")
@@ -35,10 +38,11 @@ class CompiledGradient(Update):
         names = {parameter: name for name, parameter in losses.named_parameters()}
         self.layout = [(names[parameter], tuple(parameter.shape)) for parameter in self.parameters]
         self.sizes = [parameter.numel() for parameter in self.parameters]
-        self.graph: Graph | None = Graph(self.traced, self.weights.device, self.parameters)
+        self.graph: Graph | None = NetworkGraph(self.traced, self.weights.device, self.parameters)
         #: What the numbers in the graph's last output are.
         self.names: list[str] = []
         self.samples: TensorDict | None = None
+        self.compiled_passes = CompiledPasses() if losses.agent.gains_from_compiling() else None
 
     def gather_weights(self) -> None:
         """Make each parameter a view of one vector: a new one, as the user may hold the old."""
@@ -99,6 +103,9 @@ class CompiledGradient(Update):
         cast(Graph, self.graph).recheck()
         return dict(zip(self.names, result, strict=True))
 
+    def passes(self) -> AbstractContextManager[None]:
+        return self.compiled_passes.in_use() if self.compiled_passes else super().passes()
+
     def run_graph(self, *arguments: Tensor) -> Tensor | None:
         """The terms of the loss; None if it cannot be compiled, and then nothing has changed."""
         if self.graph is None:
@@ -140,7 +147,8 @@ class CompiledStep(CompiledGradient):
         self.alone = processes.count() == 1
         self.descent = Graph(self.traced_descent, self.weights.device)
         self.rates = torch.zeros_like(self.weights)
-        self.rate_views = dict(zip(self.parameters, self.views(self.rates), strict=True))
+        self.rate_views = self.views(self.rates)
+        self.rates_read: dict[int, float] = {}
         self.gather_state()
 
     def gather_state(self) -> None:
@@ -191,24 +199,30 @@ class CompiledStep(CompiledGradient):
         self.weights.sub_(self.rates / mean_correction * self.mean / scale)
         return norm
 
-    def settings_for(self, steps: int) -> Tensor:
+    def settings_for(self, steps: int) -> Sequence[Tensor]:
         """A row for each step. They are the graph's input, so a change needs no compiling."""
         group = self.optimizer.param_groups[0]
-        betas = torch.tensor(group["betas"], dtype=torch.float64)
+        first, second = map(float, group["betas"])
         max_norm = math.inf if self.max_grad_norm is None else self.max_grad_norm
-        constant = torch.cat([1 - betas, betas.new_tensor([group["eps"], max_norm])])
-        numbers = torch.arange(1, steps + 1)[:, None] + self.taken
-        rows = torch.cat([1 - betas**numbers, constant.expand(steps, -1)], 1)
-        return rows.to(self.weights.dtype).to(self.weights.device)
+        rows = [
+            (1 - first**step, 1 - second**step, 1 - first, 1 - second, group["eps"], max_norm)
+            for step in range(self.taken + 1, self.taken + steps + 1)
+        ]
+        return self.weights.new_tensor(rows).unbind()
 
     def compute_gradient(self, samples: TensorDict, indices: Tensor) -> dict[str, Tensor]:
         return Update.compute_gradient(self, samples, indices)
 
+    def read_rates(self) -> None:
+        groups = self.optimizer.param_groups
+        rates = {id(each): float(group["lr"]) for group in groups for each in group["params"]}
+        if rates != self.rates_read:
+            self.rates_read = rates
+            for parameter, view in zip(self.parameters, self.rate_views, strict=True):
+                view.fill_(rates.get(id(parameter), 0))
+
     def run_steps(self, samples: TensorDict, minibatches: Sequence[Tensor]) -> None:
-        for group in self.optimizer.param_groups:
-            for parameter in group["params"]:
-                if parameter in self.rate_views:
-                    self.rate_views[parameter].fill_(group["lr"])
+        self.read_rates()
         self.read_columns(samples)
 
         rows = []

@@ -1,7 +1,7 @@
 """The plain update: gradient, all-reduce, clip, step. It honours every Lightning hook."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, cast
 
 import torch
@@ -99,6 +99,10 @@ class Update:
         parallel = isinstance(strategy, ParallelStrategy)
         with strategy.block_backward_sync() if parallel else nullcontext():
             self.module.manual_backward(loss)
+
+    def passes(self) -> AbstractContextManager[None]:
+        """Inside it, the agent's forward passes over a rollout take this update's form."""
+        return nullcontext()
 
     def epoch_kl(self) -> float:
         """The mean KL of the latest epoch's minibatches, the same in every process."""

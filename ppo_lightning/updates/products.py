@@ -1,0 +1,50 @@
+"""Linear layers, written as the products that a CPU computes fastest for their shapes."""
+
+from typing import Any
+
+import torch
+from torch import fx
+
+from ppo_lightning.updates.graph import Graph
+
+FEW_OUTPUTS = 8
+FEW_INPUTS = 32
+
+
+class NetworkGraph(Graph):
+    """A ``Graph`` for small networks, whose first and last layers are too thin for BLAS."""
+
+    def compile(self, graph: fx.GraphModule, example: list[Any]) -> Any:
+        rewrite_linear_layers(graph)
+        self.options |= {"cpp.enable_floating_point_contract_flag": "fast"}  # fused multiply-add
+        return super().compile(graph, example)
+
+
+def rewrite_linear_layers(module: fx.GraphModule) -> None:
+    graph = module.graph
+    for node in graph.find_nodes(op="call_function", target=torch.nn.functional.linear):
+        result = node.meta["example_value"]
+        # Under autocast, the rewritten form would keep another precision.
+        if node.kwargs or not result.is_cpu or result.dtype != torch.float32:
+            continue
+        shape = node.args[1].meta["example_value"].shape
+        if len(shape) == 2:
+            with graph.inserting_before(node):
+                rewritten = linear(shape, *fx.map_arg(node.args, fx.Proxy))
+            node.replace_all_uses_with(rewritten.node)
+            graph.erase_node(node)
+    module.recompile()
+
+
+def linear(shape: torch.Size, values: Any, weight: Any, bias: Any = None) -> Any:
+    """``values @ weight.T + bias``. Added apart, the bias fuses with the activation after it."""
+    outputs, inputs = shape
+    if outputs < FEW_OUTPUTS:
+        # As a sum, it and its gradients fuse with their neighbours.
+        product = (values.unsqueeze(-2) * weight).sum(-1)
+    elif inputs < FEW_INPUTS:
+        # The weight's gradient takes this layout too, in which BLAS is up to six times as fast.
+        product = values @ weight.t().contiguous()
+    else:
+        product = values @ weight.t()
+    return product if bias is None else product + bias

@@ -1,0 +1,66 @@
+"""Values and diagnostics of a whole rollout, compiled."""
+
+import pytest
+import torch
+from helpers import collect, fit, small_data, small_ppo
+from torch.testing import assert_close
+
+from ppo_lightning import ActorCritic
+from ppo_lightning.updates import passes
+
+pytestmark = pytest.mark.usefixtures("traced_only")
+
+
+@pytest.fixture(autouse=True)
+def _small_rollouts_too(monkeypatch):
+    monkeypatch.setattr(passes, "FEWEST_STEPS", 1)
+    monkeypatch.setattr(passes, "STEPS_PER_PIECE", 16)
+
+
+class Scaled(ActorCritic):
+    """Reads a Python number, which compiled code holds as a constant."""
+
+    scale = 1.0
+
+    def normalize(self, observation):
+        return {name: self.scale * value for name, value in observation.items()}
+
+
+def test_compiled_passes_train_as_plain_ones_do():
+    def rows(compile):
+        model = small_ppo(agent=ActorCritic(hidden_sizes=[8]), compile=compile)
+        history = fit(model, small_data(rollouts=3))
+        return model, [{k: v for k, v in row.items() if "time/" not in k} for row in history]
+
+    (model, compiled), (_, eager) = rows(True), rows(False)
+    assert len(model.update.compiled_passes.graphs) == 2
+    assert not model.update.compiled_passes.failed
+    assert_close(compiled, eager, atol=2e-5, rtol=1e-3)
+
+
+def test_a_pass_follows_the_agents_attributes_and_hooks():
+    agent, compiled = Scaled(hidden_sizes=[]), passes.CompiledPasses()
+    batch = collect(small_data(), agent)
+    changes = [
+        lambda: None,
+        lambda: setattr(agent, "scale", 2.0),
+        lambda: agent.critic_output.register_forward_hook(lambda *given: -given[2]),
+    ]
+    for change in changes:
+        change()
+        with torch.no_grad():
+            plain = agent.values(batch)
+            with compiled.in_use():
+                assert_close(agent.values(batch), plain)
+    assert compiled.graphs and not compiled.failed
+
+
+def test_a_pass_that_does_not_trace_runs_as_it_is():
+    agent, compiled = ActorCritic(), passes.CompiledPasses()
+    batch = collect(small_data(), agent)
+
+    def branching(agent, steps):
+        return steps["reward"] * (2 if steps["reward"].sum() > 0 else 3)
+
+    assert_close(compiled.run(branching, agent, batch, 100), 2 * batch["reward"])
+    assert compiled.failed == {branching}
