@@ -6,11 +6,12 @@ It runs in the peers' own environment, so it does not import ppo_lightning.
 import json
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
-from workloads import WARMUP_ROLLOUTS, WORKLOADS, Workload
+from workloads import WORKLOADS, Workload
 
 
 def simulator(load: Workload, rollouts: int) -> list[float]:
@@ -155,9 +156,70 @@ def rsl_rl(load: Workload, rollouts: int) -> list[float]:
     return times
 
 
+def rejax(load: Workload, rollouts: int) -> list[float]:
+    """Gymnax's CartPole and the whole loop in one jitted call, which runs ten iterations."""
+    import jax
+    from rejax import PPO
+
+    algorithm = PPO.create(
+        env="CartPole-v1",
+        agent_kwargs={"activation": "tanh", "hidden_layer_sizes": (64, 64)},
+        num_envs=load.num_envs,
+        num_steps=load.rollout_steps,
+        num_epochs=load.epochs,
+        num_minibatches=load.steps // load.minibatch_size,
+        learning_rate=3e-4,
+        max_grad_norm=0.5,
+    )
+    iterate = jax.jit(
+        lambda state: jax.lax.fori_loop(0, 10, lambda _, now: algorithm.train_iteration(now), state)
+    )
+    state = algorithm.init_state(jax.random.PRNGKey(0))
+    for _ in range(2):  # the second call compiles again, for the types that the first gave
+        state = jax.block_until_ready(iterate(state))
+    times = [time.time()]
+    while len(times) < rollouts:
+        state = jax.block_until_ready(iterate(state))
+        times += np.linspace(times[-1], time.time(), 11)[1:].tolist()
+    return times
+
+
+def rltools(load: Workload, rollouts: int) -> list[float]:
+    """C++ that calls Gymnasium's environments. It has only Box actions, so a sign is the push."""
+    from rltools import PPO
+
+    def make() -> gym.Env:
+        env = gym.make(load.env_id, disable_env_checker=True)
+        if isinstance(env.action_space, gym.spaces.Discrete):
+            box = gym.spaces.Box(-1, 1, (1,))
+            env = gym.wrappers.TransformAction(env, lambda action: int(action[0] > 0), box)
+        env.reset(seed=0)
+        return env
+
+    state = PPO(
+        make,
+        interface_name=f"{load.num_envs}_{load.rollout_steps}",
+        enable_evaluation=False,
+        STEP_LIMIT=100_000,
+        N_ENVIRONMENTS=load.num_envs,
+        ON_POLICY_RUNNER_STEPS_PER_ENV=load.rollout_steps,
+        N_EPOCHS=load.epochs,
+        BATCH_SIZE=load.minibatch_size,
+        ACTOR_ACTIVATION_FUNCTION="TANH",
+        CRITIC_ACTIVATION_FUNCTION="TANH",
+        EPISODE_STEP_LIMIT=gym.spec(load.env_id).max_episode_steps,
+        OPTIMIZER_ALPHA=3e-4,
+    ).State(0)
+    times = []
+    for _ in range(rollouts):
+        state.step()
+        times.append(time.time())
+    return times
+
+
 if __name__ == "__main__":
     name, load = sys.argv[1], WORKLOADS[sys.argv[2]]
     np.random.seed(0)
     peers = {"simulator": simulator, "sb3": baselines, "torchrl": torchrl, "rsl_rl": rsl_rl}
-    peers["sbx"] = lambda *arguments: baselines(*arguments, jax=True)
-    Path("times.json").write_text(json.dumps(peers[name](load, WARMUP_ROLLOUTS + load.rollouts)))
+    peers |= {"rejax": rejax, "rltools": rltools, "sbx": partial(baselines, jax=True)}
+    Path("times.json").write_text(json.dumps(peers[name](load, int(sys.argv[3]))))

@@ -15,7 +15,18 @@ from statistics import median
 from timing import CORES, FIT, HERE, read_rows, timed, write_rows
 from workloads import WARMUP_ROLLOUTS, WORKLOADS
 
-PEERS = ["sb3", "sbx", "rsl_rl", "torchrl", "simulator"]
+GYMNASIUM = ["cartpole", "paper", "wide", "pong"]
+TENSORS = ["tensor", "tensor_wide"]
+#: The workloads that each can run. rsl_rl has no discrete actions.
+PEERS = {
+    "sb3": GYMNASIUM,
+    "sbx": GYMNASIUM,
+    "rsl_rl": ["paper", "wide"],
+    "torchrl": GYMNASIUM,
+    "rltools": ["cartpole"],
+    "rejax": TENSORS,
+    "simulator": GYMNASIUM,
+}
 OURS = {
     "ours": ["--model.compile=true"],
     "ours-eager": ["--model.compile=false"],
@@ -26,17 +37,20 @@ OURS = {
     "ours-workers": ["--model.compile=true", "--data.backend=async", "--data.num_workers=2"],
     "ours-ddp": ["--model.compile=true", "--trainer.accelerator=cpu", "--trainer.devices=2"],
 }
-# Our rollouts are short, so more of them are timed, to fill about as many seconds as a peer's.
-MORE_ROLLOUTS = {"cartpole": 4, "paper": 5}
+# The quick contestants are timed over more rollouts, to fill about as many seconds as the others.
+MORE_ROLLOUTS = {"cartpole": 10, "paper": 5, "tensor": 20, "tensor_wide": 5}
+QUICK = {*OURS, "rltools", "rejax"} - {"ours-eager"}
 # The quickest run of this many rollouts shows the rate while nothing else slows a shared core.
 STRETCH = 10
 
 
+def rollouts_for(contestant: str, workload: str) -> int:
+    more = MORE_ROLLOUTS.get(workload, 1) if contestant in QUICK else 1
+    return WARMUP_ROLLOUTS + more * WORKLOADS[workload].rollouts
+
+
 def our_command(contestant: str, workload: str, folder: Path) -> list[str]:
-    load = WORKLOADS[workload]
-    rollouts = WARMUP_ROLLOUTS + load.rollouts * (
-        1 if contestant == "ours-eager" else MORE_ROLLOUTS.get(workload, 1)
-    )
+    load, rollouts = WORKLOADS[workload], rollouts_for(contestant, workload)
     processes = 2 if contestant == "ours-ddp" else 1  # they split the workload between them
     settings = {
         "data.env_id": load.env_id,
@@ -49,6 +63,8 @@ def our_command(contestant: str, workload: str, folder: Path) -> list[str]:
         "seed_everything": 0,
         "run_dir": folder,
     }
+    if workload in TENSORS:
+        settings["data.backend"] = "tensor"
     flags = [f"--{key}={value}" for key, value in settings.items()]
     config = ["--config=atari"] if workload == "pong" else []
     return [*FIT, *config, *flags, *OURS[contestant]]
@@ -64,7 +80,8 @@ def measure(
             times = [float(row["time/elapsed"]) for row in read_rows(folder / "run/metrics.csv")]
         else:
             python = sys.executable if contestant in ("simulator", "torchrl") else peers
-            run = timed([python, str(HERE / "peers.py"), contestant, workload], folder, cores)
+            arguments = [contestant, workload, str(rollouts_for(contestant, workload))]
+            run = timed([python, str(HERE / "peers.py"), *arguments], folder, cores)
             times = json.loads((folder / "times.json").read_text())
     steady = times[WARMUP_ROLLOUTS - 1 :]
     seconds_each = (steady[-1] - steady[0]) / (len(steady) - 1)
@@ -85,13 +102,13 @@ def table(rows: list[dict]) -> str:
     for row in rows:
         groups.setdefault((row["workload"], row["contestant"]), []).append(row)
     lines = [
-        "| Workload | Contestant | Steps/s (range) | Against SB3 | Fixed cost, s | Peak MB |",
+        "| Workload | Contestant | Steps/s (range) | Ours against it | Fixed cost, s | Peak MB |",
         "|---" * 6 + "|",
     ]
     for (workload, contestant), runs in groups.items():
         rates = [run["steps_per_second"] for run in runs]
-        baseline = [run["steps_per_second"] for run in groups.get((workload, "sb3"), ())]
-        ratio = f"{median(rates) / median(baseline):.2f}" if baseline else ""
+        ours = [run["steps_per_second"] for run in groups.get((workload, "ours"), ())]
+        ratio = f"{median(ours) / median(rates):.2f}" if ours else ""
         fixed, peak = (median(run[key] for run in runs) for key in ("fixed_seconds", "peak_mb"))
         spread = f"{median(rates):,.0f} ({min(rates):,} to {max(rates):,})"
         lines.append(
@@ -106,7 +123,7 @@ def main() -> None:
         "--peers", required=True, help="a Python with benchmarks/peers.txt installed"
     )
     parser.add_argument(
-        "--workloads", nargs="+", choices=WORKLOADS, default=["cartpole", "paper", "wide"]
+        "--workloads", nargs="+", choices=WORKLOADS, default=["cartpole", "paper", "wide", *TENSORS]
     )
     parser.add_argument(
         "--contestants",
@@ -122,8 +139,8 @@ def main() -> None:
     for workload, _, contestant in product(
         arguments.workloads, range(arguments.repeats), arguments.contestants
     ):
-        if contestant == "rsl_rl" and not WORKLOADS[workload].env_id.startswith("HalfCheetah"):
-            continue  # it has no discrete actions
+        if contestant in PEERS and workload.partition("-")[0] not in PEERS[contestant]:
+            continue
         rows.append(measure(contestant, workload, str(Path(arguments.peers).absolute())))
         print(rows[-1], file=sys.stderr, flush=True)
         if arguments.output:

@@ -1,17 +1,22 @@
-"""A simulator that steps all its copies in one NumPy call: points that should go to 0."""
+"""A back end that steps all its copies in one NumPy call: points that should go to 0.
+
+ppo-lightning fit --data.backend=custom_simulator.Points
+"""
 
 import numpy as np
 from gymnasium.spaces import Box
 from lightning.pytorch import Trainer
 
-from ppo_lightning import PPO, Environments, Rollouts, Spaces
-from ppo_lightning.rollouts.collector import ArrayCollector
-from ppo_lightning.rollouts.environments import Ending
+from ppo_lightning import PPO, Ending, Environments, GymRollouts, Spaces
 
 LENGTH = 20
 
 
 class Points(Environments):
+    @classmethod
+    def read_spaces(cls, make, drop, use_masks):
+        return Spaces.from_gymnasium(Box(-3, 3, (1,)), Box(-1, 1, (1,)))
+
     def reset(self, seed):
         self.random = np.random.default_rng(seed)
         self.start_episodes()
@@ -38,21 +43,9 @@ class Points(Environments):
         pass
 
 
-class PointRollouts(Rollouts):
-    def read_spaces(self):
-        return Spaces.from_gymnasium(Box(-3, 3, (1,)), Box(-1, 1, (1,)))
-
-    def make_collector(self, agent):
-        return ArrayCollector(Points(self.spaces, self.num_envs, []), agent, self.rollout_steps)
-
-    def evaluate(self, agent, episodes, seed, sample=False):
-        playing = ArrayCollector(Points(self.spaces, episodes, []), agent, LENGTH, not sample)
-        playing.set_seed(seed)
-        return next(iter(playing))["episode_return"][:, -1].tolist()
-
-
 if __name__ == "__main__":
-    model, data = PPO(), PointRollouts(num_envs=32, rollout_steps=LENGTH, total_steps=6_000)
+    model = PPO()
+    data = GymRollouts(backend=Points, num_envs=32, rollout_steps=LENGTH, total_steps=6_000)
     trainer = Trainer(devices=1, logger=False, enable_checkpointing=False)
     trainer.fit(model, data)
     trainer.test(model, data)

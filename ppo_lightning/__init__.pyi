@@ -23,8 +23,10 @@ from .objectives import (
     ValueLoss,
 )
 from .rollouts.base import Rollouts
-from .rollouts.environments import Environments
+from .rollouts.environments import Ending, Environments
 from .rollouts.gym_rollouts import GymRollouts
+from .rollouts.making import EnvMaker
+from .rollouts.tensor_env import TensorEnv
 from .schedules import Constant, Cosine, Linear, Schedule
 from .spaces import Entry, Spaces
 from .transforms import ClipRewards, ScaleRewards, Transform
@@ -48,8 +50,10 @@ __all__ = [
     "Cosine",
     "Decision",
     "Encoder",
+    "Ending",
     "EntropyBonus",
     "Entry",
+    "EnvMaker",
     "Environments",
     "FixedKLLoss",
     "Flatten",
@@ -73,6 +77,7 @@ __all__ = [
     "ScaleRewards",
     "Schedule",
     "Spaces",
+    "TensorEnv",
     "TokenRollouts",
     "TorchRLAgent",
     "Transform",

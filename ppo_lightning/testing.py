@@ -4,17 +4,23 @@ Each raises ``ContractError`` with what is wrong, and leaves the component as it
 """
 
 import copy
+from typing import Any
 
 import torch
 from tensordict import TensorDict
 from torch import Tensor
 
 from ppo_lightning.advantages import AdvantageEstimator
-from ppo_lightning.agents import Agent
+from ppo_lightning.agents import ActorCritic, Agent
 from ppo_lightning.batch import as_samples, require_keys
-from ppo_lightning.errors import ContractError
+from ppo_lightning.errors import ContractError, SimulatorError
 from ppo_lightning.objectives.base import Objective, reduce_terms
+from ppo_lightning.rollouts.backends.tensor import TensorCollector
+from ppo_lightning.rollouts.backends.tensor_making import spaces_of
 from ppo_lightning.rollouts.base import Rollouts
+from ppo_lightning.rollouts.batched.values import each, nest_actions
+from ppo_lightning.rollouts.tensor_env import TensorEnv
+from ppo_lightning.runtime import randomness
 from ppo_lightning.transforms import Transform
 
 SCORED = ("log_prob", "entropy", "value", "log_ratio", "kl")
@@ -142,6 +148,70 @@ def check_agent(agent: Agent, data: Rollouts) -> None:
     scored["log_prob"].sum().backward()
     leaks = any(p.grad is not None and p.grad.any() for p in agent.critic_parameters())
     _require(not leaks, f"{name}'s log_prob depends on parameters that it lists as the critic's")
+
+
+@torch.no_grad()
+def check_tensor_env(env: TensorEnv, num_envs: int = 5, compile: bool = False) -> None:
+    """What it gives fits its spaces, its methods are pure, and no row depends on another.
+
+    With ``compile``, which takes half a minute, it also compiles and gives the same rollout.
+    """
+    name, spaces, agent = type(env).__name__, spaces_of(env), ActorCritic()
+
+    def collector(compile: bool = False) -> TensorCollector:
+        made = TensorCollector(copy.deepcopy(env), spaces, agent, num_envs, 16, compile=compile)
+        made.set_seed(0)
+        return made
+
+    with randomness.undisturbed():
+        agent.build(spaces, critic=False)
+        agent.eval().to(env.device)
+        try:
+            plain, again = collector(), collector()
+            expected, repeated = plain.rollout(), again.rollout()
+        except SimulatorError as error:
+            raise ContractError(str(error)) from error
+        _require(
+            bool((expected == repeated).all()),
+            f"{name} differs between runs with one seed; draw random numbers from torch alone",
+        )
+        _check_step(plain)
+        if compile:
+            compiled = collector(compile=True)
+            result = compiled.rollout()
+            _require(compiled.graph is not None, f"{name} does not compile")
+            _require(_alike(result, expected), f"{name} gives another rollout when compiled")
+
+
+def _check_step(collector: TensorCollector) -> None:
+    env, now, name = collector.env, collector.now, type(collector.env).__name__
+    seen, generator = now["seen"], collector.generator
+    decision = collector.agent.act(
+        seen["entries"], seen.get("action_mask"), now["memory"], generator
+    )
+    inputs = now["state"], nest_actions(collector.spaces, decision.action)
+
+    def step(given: Any) -> Any:
+        with randomness.drawing_from(torch.Generator(env.device).manual_seed(0)):
+            return env.step(*given)
+
+    given, weights = each(torch.clone, inputs), copy.deepcopy(env.state_dict())
+    result = each(torch.clone, step(given))
+    _require(_alike(given, inputs), f"{name}.step changes its arguments; make new tensors")
+    _require(
+        _alike(env.state_dict(), weights) and _alike(step(given), result),
+        f"{name}.step changes the environment; keep whatever changes in the state",
+    )
+    # Every row but the first takes the last row's place.
+    mixed = each(lambda rows: torch.cat([rows[:1], rows[-1:].expand_as(rows[1:])]), inputs)
+    first = [each(lambda rows: rows[0], outcome) for outcome in (step(mixed), result)]
+    _require(_alike(*first), f"{name}.step lets one row depend on the others")
+
+
+def _alike(first: Any, second: Any) -> bool:
+    found: list[bool] = []
+    each(lambda a, b: found.append(torch.allclose(a.float(), b.float(), atol=1e-4)), first, second)
+    return all(found)
 
 
 def _close(first: Tensor, second: Tensor) -> bool:

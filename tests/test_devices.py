@@ -8,9 +8,11 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 import torch
+from batched_envs import Doors, LikeIsaacLab, LikeManiSkill
 from gymnasium.spaces import Box, Discrete, MultiDiscrete
 from helpers import fit, small_data, small_ppo
 from lightning.pytorch.accelerators import MPSAccelerator
+from lightning.pytorch.callbacks import LambdaCallback
 from pretend_device import DEVICE, Generator, PretendDevice
 from tiny_language import small_agent, small_prompts
 from torchrl_modules import Actor, Critic
@@ -82,6 +84,8 @@ FITS = {
     "workers": lambda: (small_ppo(), small_data(backend="async")),
     "envpool": lambda: (small_ppo(), small_data(backend="envpool")),
     "torchrl": lambda: (small_ppo(), small_data("InvertedPendulum-v5", backend="torchrl")),
+    "tensor": lambda: (small_ppo(compile=True), small_data(Doors)),
+    "vector": lambda: (small_ppo(), small_data(backend="vector")),
     "torchrl modules": lambda: (small_ppo(agent=TorchRLAgent(Actor, Critic)), small_data()),
     "language": lambda: (
         small_ppo(agent=small_agent(), transforms=[NormalizeScores(), ReferenceKL()]),
@@ -135,6 +139,24 @@ def test_on_the_pretend_device(name, pretend, caplog):
     assert len(rows) >= 2 and max(row["policy/first_ratio_error"] for row in rows) < 1e-3
     assert "GPU available: True (mps), used: True" in caplog.text
     assert not [line for line in caplog.messages if line.endswith(", exactly.")]
+
+
+@pytest.mark.parametrize("simulator", [LikeIsaacLab, LikeManiSkill, Doors])
+def test_tensors_stay_on_the_device_from_the_simulator_to_the_optimiser(simulator, pretend):
+    reads = []
+
+    def note_reads(*_):
+        # One flag for each check of the rollout may be read, but nothing as the steps are taken.
+        reads.append([read for read in pretend.reads if "batched/collector.py" not in read])
+
+    watch = LambdaCallback(
+        on_train_epoch_start=lambda *_: pretend.reads.clear(), on_train_batch_start=note_reads
+    )
+    with pretend:
+        env = Doors if simulator is Doors else simulator(device=DEVICE)
+        fit(small_ppo(agent=ActorCritic(memory="gru")), small_data(env), [watch], accelerator="mps")
+    assert pretend.faults == [] and len(reads) == 2
+    assert all(len(each) <= 1 and "a copy" not in str(each) for each in reads)
 
 
 @pytest.mark.parametrize(

@@ -164,9 +164,11 @@ class FitCLI(LightningCLI):
     def _stays_on_cpu(self) -> bool:
         """A copy to an accelerator and back at every step costs more than a small network does."""
         data = self.datamodule
-        if not isinstance(data, GymRollouts) or data.backend == "torchrl":
+        if not isinstance(data, GymRollouts) or data.backend in ("torchrl", "tensor"):
             return False
         self.build()
+        if data.backend == "vector" and data.simulator_device != "cpu":
+            return False
         return not any(entry.is_image for entry in data.spaces.observation) and _is_small(
             self.model
         )

@@ -11,8 +11,10 @@ from lightning.pytorch.utilities import CombinedLoader
 from tensordict import TensorDict
 
 from ppo_lightning.acting import Acting
-from ppo_lightning.errors import require_range, warn
+from ppo_lightning.errors import SettingError, require_range, warn
 from ppo_lightning.rollouts.collector import ArrayCollector, RolloutCollector
+from ppo_lightning.rollouts.environments import Environments
+from ppo_lightning.rollouts.tensor_env import TensorEnv
 from ppo_lightning.runtime.recorded import Recorded
 from ppo_lightning.spaces import Spaces
 from ppo_lightning.storage import checkpoints
@@ -31,7 +33,7 @@ class Rollouts(LightningDataModule, metaclass=Recorded):
     """
 
     #: The classes that a checkpoint may name among its arguments.
-    argument_classes: tuple[type, ...] = (gym.Env,)
+    argument_classes: tuple[type, ...] = (gym.Env, gym.vector.VectorEnv, TensorEnv, Environments)
 
     def __init__(self, num_envs: int, rollout_steps: int, total_steps: int) -> None:
         super().__init__()
@@ -44,6 +46,8 @@ class Rollouts(LightningDataModule, metaclass=Recorded):
         self.collector: RolloutCollector | None = None
         #: True from a rollout's first step until the update on it has ended.
         self.in_progress = False
+        #: What ``set_attr`` was given before the environments ran.
+        self._waiting: dict[str, Any] = {}
 
     @abstractmethod
     def read_spaces(self) -> Spaces:
@@ -73,6 +77,38 @@ class Rollouts(LightningDataModule, metaclass=Recorded):
         """The latest rollout as rows that people can read, if it has such a form."""
         return []
 
+    def set_attr(self, name: str, value: Any) -> None:
+        """Set an attribute in this process's training environments, or in a wrapper that has it.
+
+        A list or a tuple has one value for each environment. Before they run, it waits for them.
+        """
+        if isinstance(value, list | tuple) and len(value) != self.num_envs:
+            raise SettingError(
+                f"set_attr takes a list or a tuple as one value for each of {self.num_envs} "
+                f"environments, and '{name}' got {len(value)}; to give all the same, repeat it"
+            )
+        self._waiting[name] = value
+        if self.collector is not None:
+            self.collector.set_attr(name, self._waiting.pop(name))
+
+    def get_attr(self, name: str) -> tuple[Any, ...]:
+        """An attribute of each training environment in this process. A method is called."""
+        return self.call(name)
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Call a method of each training environment in this process, and give the results."""
+        if self.collector is None:
+            raise SettingError(
+                f"'{name}' cannot be reached, since no environments are running; they run from "
+                "the first on_train_epoch_start until on_train_end"
+            )
+        return tuple(self.collector.call(name, args, kwargs))
+
+    def _set_waiting(self) -> None:
+        assert self.collector is not None
+        for name, value in self._waiting.items():
+            self.collector.set_attr(name, value)
+
     @cached_property
     def spaces(self) -> Spaces:
         return self.read_spaces()
@@ -81,10 +117,16 @@ class Rollouts(LightningDataModule, metaclass=Recorded):
         self.stop()
         self.in_progress = False
         self.collector = self.make_collector(agent)
+        self._set_waiting()
         self.collector.set_seed(seed)
         if isinstance(self.collector, ArrayCollector):
             self.collector.needs_trial = True
         return self.collector
+
+    def resumed(self) -> None:
+        """A snapshot may have undone what ``set_attr`` was given before the start."""
+        self._set_waiting()
+        self._waiting = {}
 
     def stop(self) -> None:
         if self.collector is not None:
@@ -151,6 +193,7 @@ class NextRollout:
     def __iter__(self) -> Iterator[TensorDict]:
         collector, trainer = self.rollouts.collector, self.rollouts.trainer
         assert collector is not None and trainer is not None
+        self.rollouts.resumed()
         self.rollouts.in_progress = True
         # Acting in the update's precision keeps the first ratio at 1.
         with trainer.precision_plugin.forward_context():

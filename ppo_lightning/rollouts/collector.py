@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,13 +13,19 @@ from torchrl.collectors import BaseCollector
 from ppo_lightning.acting import Acting
 from ppo_lightning.batch import pack
 from ppo_lightning.errors import SimulatorError
-from ppo_lightning.rollouts.environments import CannotSnapshot, Ending, Environments, PartlyRestored
+from ppo_lightning.rollouts.environments import (
+    CannotSnapshot,
+    Ending,
+    Environments,
+    PartlyRestored,
+    Reachable,
+)
 from ppo_lightning.rollouts.snapshots import trial
 from ppo_lightning.spaces import Arrays, Entry, Spaces
 from ppo_lightning.spaces.reading import outside_choices
 
 
-class RolloutCollector(BaseCollector):
+class RolloutCollector(Reachable, BaseCollector):
     """Yields ``[B, T]`` batches without end, each from the agent's weights of that moment.
 
     ``load_state_dict`` raises ``CannotSnapshot`` if it had to restart the episodes.
@@ -153,7 +159,7 @@ class ArrayCollector(RolloutCollector):
             # Also after a failure: an earlier NaN is the likelier cause, by way of a NaN action.
             for entry in envs.spaces.observation:
                 taken = observations[entry.name][:, : step + 1]
-                self.require_in_space(_key("observation", entry.name), entry, taken)
+                self.require_in_space(entry_key("observation", entry.name), entry, taken)
             self.require_finite("reward", rewards)
 
         if tried:
@@ -202,7 +208,7 @@ class ArrayCollector(RolloutCollector):
             values[:, -1] = current
             for step, ending in endings:
                 values[ending.env, step] = ending.observation[entry.name]
-            self.require_in_space(_key("next_observation", entry.name), entry, values, ignored)
+            self.require_in_space(entry_key("next_observation", entry.name), entry, values, ignored)
         return following
 
     def _store_info(self, infos: Arrays, step: int, ended: list[Ending]) -> None:
@@ -220,6 +226,12 @@ class ArrayCollector(RolloutCollector):
         for key, latest in self.info.items():
             infos[key][:, step] = latest
             latest[[ending.env for ending in ended if ending.score]] = np.nan
+
+    def call(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        return self.envs.call(name, args, kwargs)
+
+    def set_attr(self, name: str, values: Any) -> None:
+        self.envs.set_attr(name, values)
 
     def state_dict(self) -> OrderedDict[str, Any]:
         state = super().state_dict()
@@ -260,7 +272,7 @@ class ArrayCollector(RolloutCollector):
         self.envs.close()
 
 
-def _key(role: str, name: str) -> str:
+def entry_key(role: str, name: str) -> str:
     return role if name == "observation" else f"{role}/{name}"
 
 

@@ -1,12 +1,19 @@
 """The interface between the collector and a group of simulators."""
 
+import traceback
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ppo_lightning.errors import SettingError, SimulatorError, first_line
+from ppo_lightning.rollouts import making
+from ppo_lightning.rollouts.making import EnvMaker
 from ppo_lightning.spaces import Arrays, Spaces
+
+PACKAGE = Path(__file__).parents[1]
 
 
 class Ending(NamedTuple):
@@ -19,15 +26,29 @@ class Ending(NamedTuple):
     score: tuple[float, int] | None
 
 
-class Environments(ABC):
+class Reachable:
+    """Something that passes ``set_attr`` and ``call`` on to running environments."""
+
+    def call(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        """For each environment, the method's result, or the attribute if it is no method."""
+        raise SettingError(f"{type(self).__name__} cannot reach '{name}' in its environments")
+
+    def set_attr(self, name: str, values: Any) -> None:
+        """A list or a tuple has a value for each environment; anything else is for all."""
+        raise SettingError(f"{type(self).__name__} cannot reach '{name}' in its environments")
+
+
+class Environments(Reachable, ABC):
     """Steps ``num_envs`` simulators, resetting each on the step that ends its episode.
 
-    Its arrays describe the latest step, and the next one overwrites them.
+    Its arrays describe the latest step, and the next one overwrites them. A subclass is a back
+    end: ``GymRollouts(backend="my_file.MyBackend")``.
 
     Attributes:
         observation: For each entry's name, ``[num_envs, *shape]``.
         mask: The allowed actions, ``[num_envs, mask_size]``, or None without masks.
         reward: ``[num_envs]``.
+        info: For each environment, those of ``info_keys`` that the step reported.
     """
 
     def __init__(self, spaces: Spaces, num_envs: int, info_keys: Sequence[str]) -> None:
@@ -40,8 +61,19 @@ class Environments(ABC):
         }
         self.mask = np.ones((num_envs, spaces.mask_size), bool) if spaces.mask_source else None
         self.reward = np.zeros(num_envs, np.float32)
-        #: For each environment, those of ``info_keys`` that the step reported.
         self.info: list[dict[str, Any]] = [{} for _ in range(num_envs)]
+
+    @classmethod
+    def read_spaces(cls, make: EnvMaker, drop: Sequence[str], use_masks: bool) -> Spaces:
+        """What one simulator observes and does; by default, as the one from ``make()``."""
+        return making.read_spaces(make, drop, use_masks)
+
+    @classmethod
+    def open(
+        cls, make: EnvMaker, spaces: Spaces, num_envs: int, info_keys: Sequence[str]
+    ) -> "Environments":
+        """Start the simulators. Override it if they need ``make``, or the settings in it."""
+        return cls(spaces, num_envs, info_keys)
 
     @abstractmethod
     def reset(self, seed: int) -> None:
@@ -70,3 +102,19 @@ class CannotSnapshot(Exception):
 
 class PartlyRestored(CannotSnapshot):
     """The simulators go on from a snapshot that is known not to hold all of their state."""
+
+
+def one_each(values: Any, num_envs: int) -> list[Any]:
+    return list(values) if isinstance(values, list | tuple) else [values] * num_envs
+
+
+def no_attribute(name: str) -> SettingError:
+    return SettingError(f"neither the environments nor their wrappers have an attribute '{name}'")
+
+
+def failure(what: str, error: Exception) -> SimulatorError:
+    """With the line that raised, if that is not the library's."""
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    ours = PACKAGE in Path(frame.filename).parents
+    place = "" if ours else f" ({Path(frame.filename).name}, line {frame.lineno})"
+    return SimulatorError(f"{what}: {first_line(error)}{place}")

@@ -4,42 +4,58 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Literal, get_args
 
+from gymnasium.vector import VectorEnv
+
 from ppo_lightning.acting import Acting
 from ppo_lightning.errors import SettingError, SimulatorError, require_positive, require_range
-from ppo_lightning.rollouts.backends import envpool, torchrl_specs
+from ppo_lightning.rollouts.backends import (
+    envpool,
+    tensor,
+    tensor_making,
+    torchrl_specs,
+    vector_making,
+)
 from ppo_lightning.rollouts.backends.in_process import InProcess
 from ppo_lightning.rollouts.backends.torchrl import TorchRLCollector
+from ppo_lightning.rollouts.backends.vector import Vector
 from ppo_lightning.rollouts.backends.workers import Workers
 from ppo_lightning.rollouts.base import Rollouts
+from ppo_lightning.rollouts.batched.stepping import SteppingCollector
 from ppo_lightning.rollouts.collector import ArrayCollector, RolloutCollector
 from ppo_lightning.rollouts.environments import Environments
 from ppo_lightning.rollouts.making import EnvMaker, read_spaces, spaces_of
 from ppo_lightning.rollouts.spare import Spare
+from ppo_lightning.rollouts.tensor_env import TensorEnv
 from ppo_lightning.runtime import randomness
 from ppo_lightning.runtime.capacity import require_memory, usable_cores
 from ppo_lightning.spaces import Spaces
+from ppo_lightning.storage.recipes import import_subclass
 
-Backend = Literal["sync", "async", "envpool", "torchrl"]
+Backend = Literal["sync", "async", "vector", "tensor", "envpool", "torchrl"]
+DEFAULT_ENVS = 8
+EVALUATION_STEPS = 64
 # A greedy policy can walk in circles for ever where the environment sets no time limit.
 LONGEST_EVALUATION_EPISODE = 30_000
 SMALLEST_ENVIRONMENT_BYTES = 4_000
 
 
 class GymRollouts(Rollouts):
-    """Rollouts from Gymnasium, EnvPool or TorchRL environments.
+    """Rollouts from Gymnasium, tensor, EnvPool or TorchRL environments, or from your own back end.
 
     Args:
         env_id: A Gymnasium id, also as ``module:Env-v0``; from Python, also a function that makes
-            an environment. With ``backend=torchrl``, also the class path of an ``EnvBase``.
+            an environment, or a ``VectorEnv``. With ``backend=tensor`` a ``TensorEnv``'s class or
+            its path, and with ``backend=torchrl`` also an ``EnvBase``'s.
         env_kwargs: Arguments for the environment.
-        num_envs: Environments in each training process.
+        num_envs: Environments in each training process. A ``VectorEnv`` brings its own number.
         rollout_steps: Steps that each environment takes between updates.
         total_steps: Training stops at the first rollout that reaches this, over all processes.
-        backend: ``sync`` (this process), ``async`` (workers), ``envpool`` or ``torchrl``.
+        backend: ``sync`` (this process), ``async`` (workers), ``vector``, ``tensor``, ``envpool``,
+            ``torchrl``, or a subclass of ``Environments`` or its path.
         num_workers: Worker processes, or EnvPool's threads. By default one for each usable core.
         worker_timeout: Seconds after which a silent worker counts as hung.
         wrappers: Wrappers, innermost first: each a class path, or ``class_path`` and ``init_args``.
-            A bare name is looked up in ``gymnasium.wrappers``.
+            A bare name is looked up in ``gymnasium.wrappers``, or in its ``vector``.
         info_keys: ``info`` entries to keep in the batch and log, such as a success flag.
         drop: Observation entries to leave out.
         use_masks: Obey the environment's action masks, if it has any.
@@ -47,13 +63,13 @@ class GymRollouts(Rollouts):
 
     def __init__(
         self,
-        env_id: str | Callable[..., Any] = "CartPole-v1",
+        env_id: str | Callable[..., Any] | VectorEnv = "CartPole-v1",
         *,
         env_kwargs: dict[str, Any] | None = None,
-        num_envs: int = 8,
+        num_envs: int = DEFAULT_ENVS,
         rollout_steps: int = 128,
         total_steps: int = 100_000,
-        backend: Backend = "sync",
+        backend: str | type[Environments] = "sync",
         num_workers: int | None = None,
         worker_timeout: float = 60.0,
         wrappers: Sequence[str | dict[str, Any]] = (),
@@ -61,9 +77,15 @@ class GymRollouts(Rollouts):
         drop: Sequence[str] = (),
         use_masks: bool = True,
     ) -> None:
+        backend = _backend_for(env_id, backend)
+        if vector_making.is_vector(env_id):
+            if env_kwargs:
+                raise SettingError("a VectorEnv that is made already takes no env_kwargs")
+            if num_envs == DEFAULT_ENVS:
+                num_envs = vector_making.find(env_id, "num_envs")
         super().__init__(num_envs, rollout_steps, total_steps)
-        if backend not in get_args(Backend):
-            raise SettingError(f"backend={backend!r} is not one of {get_args(Backend)}")
+        if info_keys and backend == "tensor":
+            raise SettingError("a TensorEnv has no info; leave out info_keys")
         if num_workers is not None:
             require_range("num_workers", num_workers, 1)
         require_positive("worker_timeout", worker_timeout)
@@ -80,19 +102,18 @@ class GymRollouts(Rollouts):
         self.info_keys = [info_keys] if isinstance(info_keys, str) else list(info_keys)
         self.drop = [drop] if isinstance(drop, str) else list(drop)
         self.use_masks = use_masks
+        #: Where a vector environment says that it runs; known once the spaces are read.
+        self.simulator_device = "cpu"
         self._spare = Spare()
 
     @property
     def make_env(self) -> EnvMaker:
-        return self._spare.offered_to(EnvMaker(self.env_id, self.env_kwargs, self.wrappers))
+        first = self.trainer.global_rank * self.num_envs if self.trainer else 0
+        make = EnvMaker(self.env_id, self.env_kwargs, self.wrappers, first_index=first)
+        return make if vector_making.is_vector(self.env_id) else self._spare.offered_to(make)
 
     def read_spaces(self) -> Spaces:
-        readers = {"envpool": envpool.read_spaces, "torchrl": torchrl_specs.read_spaces}
-        if self.backend == "sync" and self.num_envs == 1:
-            spaces = spaces_of(self._spare.keep(self.make_env), self.drop, self.use_masks)
-        else:
-            read = readers.get(self.backend, read_spaces)
-            spaces = read(self.make_env, self.drop, self.use_masks)
+        spaces = self._read_spaces(self.make_env)
         # Observations now and next, an action with its distribution, and a dozen scalars.
         step = sum(2 * entry.size * entry.stored_dtype.itemsize for entry in spaces.observation)
         step += sum(12 * entry.size for entry in spaces.action) + 5 * spaces.mask_size + 64
@@ -108,34 +129,81 @@ class GymRollouts(Rollouts):
         )
         return spaces
 
+    def _read_spaces(self, make: EnvMaker) -> Spaces:
+        settings = self.drop, self.use_masks
+        if self.backend == "sync" and self.num_envs == 1:
+            return spaces_of(self._spare.keep(make, make()), *settings)
+        if self.backend == "vector":
+            env = self._vector(make)
+            if not vector_making.is_vector(self.env_id):
+                self._spare.keep(make, env)
+            self.simulator_device = str(vector_making.find(env, "device") or "cpu")
+            return vector_making.spaces_of(env, *settings)
+        if self.backend not in get_args(Backend):
+            return _users_backend(self.backend).read_spaces(make, *settings)
+        readers: dict[Any, Callable[..., Spaces]] = {
+            "envpool": envpool.read_spaces,
+            "tensor": tensor_making.read_spaces,
+            "torchrl": torchrl_specs.read_spaces,
+        }
+        return readers.get(self.backend, read_spaces)(make, *settings)
+
+    def _vector(self, make: EnvMaker) -> Any:
+        env = make.spare.pop() if make.spare else vector_making.make_vector(make, self.num_envs)
+        if (size := vector_making.find(env, "num_envs")) != self.num_envs:
+            raise SettingError(f"'{make.name}' is a batch of {size}; set num_envs to that")
+        return env
+
     def make_collector(self, agent: Acting) -> RolloutCollector:
-        if self.backend != "sync":
+        if self.backend not in ("sync", "vector"):
             self._spare.close()
+        make, spaces, rows, steps = self.make_env, self.spaces, self.num_envs, self.rollout_steps
         if self.backend == "torchrl":
-            return TorchRLCollector(
-                self.make_env, self.spaces, agent, self.num_envs, self.rollout_steps, self.info_keys
-            )
-        arguments = (self.make_env, self.spaces, self.num_envs, self.info_keys)
+            return TorchRLCollector(make, spaces, agent, rows, steps, self.info_keys)
+        if self.backend == "tensor":
+            env, compile = tensor_making.make_tensor_env(make), self._should_compile(agent)
+            return tensor.TensorCollector(env, spaces, agent, rows, steps, compile=compile)
+        if self.backend == "vector":
+            owned = not vector_making.is_vector(self.env_id)
+            vector = Vector(self._vector(make), spaces, self.info_keys, owned)
+            return SteppingCollector(vector, agent, steps)
+        arguments = (make, spaces, rows, self.info_keys)
         workers = self.num_workers or usable_cores()
         envs: Environments
         if self.backend == "envpool":
             envs = envpool.EnvPool(*arguments, workers)
         elif self.backend == "async":
             envs = Workers(*arguments, workers, self.worker_timeout)
-        else:
+        elif self.backend == "sync":
             envs = InProcess(*arguments)
-        return ArrayCollector(envs, agent, self.rollout_steps)
+        else:
+            envs = _users_backend(self.backend).open(*arguments)
+        return ArrayCollector(envs, agent, steps)
+
+    def _should_compile(self, agent: Any) -> bool:
+        """As the module's ``compile`` says; by settings alone, so that a resume chooses alike."""
+        if self.trainer is None:
+            return False
+        wish = getattr(self.trainer.lightning_module, "compile_update", "auto")
+        if wish != "auto":
+            return bool(wish)
+        calls = self.total_steps // (self.num_envs * self.trainer.world_size)
+        return calls >= tensor.STEPS_THAT_REPAY_COMPILING and agent.gains_from_compiling()
 
     def require_evaluable(self) -> None:
-        if self.backend not in ("sync", "async"):
-            return
         remedy = "evaluation needs an environment of its own; leave out eval_every, or allow one"
+        if vector_making.is_vector(self.env_id):
+            raise SettingError(f"{remedy} (pass a function that makes the VectorEnv)")
+        if self.backend not in ("sync", "async", "vector"):
+            return
         try:
             with randomness.undisturbed():
-                env = self.make_env()
+                make = self._evaluation_maker()
+                env = vector_making.make_vector(make, 1) if self.backend == "vector" else make()
         except SettingError as error:
             raise SettingError(f"{remedy} ({error})") from error
-        training = getattr(getattr(self.collector, "envs", None), "envs", [])
+        running = getattr(self.collector, "envs", None)
+        training = [running.env] if isinstance(running, Vector) else getattr(running, "envs", [])
         if any(env.unwrapped is other.unwrapped for other in training):
             raise SettingError(f"{remedy} (the function gave the training environment again)")
         env.close()
@@ -149,18 +217,66 @@ class GymRollouts(Rollouts):
     ) -> list[float]:
         if built_for := getattr(agent, "built_for", None):
             self.read_as(built_for[0])
-        make = replace(self.make_env, default_time_limit=LONGEST_EVALUATION_EPISODE)
-        collector: RolloutCollector
-        if self.backend == "torchrl":
-            collector = TorchRLCollector(make, self.spaces, agent, None, 64, greedy=not sample)
-        else:
-            kind = envpool.EnvPool if self.backend == "envpool" else InProcess
-            collector = ArrayCollector(kind(make, self.spaces, 1), agent, 64, greedy=not sample)
+        collector = self._evaluation_collector(agent, episodes, greedy=not sample)
         try:
             collector.set_seed(seed)
             return _play(collector, episodes)
         finally:
             collector.shutdown()
+
+    def _evaluation_maker(self) -> EnvMaker:
+        """Its environment is numbered after all of the training ones."""
+        count, rank = (
+            (self.trainer.world_size, self.trainer.global_rank) if self.trainer else (1, 0)
+        )
+        make = replace(self.make_env, first_index=count * self.num_envs + rank)
+        return replace(make, default_time_limit=LONGEST_EVALUATION_EPISODE)
+
+    def _evaluation_collector(self, agent: Acting, episodes: int, greedy: bool) -> RolloutCollector:
+        make, spaces, steps = self._evaluation_maker(), self.spaces, EVALUATION_STEPS
+        if self.backend == "torchrl":
+            return TorchRLCollector(make, spaces, agent, None, steps, greedy=greedy)
+        if self.backend == "tensor":
+            env = tensor_making.make_tensor_env(make)  # whose buffers may have a row for each
+            return tensor.TensorCollector(env, spaces, agent, self.num_envs, steps, greedy)
+        if self.backend == "vector":
+            given = vector_making.is_vector(self.env_id)
+            if given and self.collector is not None:
+                self.require_evaluable()
+            rows = min(episodes, self.num_envs)
+            vector = make.spare.pop() if make.spare else vector_making.make_vector(make, rows)
+            return SteppingCollector(Vector(vector, spaces, owned=not given), agent, steps, greedy)
+        envs: Environments
+        if self.backend in get_args(Backend):
+            envs = (envpool.EnvPool if self.backend == "envpool" else InProcess)(make, spaces, 1)
+        else:
+            envs = _users_backend(self.backend).open(make, spaces, 1, ())
+        return ArrayCollector(envs, agent, steps, greedy)
+
+
+def _backend_for(env_id: Any, backend: Any) -> Any:
+    """A ``VectorEnv`` or a ``TensorEnv``'s class can have only one."""
+    if backend not in get_args(Backend):
+        _users_backend(backend)
+    if isinstance(env_id, TensorEnv):
+        raise SettingError("give a TensorEnv's class, and its arguments as env_kwargs")
+    if vector_making.is_vector(env_id):
+        if backend not in ("sync", "vector"):
+            raise SettingError(f"a VectorEnv needs backend=vector, not {backend}")
+        return "vector"
+    is_tensor_env = isinstance(env_id, type) and issubclass(env_id, TensorEnv)
+    return "tensor" if is_tensor_env and backend == "sync" else backend
+
+
+def _users_backend(backend: Any) -> type[Environments]:
+    if isinstance(backend, str) and "." in backend:
+        backend = import_subclass(backend, Environments)
+    if not (isinstance(backend, type) and issubclass(backend, Environments)):
+        raise SettingError(
+            f"backend={backend!r} is not one of {get_args(Backend)}, nor the path of a subclass "
+            "of Environments"
+        )
+    return backend
 
 
 def _play(collector: RolloutCollector, episodes: int) -> list[float]:

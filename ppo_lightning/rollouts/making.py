@@ -3,7 +3,9 @@
 import copy
 import functools
 import importlib
-from collections.abc import Callable, Mapping, Sequence
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -42,15 +44,17 @@ class Scorekeeper(gym.Wrapper[Any, Any, Any, Any]):
 
 @dataclass(frozen=True)
 class EnvMaker:
-    """Everything needed to make one environment, here or in a worker."""
+    """Makes one environment, here or in a worker, from the data module's settings."""
 
-    env_id: str | Callable[..., Any]
+    env_id: Any
     env_kwargs: Mapping[str, Any] = field(default_factory=dict)
     wrappers: Sequence[Any] = ()
     #: A time limit for environments that are registered without one.
     default_time_limit: int | None = None
     #: Environments that are made already, which are handed out first.
     spare: list[Env] = field(default_factory=list)
+    #: The ``index`` of this process's first environment.
+    first_index: int = 0
 
     @property
     def name(self) -> str:
@@ -60,43 +64,45 @@ class EnvMaker:
             else getattr(self.env_id, "__name__", "the environment")
         )
 
-    def __call__(self) -> Env:
-        env = self.spare.pop() if self.spare else self._wrapped()
+    def __call__(self, row: int = 0) -> Env:
+        """The Gymnasium environment for this row of the process's rollouts, with its wrappers."""
+        env = self.spare.pop() if self.spare else self._wrapped(row)
         if self.default_time_limit and find_wrapper(env, gym.wrappers.TimeLimit) is None:
             env = gym.wrappers.TimeLimit(env, self.default_time_limit)
         return env
 
-    def _wrapped(self) -> Env:
-        try:
-            env = self._make()
+    def arguments(self, factory: Callable[..., Any], row: int) -> dict[str, Any]:
+        """``env_kwargs``, and an ``index`` if the factory takes one that is not given."""
+        given = copy.deepcopy(dict(self.env_kwargs))
+        return {"index": self.first_index + row} | given if takes_index(factory) else given
+
+    def _wrapped(self, row: int) -> Env:
+        with naming_failures(self):
+            env = self._make(row)
             if self.wrappers:
                 env = Scorekeeper(env)
             for wrapper in self.wrappers:
-                env = _wrap(env, wrapper)
-        except PPOError:
-            raise
-        except Exception as error:
-            if isinstance(error, ImportError | gym.error.DependencyNotInstalled):
-                for package, extra in EXTRAS.items():
-                    if package in str(error).lower():
-                        raise missing_extra(extra, self.name) from error
-            raise SettingError(f"cannot make '{self.name}': {first_line(error)}") from error
+                env = wrap(env, wrapper)
         return env
 
-    def _make(self) -> Env:
-        kwargs = copy.deepcopy(dict(self.env_kwargs))
+    def _make(self, row: int) -> Env:
+        kwargs = self.arguments(self.env_id, row)
         mujoco_warnings.send_to_logging(self.env_id)
         if not isinstance(self.env_id, str):
             env = self.env_id(**kwargs)
-            if not isinstance(env, gym.Env):
+            if not isinstance(env, gym.Env) or getattr(env.unwrapped, "is_vector_env", False):
                 raise SettingError(
-                    f"{self.name} returned a {type(env).__name__}, not a gymnasium.Env; "
-                    "a TorchRL environment needs backend=torchrl"
+                    f"{self.name} returned a {type(env).__name__}, not a single gymnasium.Env; "
+                    "other kinds need backend=vector, backend=tensor or backend=torchrl"
                 )
             return env
-        if self.env_id.startswith("ALE/") or "NoFrameskip" in self.env_id:
-            ale_py = importlib.import_module("ale_py")
-            ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
+        if is_path(self.env_id) and self.env_id not in gym.registry:
+            raise SettingError(
+                f"'{self.env_id}' is no Gymnasium id, such as my_file:Task-v0; a class path needs "
+                "backend=tensor or backend=torchrl"
+            )
+        if is_atari(self.env_id):
+            load_atari()
         # The checker and the order check cost time on every step, and the collector does their job.
         env = gym.make(self.env_id, **{"disable_env_checker": True, **kwargs})
         if isinstance(env, gym.wrappers.TimeLimit) and isinstance(
@@ -106,17 +112,53 @@ class EnvMaker:
         return env
 
 
-def _wrap(env: Env, wrapper: Any) -> Env:
+@contextmanager
+def naming_failures(make: EnvMaker) -> Iterator[None]:
+    try:
+        yield
+    except PPOError:
+        raise
+    except Exception as error:
+        if isinstance(error, ImportError | gym.error.DependencyNotInstalled):
+            for package, extra in EXTRAS.items():
+                if package in str(error).lower():
+                    raise missing_extra(extra, make.name) from error
+        raise SettingError(f"cannot make '{make.name}': {first_line(error)}") from error
+
+
+def takes_index(factory: Any) -> bool:
+    given = getattr(factory, "keywords", ())  # by functools.partial
+    return callable(factory) and "index" not in given and takes(factory, "index")
+
+
+def takes(factory: Callable[..., Any], name: str) -> bool:
+    return name in inspect.signature(factory).parameters
+
+
+def is_path(env_id: str) -> bool:
+    """Whether it names a class or a function, and is no Gymnasium id."""
+    return "." in env_id and all(part.isidentifier() for part in env_id.split("."))
+
+
+def is_atari(env_id: str) -> bool:
+    return env_id.startswith("ALE/") or "NoFrameskip" in env_id
+
+
+def load_atari() -> None:
+    ale_py = importlib.import_module("ale_py")
+    ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
+
+
+def wrap(env: Any, wrapper: Any, home: str = "gymnasium.wrappers", base: type = gym.Wrapper) -> Any:
     if callable(wrapper):
-        wrapped: Env = wrapper(env)
-        return wrapped
+        return wrapper(env)
     settings: Any = {"class_path": wrapper} if isinstance(wrapper, str) else dict(wrapper)
     if "class_path" not in settings or set(settings) - {"class_path", "init_args"}:
         raise SettingError(
             f"a wrapper is a class path, or has class_path and init_args; got {wrapper}"
         )
     path = settings["class_path"]
-    cls = import_subclass(path if "." in path else f"gymnasium.wrappers.{path}", gym.Wrapper)
+    cls = import_subclass(path if "." in path else f"{home}.{path}", base)
     return cls(env, **(settings.get("init_args") or {}))
 
 
@@ -152,7 +194,7 @@ def spaces_of(env: Env, drop: Sequence[str], use_masks: bool) -> Spaces:
     spaces = Spaces.from_gymnasium(*declared, drop=drop)
     source = _mask_source(env) if use_masks and spaces.mask_size else None
     spaces = Spaces.from_gymnasium(*declared, drop=drop, mask_source=source)
-    start = functools.cache(lambda seed: _copied(_probe(env, seed)[0]))
+    start = functools.cache(lambda seed: _copied(probe(env, seed)[0]))
     try:
         with randomness.undisturbed():
             return replace(
@@ -173,7 +215,7 @@ def _copied(observation: Any) -> Any:
     return observation.copy() if isinstance(observation, np.ndarray) else observation
 
 
-def _probe(env: Env, seed: int) -> tuple[Any, Mapping[str, Any]]:
+def probe(env: Env, seed: int) -> tuple[Any, Mapping[str, Any]]:
     try:
         return first_step(env, seed)
     except Exception as error:
@@ -186,6 +228,6 @@ def _probe(env: Env, seed: int) -> tuple[Any, Mapping[str, Any]]:
 def _mask_source(env: Env) -> MaskSource | None:
     if isinstance(env.observation_space, gym.spaces.Dict) and MASK in env.observation_space.spaces:
         return "observation"
-    if MASK in _probe(env, 0)[1]:
+    if MASK in probe(env, 0)[1]:
         return "info"
     return "method" if env.has_wrapper_attr("action_masks") else None

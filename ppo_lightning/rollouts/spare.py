@@ -4,7 +4,7 @@ import weakref
 from dataclasses import replace
 from typing import Any
 
-from ppo_lightning.rollouts.making import Env, EnvMaker
+from ppo_lightning.rollouts.making import Env, EnvMaker, takes_index
 
 
 class Spare:
@@ -13,14 +13,17 @@ class Spare:
     def __init__(self) -> None:
         self.envs: list[Env] = []
         self.settings: list[Any] = []
+        self.index = 0
         weakref.finalize(self, _close, self.envs)
 
-    def keep(self, make: EnvMaker) -> Env:
-        self.envs[:], self.settings = [make()], _settings(make)
+    def keep(self, make: EnvMaker, env: Any) -> Env:
+        self.envs[:], self.settings = [env], _settings(make)
+        self.index = make.first_index
         return self.envs[0]
 
     def offered_to(self, make: EnvMaker) -> EnvMaker:
-        if list(map(id, _settings(make))) != list(map(id, self.settings)):
+        renumbered = make.first_index != self.index and takes_index(make.env_id)
+        if renumbered or list(map(id, _settings(make))) != list(map(id, self.settings)):
             self.close()
         return replace(make, spare=self.envs) if self.envs else make
 

@@ -15,8 +15,13 @@ if TYPE_CHECKING:
 
 #: The base of all of torch's batch norms.
 BatchNorm = nn.modules.batchnorm._BatchNorm
-#: ``torch.distributions`` takes no generator, and this sampler does.
-standard_gamma = torch._standard_gamma
+
+
+def standard_gamma(concentration: Tensor, generator: torch.Generator) -> Tensor:
+    """``torch.distributions`` takes no generator. Compiled code has only the global one."""
+    if torch.compiler.is_compiling():
+        return torch._standard_gamma(concentration)
+    return torch._standard_gamma(concentration, generator=generator)
 
 
 class WithConstants(nn.Module):

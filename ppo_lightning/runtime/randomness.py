@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.overrides import TorchFunctionMode
 
 
 def derive_seeds(*entropy: int, count: int) -> list[int]:
@@ -34,6 +35,15 @@ def drawing_from(generator: torch.Generator) -> Iterator[None]:
         after = backend.get_rng_state(*where)
         backend.set_rng_state(before, *where)
         generator.set_state(after)  # last, since it may be the global one itself
+
+
+class GlobalInstead(TorchFunctionMode):
+    """Inside it, torch draws from the global generator, the only one that Dynamo can trace."""
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        return function(*args, **{k: v for k, v in (kwargs or {}).items() if k != "generator"})
 
 
 def global_state(device: torch.device) -> dict[str, Any]:

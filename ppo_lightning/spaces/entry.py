@@ -1,11 +1,12 @@
 """One array of an observation or an action."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+import torch
 
 from ppo_lightning.errors import SettingError
 from ppo_lightning.spaces import keys
@@ -26,10 +27,16 @@ class Entry:
     rules: int = RULES  #: a saved policy keeps those that it was trained under
     #: Taken from each value before it becomes float32, which would round its changes away.
     origin: np.ndarray | None = None
+    shape: tuple[int, ...] = field(init=False, repr=False)
+    type: torch.dtype = field(init=False, repr=False)  #: ``dtype`` in torch
+    stored_type: torch.dtype = field(init=False, repr=False)  #: ``stored_dtype`` in torch
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.low.shape
+    def __post_init__(self) -> None:
+        # Plain attributes, since compiled code cannot look into NumPy's arrays.
+        own = vars(self)
+        own["shape"] = self.low.shape
+        own["type"] = getattr(torch, self.dtype.name, torch.float64)
+        own["stored_type"] = getattr(torch, self.stored_dtype.name)
 
     @property
     def dtype(self) -> np.dtype[Any]:

@@ -61,7 +61,7 @@ class Spaces:
         """A mask has one flag for each choice of each categorical action element, in order."""
         return sum(sum(entry.choices) for entry in self.action if entry.categorical)
 
-    def nest_action(self, actions: Arrays, index: int) -> Any:
+    def nest_action(self, actions: Arrays, index: int | slice) -> Any:
         """Row ``index`` of a batch of actions, as ``env.step`` takes it."""
         return _fill(self.action_layout, actions, index)
 
@@ -195,7 +195,7 @@ def _layout(space: gym.Space[Any], names: Mapping[Any, str], path: tuple[Any, ..
     return inner if isinstance(space, gym.Dict) else tuple(inner.values())
 
 
-def _fill(layout: Any, actions: Arrays, index: int) -> Any:
+def _fill(layout: Any, actions: Arrays, index: int | slice) -> Any:
     if isinstance(layout, str):
         return actions[layout][index]
     if isinstance(layout, dict):

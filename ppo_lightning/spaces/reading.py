@@ -29,8 +29,8 @@ def as_array(value: Any) -> np.ndarray:
     return np.asarray(value)
 
 
-def read_value(entry: Entry, value: Any) -> np.ndarray:
-    """An entry's value as an array of its shape. Raises ``ValueError`` if it does not fit."""
+def read_value(entry: Entry, value: Any, rows: int | None = None) -> np.ndarray:
+    """An entry's value, or rows of them, as an array of its shape. Raises ``ValueError``."""
     if value is None:
         raise ValueError(f"None does not fit ({entry}); only a terminated step may give None")
     array = as_array(value)
@@ -38,9 +38,10 @@ def read_value(entry: Entry, value: Any) -> np.ndarray:
         array = np.array(array.tolist())
     if array.dtype.kind not in "biuf":
         raise ValueError(f"{value!r:.60} is not real numbers, as ({entry}) is")
-    if array.squeeze().shape != entry.low.squeeze().shape:
+    shape = entry.shape if rows is None else (rows, *entry.shape)
+    if array.squeeze().shape != tuple(side for side in shape if side != 1):
         raise ValueError(f"shape {list(array.shape)} does not fit ({entry})")
-    array = array.reshape(entry.shape)
+    array = array.reshape(shape)
     if entry.dtype.kind != "f":
         with np.errstate(invalid="ignore"):
             changed = array.astype(entry.dtype) != array
@@ -76,7 +77,7 @@ def as_stored(entry: Entry, value: torch.Tensor) -> torch.Tensor:
     """As ``reader`` converts, for tensors ``[..., *entry.shape]``."""
     if entry.origin is not None:
         value = value - torch.as_tensor(entry.origin, device=value.device)
-    return value.to(getattr(torch, entry.stored_dtype.name))
+    return value.to(entry.stored_type)
 
 
 def read_reward(reward: Any) -> float:

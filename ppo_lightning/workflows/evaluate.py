@@ -6,8 +6,6 @@ from pathlib import Path
 from statistics import fmean, pstdev
 from typing import Any
 
-import gymnasium as gym
-
 from ppo_lightning.errors import SettingError, missing_extra, require_range
 from ppo_lightning.language.rewards import Reward
 from ppo_lightning.language.rollouts import TokenRollouts
@@ -85,7 +83,7 @@ def _data(saved: Any, env_id: str | None, env_kwargs: dict[str, Any] | None) -> 
     if env_id is not None and saved["init_args"].get("env_id", env_id) != env_id:
         saved["init_args"]["env_id"] = env_id
         saved["init_args"].pop("env_kwargs", None)
-    data: Rollouts = from_recipe(saved, Rollouts, (gym.Env, Reward))
+    data: Rollouts = from_recipe(saved, Rollouts, (*Rollouts.argument_classes, Reward))
     if isinstance(data, GymRollouts):
         data.env_id = env_id or data.env_id
         data.env_kwargs |= env_kwargs or {}

@@ -56,7 +56,7 @@ class GreedyPolicy(nn.Module):
 
 
 def _input_dtype(entry: Entry) -> torch.dtype:
-    return getattr(torch, entry.stored_dtype.name) if entry.origin is None else torch.float64
+    return entry.stored_type if entry.origin is None else torch.float64
 
 
 def export(run: str | os.PathLike[str], *, output: str) -> dict[str, list[str]]:

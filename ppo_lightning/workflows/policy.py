@@ -5,20 +5,26 @@ from typing import Any
 
 import numpy as np
 import torch
+from tensordict import TensorDict
 from tensordict.nn import TensorDictModule
+from torch import Tensor
 
+from ppo_lightning.acting import Decision
 from ppo_lightning.agents import Agent
-from ppo_lightning.errors import SettingError, first_line
+from ppo_lightning.agents.heads import Categorical
+from ppo_lightning.batch import pack
+from ppo_lightning.errors import SettingError
 from ppo_lightning.language.agent import LanguageAgent
 from ppo_lightning.language.prompts import as_prompt
-from ppo_lightning.spaces import MASK, Entry, Spaces
-from ppo_lightning.spaces.reading import outside_choices, reader
+from ppo_lightning.spaces import MASK, Spaces
+from ppo_lightning.spaces.reading import as_array
 from ppo_lightning.storage import checkpoints
 from ppo_lightning.storage.recipes import from_recipe
+from ppo_lightning.workflows import policy_inputs
 
 
 class Policy:
-    """Acts in one environment, on the CPU. Its normaliser is frozen."""
+    """Acts in one environment or in a batch of them, on the CPU. Its normaliser is frozen."""
 
     def __init__(self, agent: Agent, spaces: Spaces) -> None:
         self.agent = agent.eval()
@@ -31,23 +37,110 @@ class Policy:
     def reset(self) -> None:
         """Start an episode: forget whatever a recurrent policy has seen."""
         self.state = self.agent.initial_state(1)
+        self._batch_state: Tensor | None = None
+        # The critic's own memory before this step and after it; None where it missed the step.
+        self._critic_before: dict[str, Tensor] | None = {}
+        self._critic_after: dict[str, Tensor] | None = None
 
-    @torch.no_grad()
     def predict(self, observation: Any, *, action_mask: Any = None, sample: bool = False) -> Any:
         """Take what the environment gives, and return what ``env.step`` takes.
 
         Samples come from torch's global generator, so ``torch.manual_seed`` repeats them.
         """
-        inputs = {entry.name: _read(entry, observation) for entry in self.inputs}
-        mask = self._mask(observation, action_mask)
-        decision = self.agent.act(
-            inputs, mask, self.state, torch.default_generator if sample else None
-        )
+        decision = self._decide(observation, action_mask, sample)
         self.state = decision.state
+        self._critic_before, self._critic_after = self._critic_after, None
+        return self._nested(decision, 0)
+
+    @torch.no_grad()
+    def predict_batch(
+        self,
+        observations: Any,
+        *,
+        action_mask: Any = None,
+        sample: bool = False,
+        episode_starts: Any = None,
+    ) -> Any:
+        """Take what a vector environment gives, or a list of observations; give an action a row.
+
+        A recurrent policy remembers each row apart, and forgets where ``episode_starts`` is True.
+        """
+        inputs = {entry.name: policy_inputs.rows(entry, observations) for entry in self.inputs}
+        if len(sizes := {len(values) for values in inputs.values()}) > 1:
+            raise SettingError(f"the observations' entries differ in rows: {sorted(sizes)}")
+        (rows,) = sizes
+        mask = policy_inputs.masks(self.spaces, observations, action_mask, rows)
+        state = self._state_for(rows, episode_starts)
+        decision = self.agent.act(inputs, mask, state, torch.default_generator if sample else None)
+        self._batch_state = decision.state
+        return self._nested(decision, slice(None))
+
+    def action_probabilities(self, observation: Any, *, action_mask: Any = None) -> Any:
+        """Each choice's probability, nested as the actions are. Memory stays as it is.
+
+        A ``Discrete`` gives one array, and other discrete spaces a list of one for each element.
+        """
+        heads = getattr(getattr(self.agent, "heads", None), "heads", [])
+        if not (heads and all(isinstance(head, Categorical) for head in heads)):
+            raise SettingError("action_probabilities needs an ActorCritic with discrete actions")
+        distribution: Any = self._decide(observation, action_mask).record["old_distribution"]
+        parts = distribution[0].exp().split([head.distribution_size for head in heads])
+        found: dict[str, Any] = {}
+        for head, part in zip(heads, parts, strict=True):
+            padded = part.reshape(head.size, head.width).numpy()
+            elements = [row[:size] for row, size in zip(padded, head.entry.choices, strict=True)]
+            found[head.entry.name] = [elements if head.shape else elements[0]]
+        return self.spaces.nest_action(found, 0)
+
+    @torch.no_grad()
+    def value(self, observation: Any) -> float:
+        """The critic's estimate, in the rewards that it was trained on. It reads every entry.
+
+        A critic with a memory of its own has to be asked before each ``predict`` of the episode.
+        """
+        entries = {e.name: policy_inputs.one(e, observation) for e in self.spaces.observation}
+        mask = torch.ones(1, self.spaces.mask_size).bool() if self.spaces.mask_source else None
+        step = TensorDict(self.agent.act(entries, mask, self.state, None).record, [1])
+        step["observation"] = step["next_observation"] = pack(entries, "observation", [1])
+        step["reward"] = torch.zeros(1)
+        step["done"] = step["terminated"] = step["is_init"] = torch.tensor([False])
+        if mask is not None:
+            step[MASK] = mask
+        held, self.agent.local_state = self.agent.local_state, dict(self._critic_before or {})
+        try:
+            value = self.agent.annotate(step.unsqueeze(1)).get("old_value", None)
+        finally:
+            remembered, self.agent.local_state = self.agent.local_state, held
+        if value is None:
+            raise SettingError("this policy was trained without a critic")
+        if remembered and self._critic_before is None:
+            raise SettingError("this critic has a memory; call value before each predict")
+        self._critic_after = remembered
+        return float(value)
+
+    @torch.no_grad()
+    def _decide(self, observation: Any, action_mask: Any, sample: bool = False) -> Decision:
+        inputs = {entry.name: policy_inputs.one(entry, observation) for entry in self.inputs}
+        mask = policy_inputs.mask(self.spaces, observation, action_mask)
+        return self.agent.act(inputs, mask, self.state, torch.default_generator if sample else None)
+
+    def _nested(self, decision: Decision, rows: int | slice) -> Any:
         actions = {
             e.name: decision.action[e.name].numpy().astype(e.dtype) for e in self.spaces.action
         }
-        return self.spaces.nest_action(actions, 0)
+        return self.spaces.nest_action(actions, rows)
+
+    def _state_for(self, rows: int, episode_starts: Any) -> Tensor:
+        fresh, state = self.agent.initial_state(rows), self._batch_state
+        if state is None or not state.numel():
+            return fresh
+        starts = np.zeros(rows) if episode_starts is None else as_array(episode_starts)
+        if len(state) != rows or starts.shape != (rows,):
+            raise SettingError(
+                f"this policy remembers {len(state)} rows, so observations and episode_starts need "
+                "as many; call reset to change the number"
+            )
+        return torch.where(torch.from_numpy(starts.astype(bool))[:, None], fresh, state)
 
     def to_torchrl(self, env: Any) -> TensorDictModule:
         """A module for ``env.rollout``, which reads and writes what ``env``'s specs describe.
@@ -57,22 +150,6 @@ class Policy:
         from ppo_lightning.interop.torchrl_policy import as_tensordict_module  # slow to import
 
         return as_tensordict_module(self.agent, self.spaces, env)
-
-    def _mask(self, observation: Any, mask: Any) -> torch.Tensor | None:
-        if mask is None and self.spaces.mask_source == "observation" and MASK in observation:
-            mask = observation[MASK]
-        if mask is None:
-            if self.spaces.mask_source:
-                raise SettingError(
-                    "this policy was trained with action masks; pass predict an action_mask"
-                )
-            return None
-        if not self.spaces.mask_size:
-            raise SettingError("this policy has no discrete action that a mask could apply to")
-        flat = self.spaces.flatten_mask(mask)[None]
-        if self.spaces.empty_action_choices(flat).size:
-            raise SettingError("action_mask allows no action")
-        return torch.from_numpy(flat)
 
 
 class TextPolicy(Policy):
@@ -94,22 +171,24 @@ class TextPolicy(Policy):
         response, _ = model.generate(torch.tensor([prompt]), self.max_tokens, generator)
         return model.decode(prompt, response[0].tolist())
 
+    def predict_batch(
+        self,
+        observations: Any,
+        *,
+        action_mask: Any = None,
+        sample: bool = False,
+        episode_starts: Any = None,
+    ) -> list[str]:
+        """A response to each prompt of a list, one after another."""
+        if isinstance(observations, str):
+            raise SettingError("predict_batch takes a list of prompts; predict takes one")
+        return [self.predict(each, action_mask=action_mask, sample=sample) for each in observations]
+
+    def value(self, observation: Any) -> float:
+        raise SettingError("a language model's critic values tokens, and no whole prompt")
+
     def to_torchrl(self, env: Any) -> TensorDictModule:
         raise SettingError("a language model's policy is no TorchRL module; export its folder")
-
-
-def _read(entry: Entry, observation: Any) -> torch.Tensor:
-    try:
-        value = np.array(reader(entry)(observation), entry.stored_dtype)
-    except (LookupError, TypeError, ValueError) as error:
-        raise SettingError(
-            f"predict takes one observation that holds ({entry}): {first_line(error)}"
-        ) from error
-    if not np.isfinite(value).all():
-        raise SettingError(f"'{entry.name}' holds NaN or infinity")
-    if entry.categorical and outside_choices(entry, value).any():
-        raise SettingError(f"{value.tolist()} is outside the observation's space ({entry})")
-    return torch.from_numpy(value)[None]
 
 
 def load_policy(path: str | os.PathLike[str], *, agent: Agent | None = None) -> Policy:

@@ -3,6 +3,7 @@ import torch
 from helpers import collect
 
 from ppo_lightning import CNN, ActorCritic, GymRollouts
+from ppo_lightning.errors import PPOWarning
 from ppo_lightning.storage.config_files import read_config
 
 
@@ -20,3 +21,16 @@ def test_a_lost_life_ends_the_episode_and_the_return_is_the_whole_games(overlay,
     assert batch["terminated"][: end + 1].sum() == 3
     assert batch["episode_length"][end] == end + 1
     assert batch["episode_return"][end] == batch["reward"][: end + 1].sum() >= 5
+
+
+def test_ales_vector_environment_reports_the_raw_score():
+    settings = read_config("atari")["data"] | read_config("atari_vector")["data"]
+    settings |= {"env_id": "ALE/SpaceInvaders-v5", "num_envs": 1, "rollout_steps": 1000}
+    agent = ActorCritic(encoders={"observation": CNN(4, [(2, 8, 8)])})
+    batch = collect(GymRollouts(**settings), agent)[0]
+    end = int(batch["episode_length"].nonzero()[0])
+    assert batch["observation"].shape[1:] == (4, 84, 84) and batch["reward"].max() >= 5
+    assert batch["episode_length"][end] == end + 1
+    assert batch["episode_return"][end] == batch["reward"][: end + 1].sum()
+    with pytest.warns(PPOWarning, match="not the game's score"):
+        GymRollouts(**settings | {"env_kwargs": {}}).read_spaces()

@@ -1,19 +1,22 @@
 """Gymnasium environments stepped one after another in this process."""
 
-import traceback
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ppo_lightning.errors import SettingError, SimulatorError, first_line
+from ppo_lightning.errors import SettingError, SimulatorError
 from ppo_lightning.rollouts import snapshots
-from ppo_lightning.rollouts.environments import CannotSnapshot, Ending, Environments
+from ppo_lightning.rollouts.environments import (
+    CannotSnapshot,
+    Ending,
+    Environments,
+    failure,
+    no_attribute,
+    one_each,
+)
 from ppo_lightning.rollouts.making import EnvMaker, Scorekeeper, find_wrapper, first_step
 from ppo_lightning.spaces import MASK, Arrays, Spaces, reading
-
-PACKAGE = Path(__file__).parents[2]
 
 
 class InProcess(Environments):
@@ -31,7 +34,7 @@ class InProcess(Environments):
         self.first = first  # a worker's environments are numbered after the earlier workers'
         self.envs: list[Any] = []
         try:
-            self.envs.extend(make() for _ in range(num_envs))
+            self.envs.extend(make(first + row) for row in range(num_envs))
             if len({id(env.unwrapped) for env in self.envs}) < num_envs:
                 raise SettingError(
                     f"{make.name} gave the same environment twice; make a new one in each call"
@@ -132,13 +135,27 @@ class InProcess(Environments):
                 f"{failed}: step must return (observation, reward, terminated, truncated, info). "
                 "One written for the older Gym, with a single done, needs the shimmy package"
             )
-        frame = traceback.extract_tb(error.__traceback__)[-1]
-        place = (
-            ""
-            if PACKAGE in Path(frame.filename).parents
-            else f" ({Path(frame.filename).name}, line {frame.lineno})"
-        )
-        return SimulatorError(f"{failed}: {first_line(error)}{place}")
+        return failure(failed, error)
+
+    def call(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        self._require_attribute(name)
+        results = []
+        for index, env in enumerate(self.envs):
+            try:
+                found = env.get_wrapper_attr(name)
+                results.append(found(*args, **kwargs) if callable(found) else found)
+            except Exception as error:
+                raise self._failure(index, name, error) from error
+        return results
+
+    def set_attr(self, name: str, values: Any) -> None:
+        self._require_attribute(name)  # or Gymnasium would add it to the outermost wrapper
+        for env, value in zip(self.envs, one_each(values, self.num_envs), strict=True):
+            env.set_wrapper_attr(name, value)
+
+    def _require_attribute(self, name: str) -> None:
+        if not all(env.has_wrapper_attr(name) for env in self.envs):
+            raise no_attribute(name)
 
     def snapshot(self) -> dict[str, Any]:
         own = (self.observation, self.mask, self.returns, self.lengths)

@@ -8,29 +8,25 @@ from gymnasium import spaces as gym
 from torchrl import data
 from torchrl.envs import EnvBase, GymWrapper
 
-from ppo_lightning.errors import PPOError, SettingError, first_line
-from ppo_lightning.rollouts.making import EnvMaker
+from ppo_lightning.errors import SettingError
+from ppo_lightning.rollouts.making import EnvMaker, is_path, naming_failures
 from ppo_lightning.spaces import MASK, Spaces
 from ppo_lightning.storage.recipes import import_object
 
 
-def make_torchrl_env(make: EnvMaker) -> EnvBase:
+def make_torchrl_env(make: EnvMaker, row: int = 0) -> EnvBase:
     """From a function, the path of one or of a class, or a Gymnasium id."""
     source = make.env_id
     if isinstance(source, str):
-        if "." not in source or not all(part.isidentifier() for part in source.split(".")):
-            return GymWrapper(make(), categorical_action_encoding=True)
+        if not is_path(source):
+            return GymWrapper(make(row), categorical_action_encoding=True)
         source = import_object(source)
     if make.wrappers:
         raise SettingError(
             "wrappers are for Gymnasium; give a TorchRL environment its own transforms"
         )
-    try:
-        env = source(**make.env_kwargs)
-    except PPOError:
-        raise
-    except Exception as error:
-        raise SettingError(f"cannot make '{make.name}': {first_line(error)}") from error
+    with naming_failures(make):
+        env = source(**make.arguments(source, row))
     if not isinstance(env, EnvBase) or len(env.batch_size) > 1:
         raise SettingError(
             f"'{make.name}' must make a TorchRL EnvBase with at most one batch dimension"

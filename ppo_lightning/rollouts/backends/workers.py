@@ -7,7 +7,7 @@ import signal
 import sys
 import threading
 import traceback
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
@@ -17,9 +17,9 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from ppo_lightning.errors import PPOError, SimulatorError, first_line
+from ppo_lightning.errors import PPOError, SettingError, SimulatorError, first_line
 from ppo_lightning.rollouts.backends.in_process import InProcess
-from ppo_lightning.rollouts.environments import CannotSnapshot, Ending, Environments
+from ppo_lightning.rollouts.environments import CannotSnapshot, Ending, Environments, one_each
 from ppo_lightning.rollouts.making import EnvMaker
 from ppo_lightning.runtime import signals, slurm
 from ppo_lightning.runtime.randomness import seed_globals
@@ -94,6 +94,15 @@ class Workers(Environments):
             )
         self._call("restore", snapshot)
 
+    def call(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        request = _pickled(name, (name, args, kwargs))
+        shares = self._call("call", [request] * len(self.workers))
+        return [result for share in shares for result in pickle.loads(share)]
+
+    def set_attr(self, name: str, values: Any) -> None:
+        each = one_each(values, self.num_envs)
+        self._call("set_attr", [_pickled(name, (name, each[w.rows])) for w in self.workers])
+
     def close(self) -> None:
         self.stop()
         self.workers = []
@@ -111,7 +120,7 @@ class Workers(Environments):
             self.close()
             raise
         for worker, result in zip(self.workers, results, strict=True):
-            if isinstance(result, CannotSnapshot):
+            if isinstance(result, CannotSnapshot | SettingError):
                 raise result
             if isinstance(result, Failure):
                 raise SimulatorError(f"{worker}: {result.message}") from RuntimeError(result.trace)
@@ -189,11 +198,23 @@ def _obey(envs: InProcess, command: str, argument: Any) -> Any:
         # Forked workers would otherwise all draw the same numbers from the global generators.
         seed_globals(argument + envs.first)
     try:
+        if command in ("call", "set_attr"):
+            name, *rest = pickle.loads(argument)
+            return _pickled(name, getattr(envs, command)(name, *rest))
         return envs.snapshot() if command == "snapshot" else getattr(envs, command)(argument)
-    except CannotSnapshot as error:
+    except (CannotSnapshot, SettingError) as error:
         return error
     except SimulatorError as error:  # the worker lives on, since a snapshot's trial may fail so
         return Failure(str(error), traceback.format_exc())
+
+
+def _pickled(name: str, value: Any) -> bytes:
+    try:
+        return bytes(cloudpickle.dumps(value))
+    except Exception as error:
+        raise SettingError(
+            f"'{name}' has a value that cannot pass between processes ({first_line(error)})"
+        ) from error
 
 
 def _exit_with_parent() -> None:

@@ -1,0 +1,1 @@
+"""Collecting from simulators that step all of their copies in one call, on their own device."""

@@ -1,0 +1,81 @@
+"""What a loaded policy is given, checked and made into tensors with a row for each observation."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ppo_lightning.errors import SettingError, first_line
+from ppo_lightning.rollouts.batched.values import read_mask
+from ppo_lightning.spaces import MASK, Entry, Spaces
+from ppo_lightning.spaces.reading import as_array, outside_choices, read_value, reader
+
+
+def one(entry: Entry, observation: Any) -> Tensor:
+    try:
+        value = np.array(reader(entry)(observation), entry.stored_dtype)
+    except (LookupError, TypeError, ValueError) as error:
+        raise SettingError(
+            f"predict takes one observation that holds ({entry}): {first_line(error)}"
+        ) from error
+    return _checked(entry, value[None])
+
+
+def rows(entry: Entry, observations: Any) -> Tensor:
+    try:
+        listed = isinstance(observations, list)
+        given = as_array([*map(entry.pick, observations)] if listed else entry.pick(observations))
+        if not len(given):
+            raise ValueError("there are none")
+        values = read_value(entry, given, rows=len(given))
+    except (LookupError, TypeError, ValueError) as error:
+        raise SettingError(
+            f"predict_batch takes rows of observations that hold ({entry}): {first_line(error)}"
+        ) from error
+    values = values if entry.origin is None else values - entry.origin
+    return _checked(entry, np.array(values, entry.stored_dtype))
+
+
+def _checked(entry: Entry, values: np.ndarray) -> Tensor:
+    if not np.isfinite(values).all():
+        raise SettingError(f"'{entry.name}' holds NaN or infinity")
+    if entry.categorical and (outside := outside_choices(entry, values)).any():
+        value = values[np.argwhere(outside)[0, 0]]
+        raise SettingError(f"{value.tolist()} is outside the observation's space ({entry})")
+    return torch.from_numpy(values)
+
+
+def mask(spaces: Spaces, observation: Any, given: Any) -> Tensor | None:
+    given = _find_mask(spaces, observation, given)
+    return None if given is None else _allowing(spaces, spaces.flatten_mask(given)[None])
+
+
+def masks(spaces: Spaces, observations: Any, given: Any, count: int) -> Tensor | None:
+    if given is None and isinstance(observations, list) and spaces.mask_source == "observation":
+        given = [_find_mask(spaces, observation, None) for observation in observations]
+    given = _find_mask(spaces, observations, given)
+    if given is None:
+        return None
+    if isinstance(given, Mapping | tuple):
+        given = read_mask(spaces, given, count)
+    if len(given) != count:
+        raise SettingError(f"action_mask has {len(given)} rows, and the observations have {count}")
+    return _allowing(spaces, np.stack([spaces.flatten_mask(row) for row in given]))
+
+
+def _find_mask(spaces: Spaces, observation: Any, given: Any) -> Any:
+    if given is None and spaces.mask_source == "observation" and MASK in observation:
+        given = observation[MASK]
+    if given is None and spaces.mask_source:
+        raise SettingError("this policy was trained with action masks; pass predict an action_mask")
+    if given is not None and not spaces.mask_size:
+        raise SettingError("this policy has no discrete action that a mask could apply to")
+    return given
+
+
+def _allowing(spaces: Spaces, flat: np.ndarray) -> Tensor:
+    if spaces.empty_action_choices(flat).size:
+        raise SettingError("action_mask allows no action")
+    return torch.from_numpy(flat)
