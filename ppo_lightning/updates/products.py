@@ -9,6 +9,10 @@ from ppo_lightning.updates.graph import Graph
 
 FEW_OUTPUTS = 8
 FEW_INPUTS = 32
+OPTIONS = {
+    "cpp.enable_floating_point_contract_flag": "fast",  # multiply and add as one instruction
+    "size_asserts": False,  # Dynamo has checked the shapes
+}
 
 
 class NetworkGraph(Graph):
@@ -16,7 +20,7 @@ class NetworkGraph(Graph):
 
     def compile(self, graph: fx.GraphModule, example: list[Any]) -> Any:
         rewrite_linear_layers(graph)
-        self.options |= {"cpp.enable_floating_point_contract_flag": "fast"}  # fused multiply-add
+        self.options |= OPTIONS
         return super().compile(graph, example)
 
 
