@@ -28,7 +28,7 @@ def diagnostics(agent: Agent, spaces: Spaces, samples: TensorDict) -> dict[str, 
     """How far the update moved the policy, and how well the critic had predicted."""
     valid = samples.get("valid", None)
     steps = max(1, NUMBERS_PER_PIECE // sum(entry.size for entry in spaces.observation))
-    kl, entropy = run_pass(_kl_and_entropy, agent, samples, steps).unbind(-1)
+    kl, entropy = run_pass(_kl_and_entropy, agent, samples, steps).movedim(-1, 0).contiguous()
     if valid is not None and not valid.any():
         return {}
     metrics = {"policy/kl": valid_mean(kl, valid), "policy/entropy": valid_mean(entropy, valid)}

@@ -1,11 +1,11 @@
-"""Linear layers, written as the products that a CPU computes fastest for their shapes."""
+"""Thin linear layers, written as the products that a CPU computes fastest for their shapes."""
 
 from typing import Any
 
 import torch
 from torch import fx
 
-from ppo_lightning.updates.graph import Graph
+from ppo_lightning.runtime.graph import Graph
 
 FEW_OUTPUTS = 8
 FEW_INPUTS = 32
@@ -32,23 +32,20 @@ def rewrite_linear_layers(module: fx.GraphModule) -> None:
         if node.kwargs or not result.is_cpu or result.dtype != torch.float32:
             continue
         shape = node.args[1].meta["example_value"].shape
-        if len(shape) == 2:
+        if len(shape) == 2 and (shape[0] < FEW_OUTPUTS or shape[1] < FEW_INPUTS):
             with graph.inserting_before(node):
-                rewritten = linear(shape, *fx.map_arg(node.args, fx.Proxy))
+                rewritten = thin_linear(shape[0], *fx.map_arg(node.args, fx.Proxy))
             node.replace_all_uses_with(rewritten.node)
             graph.erase_node(node)
     module.recompile()
 
 
-def linear(shape: torch.Size, values: Any, weight: Any, bias: Any = None) -> Any:
-    """``values @ weight.T + bias``. Added apart, the bias fuses with the activation after it."""
-    outputs, inputs = shape
+def thin_linear(outputs: int, values: Any, weight: Any, bias: Any = None) -> Any:
+    """``values @ weight.T + bias``, for a layer with few outputs or else with few inputs."""
     if outputs < FEW_OUTPUTS:
         # As a sum, it and its gradients fuse with their neighbours.
         product = (values.unsqueeze(-2) * weight).sum(-1)
-    elif inputs < FEW_INPUTS:
+    else:
         # The weight's gradient takes this layout too, in which BLAS is up to six times as fast.
         product = values @ weight.t().contiguous()
-    else:
-        product = values @ weight.t()
     return product if bias is None else product + bias

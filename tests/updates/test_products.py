@@ -19,8 +19,8 @@ def rewritten(network):
 
 
 @pytest.mark.parametrize("lead", [(5,), (3, 2)])
-def test_rewritten_layers_of_each_shape_give_the_same_values_and_gradients(lead):
-    network = nn.Sequential(nn.Linear(4, 40), nn.Linear(40, 40, bias=False), nn.Linear(40, 2))
+def test_rewritten_thin_layers_give_the_same_values_and_gradients(lead):
+    network = nn.Sequential(nn.Linear(4, 40, bias=False), nn.Linear(40, 40), nn.Linear(40, 2))
     (fast, left), values = rewritten(network), torch.randn(*lead, 4)
 
     def results(function):
@@ -28,7 +28,7 @@ def test_rewritten_layers_of_each_shape_give_the_same_values_and_gradients(lead)
         return outputs, torch.autograd.grad(outputs.square().sum(), network.parameters())
 
     assert_close(results(fast), results(network))
-    assert left == [0]
+    assert left == [1]
 
 
 def test_layers_under_autocast_keep_their_precision():
