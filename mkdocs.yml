@@ -35,6 +35,7 @@ nav:
   - Using:
       - configuration.md
       - environments.md
+      - simulators.md
       - Runs: runs.md
       - studies.md
       - language.md

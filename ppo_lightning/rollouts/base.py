@@ -123,11 +123,6 @@ class Rollouts(LightningDataModule, metaclass=Recorded):
             self.collector.needs_trial = True
         return self.collector
 
-    def resumed(self) -> None:
-        """A snapshot may have undone what ``set_attr`` was given before the start."""
-        self._set_waiting()
-        self._waiting = {}
-
     def stop(self) -> None:
         if self.collector is not None:
             self.collector.shutdown()
@@ -193,7 +188,8 @@ class NextRollout:
     def __iter__(self) -> Iterator[TensorDict]:
         collector, trainer = self.rollouts.collector, self.rollouts.trainer
         assert collector is not None and trainer is not None
-        self.rollouts.resumed()
+        self.rollouts._set_waiting()  # again, since a resume's snapshot may have undone it
+        self.rollouts._waiting = {}
         self.rollouts.in_progress = True
         # Acting in the update's precision keeps the first ratio at 1.
         with trainer.precision_plugin.forward_context():

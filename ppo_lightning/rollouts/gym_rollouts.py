@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, Literal, get_args
+from typing import Any, get_args
 
 from gymnasium.vector import VectorEnv
 
 from ppo_lightning.acting import Acting
-from ppo_lightning.errors import SettingError, SimulatorError, require_positive, require_range
+from ppo_lightning.errors import SettingError, require_positive, require_range
 from ppo_lightning.rollouts.backends import (
     envpool,
     tensor,
@@ -15,6 +15,7 @@ from ppo_lightning.rollouts.backends import (
     torchrl_specs,
     vector_making,
 )
+from ppo_lightning.rollouts.backends.choosing import Backend, backend_for, users_backend
 from ppo_lightning.rollouts.backends.in_process import InProcess
 from ppo_lightning.rollouts.backends.torchrl import TorchRLCollector
 from ppo_lightning.rollouts.backends.vector import Vector
@@ -24,18 +25,14 @@ from ppo_lightning.rollouts.batched.stepping import SteppingCollector
 from ppo_lightning.rollouts.collector import ArrayCollector, RolloutCollector
 from ppo_lightning.rollouts.environments import Environments
 from ppo_lightning.rollouts.making import EnvMaker, read_spaces, spaces_of
+from ppo_lightning.rollouts.playing import LONGEST_EVALUATION_EPISODE, play
 from ppo_lightning.rollouts.spare import Spare
-from ppo_lightning.rollouts.tensor_env import TensorEnv
 from ppo_lightning.runtime import randomness
 from ppo_lightning.runtime.capacity import require_memory, usable_cores
 from ppo_lightning.spaces import Spaces
-from ppo_lightning.storage.recipes import import_subclass
 
-Backend = Literal["sync", "async", "vector", "tensor", "envpool", "torchrl"]
 DEFAULT_ENVS = 8
 EVALUATION_STEPS = 64
-# A greedy policy can walk in circles for ever where the environment sets no time limit.
-LONGEST_EVALUATION_EPISODE = 30_000
 SMALLEST_ENVIRONMENT_BYTES = 4_000
 
 
@@ -77,7 +74,7 @@ class GymRollouts(Rollouts):
         drop: Sequence[str] = (),
         use_masks: bool = True,
     ) -> None:
-        backend = _backend_for(env_id, backend)
+        backend = backend_for(env_id, backend)
         if vector_making.is_vector(env_id):
             if env_kwargs:
                 raise SettingError("a VectorEnv that is made already takes no env_kwargs")
@@ -140,7 +137,7 @@ class GymRollouts(Rollouts):
             self.simulator_device = str(vector_making.find(env, "device") or "cpu")
             return vector_making.spaces_of(env, *settings)
         if self.backend not in get_args(Backend):
-            return _users_backend(self.backend).read_spaces(make, *settings)
+            return users_backend(self.backend).read_spaces(make, *settings)
         readers: dict[Any, Callable[..., Spaces]] = {
             "envpool": envpool.read_spaces,
             "tensor": tensor_making.read_spaces,
@@ -177,7 +174,7 @@ class GymRollouts(Rollouts):
         elif self.backend == "sync":
             envs = InProcess(*arguments)
         else:
-            envs = _users_backend(self.backend).open(*arguments)
+            envs = users_backend(self.backend).open(*arguments)
         return ArrayCollector(envs, agent, steps)
 
     def _should_compile(self, agent: Any) -> bool:
@@ -220,7 +217,7 @@ class GymRollouts(Rollouts):
         collector = self._evaluation_collector(agent, episodes, greedy=not sample)
         try:
             collector.set_seed(seed)
-            return _play(collector, episodes)
+            return play(collector, episodes)
         finally:
             collector.shutdown()
 
@@ -250,49 +247,5 @@ class GymRollouts(Rollouts):
         if self.backend in get_args(Backend):
             envs = (envpool.EnvPool if self.backend == "envpool" else InProcess)(make, spaces, 1)
         else:
-            envs = _users_backend(self.backend).open(make, spaces, 1, ())
+            envs = users_backend(self.backend).open(make, spaces, 1, ())
         return ArrayCollector(envs, agent, steps, greedy)
-
-
-def _backend_for(env_id: Any, backend: Any) -> Any:
-    """A ``VectorEnv`` or a ``TensorEnv``'s class can have only one."""
-    if backend not in get_args(Backend):
-        _users_backend(backend)
-    if isinstance(env_id, TensorEnv):
-        raise SettingError("give a TensorEnv's class, and its arguments as env_kwargs")
-    if vector_making.is_vector(env_id):
-        if backend not in ("sync", "vector"):
-            raise SettingError(f"a VectorEnv needs backend=vector, not {backend}")
-        return "vector"
-    is_tensor_env = isinstance(env_id, type) and issubclass(env_id, TensorEnv)
-    return "tensor" if is_tensor_env and backend == "sync" else backend
-
-
-def _users_backend(backend: Any) -> type[Environments]:
-    if isinstance(backend, str) and "." in backend:
-        backend = import_subclass(backend, Environments)
-    if not (isinstance(backend, type) and issubclass(backend, Environments)):
-        raise SettingError(
-            f"backend={backend!r} is not one of {get_args(Backend)}, nor the path of a subclass "
-            "of Environments"
-        )
-    return backend
-
-
-def _play(collector: RolloutCollector, episodes: int) -> list[float]:
-    """Each environment plays the same number of episodes, or short ones would be favoured."""
-    returns: list[list[float]] = [[] for _ in range(collector.num_envs)]
-    share = -(-episodes // collector.num_envs)
-    for batch in collector:
-        for played, row in zip(
-            returns, batch.select("episode_return", "episode_length"), strict=True
-        ):
-            played += row["episode_return"][row["episode_length"] > 0].tolist()
-        fewest = min(map(len, returns))
-        if fewest >= share:
-            break
-        if collector.steps_taken > 4 * (fewest + 1) * LONGEST_EVALUATION_EPISODE:
-            raise SimulatorError(
-                "an evaluation episode does not end; give the environment a time limit"
-            )
-    return [played[turn] for turn in range(share) for played in returns][:episodes]

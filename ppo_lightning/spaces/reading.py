@@ -129,5 +129,5 @@ def warn_of_rounding(entry: Entry, value: np.ndarray) -> None:
         warn(
             f"'{entry.name}' holds {number}, which float32 rounds to {np.float32(number):.0f}. If "
             "smaller changes matter, take its usual value from it in the environment, or declare "
-            "it as float64 and use a Gymnasium back end."
+            "it as float64 and use the sync or async back end."
         )

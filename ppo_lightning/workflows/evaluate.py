@@ -61,7 +61,7 @@ def evaluate(
         if importlib.util.find_spec("imageio_ffmpeg") is None:
             raise missing_extra("video", "--video")
         if not isinstance(data, GymRollouts) or data.backend not in ("sync", "async"):
-            raise SettingError("--video needs a Gymnasium back end")
+            raise SettingError("--video needs the sync or async back end")
         data.env_kwargs["render_mode"] = "rgb_array"
         data.wrappers.append(record_first_episode(Path(video)))
     randomness.seed_globals(seed)
