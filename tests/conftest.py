@@ -27,5 +27,5 @@ def _isolated(tmp_path, monkeypatch):
 def traced_only(monkeypatch):
     """Dynamo still traces and checks the update; only the slow C++ is left out."""
     monkeypatch.setattr(
-        "ppo_lightning.updates.graph.Graph.compile", lambda _, graph, __: graph.forward
+        "ppo_lightning.runtime.graph.Graph.compile", lambda _, graph, __: graph.forward
     )

@@ -35,8 +35,8 @@ from ppo_lightning import (
 from ppo_lightning.callbacks import PeriodicEvaluation
 from ppo_lightning.cli.fit import FitCLI
 from ppo_lightning.cli.run_plan import plan_run
+from ppo_lightning.runtime.graph import Graph
 from ppo_lightning.updates import Update
-from ppo_lightning.updates.graph import Graph
 
 
 class Recurrent(Encoder):

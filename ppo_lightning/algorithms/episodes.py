@@ -28,7 +28,8 @@ class Episodes:
         ended, valid = step, rollout.get("valid", None)
         if valid is not None:
             # Padded rows end together; by their step, the window would keep only the longest.
-            ended = step + (~valid).sum(1)[env]
+            padding = (~valid).flip(1).cumprod(1).sum(1)
+            ended = step + padding[env]
         latest = ended.argsort(stable=True)[-WINDOW:]
         env, step, ended = env[latest], step[latest], ended[latest]
         rows = zip(*(values[env, step].tolist() for values in columns.values()), strict=True)

@@ -31,6 +31,7 @@ MODULES = {
     "settings": "storage.settings",
     "tables": "storage.tables",
     "trpo": "algorithms.trpo",
+    "updates.graph": "runtime.graph",
 }
 #: For an old module, the names that did not follow it, and where each is now.
 NAMES = {
@@ -50,11 +51,14 @@ NAMES = {
         "own_copy": "algorithms.slots.own_copy",
     },
     "processes": {"connect": "runtime.moved.connect", "disconnect": "runtime.moved.disconnect"},
+    "rollouts.torchrl_backend": {"IS_INIT": "runtime.moved.IS_INIT"},
     "resumable": {
         "Resumable": "algorithms.on_policy.OnPolicy",
         "PRECISIONS": "callbacks.stock.PRECISIONS",
     },
 }
+#: The key under which the TorchRL back end marked an episode's start. Nothing writes it now.
+IS_INIT = "episode_start"
 
 
 class OldPaths(importlib.abc.MetaPathFinder, importlib.abc.Loader):

@@ -1,7 +1,7 @@
 """One array of an observation or an action."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -27,16 +27,10 @@ class Entry:
     rules: int = RULES  #: a saved policy keeps those that it was trained under
     #: Taken from each value before it becomes float32, which would round its changes away.
     origin: np.ndarray | None = None
-    shape: tuple[int, ...] = field(init=False, repr=False)
-    type: torch.dtype = field(init=False, repr=False)  #: ``dtype`` in torch
-    stored_type: torch.dtype = field(init=False, repr=False)  #: ``stored_dtype`` in torch
 
-    def __post_init__(self) -> None:
-        # Plain attributes, since compiled code cannot look into NumPy's arrays.
-        own = vars(self)
-        own["shape"] = self.low.shape
-        own["type"] = getattr(torch, self.dtype.name, torch.float64)
-        own["stored_type"] = getattr(torch, self.stored_dtype.name)
+    @cached_property
+    def shape(self) -> tuple[int, ...]:
+        return self.low.shape
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -60,6 +54,16 @@ class Entry:
         if self.categorical:
             return np.dtype(np.int64)
         return self.dtype if self.dtype == np.uint8 else np.dtype(np.float32)
+
+    @cached_property
+    def type(self) -> torch.dtype:
+        """``dtype`` in torch. It is kept, since compiled code cannot look into NumPy's."""
+        return getattr(torch, self.dtype.name, torch.float64)
+
+    @cached_property
+    def stored_type(self) -> torch.dtype:
+        """``stored_dtype`` in torch."""
+        return getattr(torch, self.stored_dtype.name, torch.float32)
 
     @cached_property
     def is_image(self) -> bool:

@@ -15,10 +15,10 @@ from torch import Tensor, nn
 from ppo_lightning.errors import SettingError, first_line
 from ppo_lightning.runtime import private, processes
 from ppo_lightning.runtime.graph import Graph, HeldParameter
+from ppo_lightning.runtime.products import NetworkGraph
 from ppo_lightning.updates.eager import GRADIENT_NORM, Update
 from ppo_lightning.updates.losses import Losses
 from ppo_lightning.updates.passes import CompiledPasses
-from ppo_lightning.updates.products import NetworkGraph
 
 log = logging.getLogger(__name__)
 ADAM_STATE = ("step", "exp_avg", "exp_avg_sq")

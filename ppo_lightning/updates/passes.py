@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ppo_lightning.agents.base import Agent, Pass, pass_runner, run_plain_pass
 from ppo_lightning.runtime import private
-from ppo_lightning.updates.products import NetworkGraph
+from ppo_lightning.runtime.products import NetworkGraph
 
 log = logging.getLogger(__name__)
 # On fewer steps, a pass saves too little to repay the seconds that it takes to compile.

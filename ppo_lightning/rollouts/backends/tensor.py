@@ -21,6 +21,7 @@ from ppo_lightning.rollouts.environments import CannotSnapshot, PartlyRestored, 
 from ppo_lightning.rollouts.tensor_env import State, TensorEnv
 from ppo_lightning.runtime import private, randomness
 from ppo_lightning.runtime.graph import Graph
+from ppo_lightning.runtime.products import NetworkGraph
 from ppo_lightning.runtime.recorded import SCALARS
 from ppo_lightning.spaces import MASK, Spaces
 
@@ -52,7 +53,7 @@ class TensorCollector(BatchedCollector):
         self.graph: Graph | None = None
         if compile:
             rank_zero_info("Compiling the rollout; the first time takes about half a minute.")
-            self.graph = Graph(self.advance, self.state.device, name="rollout")
+            self.graph = NetworkGraph(self.advance, self.state.device, name="rollout")
             # Torch's own generator, so that compiled and eager code draw the same numbers.
             self.graph.options["fallback_random"] = True
         #: A rollout's tensors, ``[B, T, ...]``. The first step shows which there are.

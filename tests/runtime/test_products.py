@@ -3,7 +3,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from ppo_lightning.updates.products import rewrite_linear_layers
+from ppo_lightning.runtime.products import rewrite_linear_layers
 
 
 def rewritten(network):

@@ -1,6 +1,6 @@
 import torch
 
-from ppo_lightning.updates.graph import Graph
+from ppo_lightning.runtime.graph import Graph
 
 
 class Owner:

@@ -1,3 +1,0 @@
-from ppo_lightning.runtime.graph import Graph, HeldParameter
-
-__all__ = ["Graph", "HeldParameter"]
