@@ -1,6 +1,6 @@
 """Thin linear layers, written as the products that a CPU computes fastest for their shapes."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import fx
@@ -9,7 +9,7 @@ from ppo_lightning.runtime.graph import Graph
 
 FEW_OUTPUTS = 8
 FEW_INPUTS = 32
-OPTIONS = {
+OPTIONS: dict[str, Any] = {
     "cpp.enable_floating_point_contract_flag": "fast",  # multiply and add as one instruction
     "size_asserts": False,  # Dynamo has checked the shapes
 }
@@ -34,7 +34,8 @@ def rewrite_linear_layers(module: fx.GraphModule) -> None:
         shape = node.args[1].meta["example_value"].shape
         if len(shape) == 2 and (shape[0] < FEW_OUTPUTS or shape[1] < FEW_INPUTS):
             with graph.inserting_before(node):
-                rewritten = thin_linear(shape[0], *fx.map_arg(node.args, fx.Proxy))
+                given: Any = fx.map_arg(node.args, lambda each: cast(Any, fx.Proxy(each)))
+                rewritten = thin_linear(shape[0], *given)
             node.replace_all_uses_with(rewritten.node)
             graph.erase_node(node)
     module.recompile()
