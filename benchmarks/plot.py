@@ -59,7 +59,7 @@ def speed() -> None:
             rates = np.array(column(own, "steps_per_second")) / 1000
             spread = [[median(rates) - min(rates)], [max(rates) - median(rates)]]
             axis.barh(name, median(rates), xerr=spread, color="C0" if "ours" in name else "0.7")
-        axis.set(title=workload, xlabel="thousand steps per second")
+        axis.set(title=workload, xlabel="thousand steps/s")
         axis.invert_yaxis()
     figure.savefig(PLOTS / "speed.png", dpi=90)
 
