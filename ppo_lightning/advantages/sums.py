@@ -1,4 +1,4 @@
-"""The two equations that the estimators share. Time is the last dimension."""
+"""The equations that estimators, transforms and collectors share. Time is the last dimension."""
 
 import torch
 from tensordict import TensorDict
@@ -30,6 +30,11 @@ def discounted_sum(terms: Tensor, discount: float, done: Tensor, n: int | None =
             ended = done | _ahead(ended, 1)
             width += 1
     return total
+
+
+def sum_so_far(terms: Tensor, discount: float, done: Tensor) -> Tensor:
+    """``discounted_sum`` with time reversed, stopping at an episode's start."""
+    return discounted_sum(terms.flip(-1), discount, done.roll(1, -1).flip(-1)).flip(-1)
 
 
 def _ahead(values: Tensor, steps: int) -> Tensor:

@@ -3,7 +3,7 @@
 import torch
 from tensordict import TensorDict
 
-from ppo_lightning.advantages import discounted_sum
+from ppo_lightning.advantages.sums import sum_so_far
 from ppo_lightning.batch import valid_steps
 from ppo_lightning.errors import require_positive
 from ppo_lightning.runtime.moments import RunningMoments
@@ -28,8 +28,7 @@ class ScaleRewards(Transform):
         terms = reward.clone()
         if "return" in self.local_state:
             terms[:, 0] += gamma * self.local_state["return"].to(terms.device)
-        # The return so far is a discounted sum with time reversed, stopping at an episode's start.
-        so_far = discounted_sum(terms.flip(-1), gamma, done.roll(1, -1).flip(-1)).flip(-1)
+        so_far = sum_so_far(terms, gamma, done)
         self.local_state["return"] = torch.where(done[:, -1], 0, so_far[:, -1])
         self.returns.update(so_far[valid_steps(batch)])
         batch["reward"] = (reward / self.returns.std).clamp(-self.limit, self.limit)

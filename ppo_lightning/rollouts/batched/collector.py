@@ -6,7 +6,7 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from ppo_lightning.advantages import discounted_sum
+from ppo_lightning.advantages.sums import sum_so_far
 from ppo_lightning.batch import unpack
 from ppo_lightning.rollouts.collector import RolloutCollector, entry_key
 from ppo_lightning.spaces import MASK, Entry, Spaces
@@ -28,8 +28,7 @@ class BatchedCollector(RolloutCollector):
         reward, done = batch.pop("raw_reward", batch["reward"]), batch["done"]
         terms = torch.stack([reward, batch.get("valid", torch.ones_like(done)).float()])
         terms[..., 0] += self.totals
-        # A sum with time reversed, which stops at an episode's start.
-        so_far = discounted_sum(terms.flip(-1), 1, done.roll(1, -1).flip(-1)).flip(-1)
+        so_far = sum_so_far(terms, 1, done)
         self.totals = torch.where(done[:, -1], 0, so_far[..., -1])
         returns, lengths = torch.where(done, so_far, 0)
         batch["episode_return"], batch["episode_length"] = returns, lengths.long()
