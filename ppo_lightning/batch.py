@@ -11,7 +11,8 @@ estimator                   ``advantage``, ``value_target``
 agent, on each minibatch    ``log_prob``, ``entropy``, ``value``, ``log_ratio``, ``kl``
 ==========================  =============================================================
 
-``valid`` may be absent, and then every step counts.
+``valid`` may be absent, and then every step counts. A language model's batch may also have
+``group``, which responses to one prompt share, and ``reference_log_prob``.
 """
 
 from collections.abc import Iterable, Mapping

@@ -1,10 +1,10 @@
 """A TorchRL collector whose rollouts are responses to prompts."""
 
-import math
 import zlib
 from collections import OrderedDict
 from collections.abc import Sequence
 from functools import cached_property
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -12,11 +12,27 @@ from tensordict import TensorDict
 
 from ppo_lightning.errors import ContractError
 from ppo_lightning.language.agent import LanguageAgent
+from ppo_lightning.language.fitting import LongPrompts, encode_prompts
 from ppo_lightning.language.prompts import Prompt
+from ppo_lightning.language.responses import (
+    Group,
+    Response,
+    as_batch,
+    flattened,
+    is_equal,
+    reward_metrics,
+)
+from ppo_lightning.language.reward_checks import quoted
 from ppo_lightning.language.rewards import Reward
-from ppo_lightning.language.tokens import PADDING, fold, pad_left
+from ppo_lightning.language.tokens import PADDING, pad_left
+from ppo_lightning.language.weighted_rewards import WeightedRewards
 from ppo_lightning.rollouts.collector import RolloutCollector
 from ppo_lightning.rollouts.environments import CannotSnapshot
+
+#: The ``group`` of responses that have no score, and so must not move their own group's mean.
+DECLINED = -1
+#: If the first responses to this many prompts are all declined, the reward is taken to be broken.
+PROMPTS_TO_DOUBT = 8
 
 
 class TokenCollector(RolloutCollector):
@@ -34,61 +50,95 @@ class TokenCollector(RolloutCollector):
         steps: int,
         unfinished_penalty: float = 0.0,
         greedy: bool = False,
+        responses_per_prompt: int = 1,
+        drop_equal_groups: bool = False,
+        max_refills: int = 0,
+        long_prompts: LongPrompts = "refuse",
+        max_prompt_tokens: int | None = None,
     ) -> None:
         super().__init__(agent, num_envs, steps, greedy)
         self.policy = agent.policy
-        self.prompts = prompts
-        self.encoded = [self.policy.encode(prompt, steps) for prompt in prompts]
-        self.reward = reward
-        self.reward.prepare(prompts, self.state.device)
+        kept = encode_prompts(self.policy, prompts, steps, long_prompts, max_prompt_tokens)
+        self.prompts = [prompt for prompt, _ in kept]
+        self.encoded = [tokens for _, tokens in kept]
+        self.reward = WeightedRewards.of(reward)
+        self.reward.prepare(self.prompts, self.state.device)
         self.unfinished_penalty = unfinished_penalty
-        #: The latest rollout as text: ``prompt``, ``response`` and ``reward`` for each row.
+        self.group_size = responses_per_prompt
+        self.drop_equal_groups = drop_equal_groups
+        self.max_refills = max_refills if drop_equal_groups else 0
+        #: All that the latest rollout generated, whether or not it was dropped.
+        self.groups: list[Group] = []
+        #: The same as text: ``prompt``, ``response``, ``reward`` and more for each response.
         self.samples: list[dict[str, Any]] = []
 
     def rollout(self) -> TensorDict:
-        chosen = [self._next_prompt() for _ in range(self.num_envs)]
-        encoded = [self.encoded[index] for index in chosen]
-        prompts = pad_left(encoded).to(self.state.device)
-        action, log_prob = self.policy.generate(
-            prompts, self.steps, None if self.greedy else self.generator
+        wanted = self.num_envs // self.group_size
+        self.groups = self.respond(wanted)
+        for _ in range(self.max_refills):
+            if missing := wanted - sum(map(self._is_kept, self.groups)):
+                self.groups += self.respond(missing)
+        self.samples = [response.as_sample() for response in flattened(self.groups)]
+        self._require_a_score()
+
+        # Where refilling fell short, dropped groups keep the batch's shape, and count in no loss.
+        groups = sorted(self.groups, key=self._is_kept, reverse=True)[:wanted]
+        batch = as_batch(flattened(groups))
+        valid, scored = batch["valid"], batch["episode_length"].any(1, keepdim=True)
+        kept = valid.new_tensor([[self._is_kept(group)] for group in groups for _ in group])
+        batch["valid"] = valid & scored & kept
+        if self.group_size > 1:
+            group = torch.arange(len(batch), device=valid.device)[:, None] // self.group_size
+            batch["group"] = torch.where(scored, group, DECLINED).expand_as(valid).clone()
+        return batch
+
+    def respond(self, count: int) -> list[Group]:
+        """A group of scored responses to each of the next ``count`` prompts."""
+        size = self.group_size
+        chosen = [self._next_prompt() for _ in range(count)]
+        prompts = [self.prompts[index] for index in chosen for _ in range(size)]
+        encoded = [self.encoded[index] for index in chosen for _ in range(size)]
+        padded = pad_left(encoded).to(self.state.device)
+        tokens, log_probs = self.policy.generate(
+            padded, self.steps, None if self.greedy else self.generator
         )
-        valid, finished = action != PADDING, self.policy.is_end(action).any(1, keepdim=True)
-        responses = list(map(self.policy.decode, encoded, action.tolist()))
-        score = self._score([self.prompts[index] for index in chosen], responses, finished)
+        finished = self.policy.has_ended(padded, tokens).tolist()
+        lengths = (tokens != PADDING).sum(1).tolist()
+        texts = list(map(self.policy.decode, encoded, tokens.tolist()))
+        parts = self.reward.parts(prompts, texts)
+        scores = map(self._score, map(self.reward.total, parts), finished)
+        columns = (prompts, encoded, tokens, log_probs, texts, lengths, finished, scores, parts)
+        responses = [Response(*row) for row in zip(*columns, strict=True)]
+        return [responses[start : start + size] for start in range(0, len(responses), size)]
 
-        step, length = torch.arange(self.steps, device=valid.device), valid.sum(1, keepdim=True)
-        last, over = step == length - 1, step >= length - 1
-        reward = torch.where(last, log_prob.new_tensor(score)[:, None], 0)
-        rollout = {
-            "observation": fold(prompts, self.steps),
-            "action": action,
-            "old_log_prob": log_prob,
-            "reward": reward,
-            # A response cut at the limit is scored as it stands, so it has no future either.
-            "terminated": over,
-            "done": over.clone(),
-            "is_init": (step == 0).expand_as(valid).clone(),
-            "valid": valid,
-            "episode_return": reward.clone(),
-            "episode_length": torch.where(last, length, 0),
-            "info": {"finished": (last & finished).float()},
-        }
-        return TensorDict(rollout, batch_size=valid.shape)
+    def metrics(self) -> dict[str, float]:
+        if not self.groups:
+            return {}
+        metrics = reward_metrics(flattened(self.groups))
+        if self.group_size > 1:
+            metrics["groups/equal"] = fmean(map(is_equal, self.groups))
+        if self.drop_equal_groups:
+            kept = sum(map(self._is_kept, self.groups))
+            metrics["groups/dropped"] = len(self.groups) - kept
+            metrics["groups/missing"] = self.num_envs // self.group_size - kept
+        return metrics
 
-    def _score(self, prompts: list[Prompt], responses: list[str], finished: Any) -> list[float]:
-        given = list(self.reward(prompts, responses))
-        if len(given) != len(prompts):
-            raise ContractError(f"the reward gave {len(given)} scores for {len(prompts)} responses")
-        self.samples = []
-        for prompt, response, value, ended in zip(prompts, responses, given, finished, strict=True):
-            if not (hasattr(value, "__float__") and math.isfinite(value)):
-                raise ContractError(
-                    f"the reward must be a finite number, and was {value!r:.80} for the response "
-                    f"{response!r:.200} to {prompt.place}"
-                )
-            score = float(value) - (0 if ended else self.unfinished_penalty)
-            self.samples.append({"prompt": prompt.text, "response": response, "reward": score})
-        return [sample["reward"] for sample in self.samples]
+    def _is_kept(self, group: Group) -> bool:
+        return not (self.drop_equal_groups and is_equal(group))
+
+    def _score(self, total: float | None, finished: bool) -> float | None:
+        return total if total is None or finished else total - self.unfinished_penalty
+
+    def _require_a_score(self) -> None:
+        """A function that lacks its ``return`` would otherwise decline the whole run."""
+        responses = flattened(self.groups)
+        first = responses[0]
+        telling = len(self.groups) >= min(len(self.prompts), PROMPTS_TO_DOUBT)
+        if self.steps_taken == 0 and telling and all(each.score is None for each in responses):
+            raise ContractError(
+                f"the reward gave a finite number for none of the first {len(responses)} "
+                f"responses, and None for each, as for {quoted(first.prompt, first.text)}"
+            )
 
     def _next_prompt(self) -> int:
         passes, at = divmod(self.drawn, len(self.prompts))
@@ -118,4 +168,4 @@ class TokenCollector(RolloutCollector):
         return zlib.crc32(repr(self.encoded).encode())
 
     def shutdown(self, *_: Any, **__: Any) -> None:
-        self.samples = []
+        self.groups, self.samples = [], []

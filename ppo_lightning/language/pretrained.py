@@ -35,12 +35,15 @@ def quietly() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
+def expanded(name: str) -> str:
+    return str(Path(name).expanduser()) if name.startswith("~") else name
+
+
 def _load(auto_class: str, name: str, **arguments: Any) -> Any:
     loader = getattr(library("transformers"), auto_class)
-    source = str(Path(name).expanduser()) if name.startswith("~") else name
     try:
         with quietly():
-            return loader.from_pretrained(source, trust_remote_code=False, **arguments)
+            return loader.from_pretrained(expanded(name), trust_remote_code=False, **arguments)
     except (OSError, ValueError) as error:
         raise SettingError(
             f"cannot load '{name}' with {auto_class} ({first_line(error)[:300]}). Give the name "

@@ -1,10 +1,11 @@
-"""Reading prompts from a text, JSON Lines or CSV file."""
+"""Reading prompts from a text, JSON Lines or CSV file, or from a list or a table."""
 
 import csv
 import io
 import json
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+import os
+from collections.abc import Iterator, Mapping, Sized
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,32 @@ class Prompt:
             return [{"role": "user", "content": self.content}]
         return self.content
 
+    def with_text(self, text: str) -> "Prompt":
+        if isinstance(self.content, str):
+            return replace(self, content=text)
+        return replace(self, content=[*self.content[:-1], self.content[-1] | {"content": text}])
+
+
+def load_prompts(source: Any, name: str = "prompts") -> list[Prompt]:
+    """From a file's path, a list, or a ``datasets`` or pandas table. Messages call it ``name``."""
+    if isinstance(source, str | os.PathLike):
+        return read_prompts(str(source))
+    if hasattr(source, "iloc") and hasattr(source, "columns"):  # it iterates over columns' names
+        source = source.to_dict("records")
+    if isinstance(source, Mapping):
+        raise SettingError(
+            f"{name} has the parts {list(source)[:10]}; give one split, or a list of rows"
+        )
+    if not (isinstance(source, Sized) and hasattr(source, "__getitem__")):
+        raise SettingError(
+            f"{name} is a {type(source).__name__}; give a file's path, a list or a table"
+        )
+    rows: Any = source
+    prompts = [as_prompt(row, f"{name}[{number}]") for number, row in enumerate(rows)]
+    if not prompts:
+        raise SettingError(f"{name} holds no prompt")
+    return prompts
+
 
 def read_prompts(name: str) -> list[Prompt]:
     """Blank lines are skipped. ``name`` is a path, or one under the shipped configs."""
@@ -51,7 +78,7 @@ def read_prompts(name: str) -> list[Prompt]:
 
 def as_prompt(row: Any, place: str = "the prompt") -> Prompt:
     """From text, a conversation, or a row that has one under ``prompt`` or ``messages``."""
-    columns = dict(row) if isinstance(row, dict) else {"prompt": row}
+    columns = dict(row) if isinstance(row, Mapping) else {"prompt": row}
     key = next((key for key in ("prompt", "messages") if key in columns), None)
     if key is None:
         raise SettingError(f"{place} has no 'prompt'; it has {list(columns)[:10]}")

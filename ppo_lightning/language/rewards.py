@@ -3,6 +3,7 @@
 import inspect
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import Any, Literal
 
@@ -11,16 +12,19 @@ import torch
 from ppo_lightning.errors import SettingError, require_range
 from ppo_lightning.language import pretrained
 from ppo_lightning.language.prompts import Prompt
+from ppo_lightning.language.reward_checks import failure
 from ppo_lightning.runtime.recorded import Recorded
 from ppo_lightning.storage.recipes import import_object
+
+Scores = Sequence[float | None]
 
 
 class Reward(metaclass=Recorded):
     """Scores a batch of responses. For one at a time, a plain function will do."""
 
     @abstractmethod
-    def __call__(self, prompts: Sequence[Prompt], responses: Sequence[str]) -> Sequence[float]:
-        """One finite number for each response."""
+    def __call__(self, prompts: Sequence[Prompt], responses: Sequence[str]) -> Scores:
+        """One finite number for each response, or None to decline it."""
 
     def prepare(self, prompts: Sequence[Prompt], device: torch.device) -> None:
         """Called before any response exists, with the prompts that will be used."""
@@ -116,19 +120,34 @@ class ClassifierReward(Reward):
 
 
 class FunctionReward(Reward):
-    """Calls ``function(prompt=..., response=...)``, with any further columns that it names."""
+    """A plain function, which also gets each other column of the prompts that it names.
 
-    def __init__(self, function: str | Callable[..., float]) -> None:
+    Args:
+        function: It, or its path. With ``prompt`` and ``response`` it scores one response. With
+            ``prompts`` and ``responses`` it scores all, and each argument is a list.
+        workers: Threads that call a function of one response side by side. They help where it
+            waits, as for a server or a subprocess.
+    """
+
+    def __init__(self, function: str | Callable[..., Any], workers: int = 1) -> None:
+        require_range("workers", workers, 1)
         self.function = import_object(function) if isinstance(function, str) else function
-        self.name = getattr(self.function, "__name__", function)
+        self.name = getattr(self.function, "__name__", type(self.function).__name__)
+        self.workers = workers
         try:
             self.signature = inspect.signature(self.function)
-            self.signature.bind_partial(prompt="", response="")
+            named = self.signature.parameters
+            self.takes_batch = "responses" in named and "response" not in named
+            self.texts = ("prompts", "responses") if self.takes_batch else ("prompt", "response")
+            self.signature.bind_partial(**dict.fromkeys(self.texts))
         except (TypeError, ValueError) as error:
             raise SettingError(
-                f"the reward {self.name} must be a function of arguments prompt and response"
+                f"the reward {self.name} must be a function of arguments prompt and response, or "
+                "of prompts and responses"
             ) from error
-        self.takes_all = any(p.kind is p.VAR_KEYWORD for p in self.signature.parameters.values())
+        if self.takes_batch and workers > 1:
+            raise SettingError(f"{self.name} scores a whole batch in one call; leave out workers")
+        self.takes_all = any(p.kind is p.VAR_KEYWORD for p in named.values())
 
     def prepare(self, prompts: Sequence[Prompt], device: torch.device) -> None:
         for prompt in prompts:
@@ -137,11 +156,27 @@ class FunctionReward(Reward):
             except TypeError as error:
                 raise SettingError(f"{prompt.place}: {self.name} is {error}") from error
 
-    def __call__(self, prompts: Sequence[Prompt], responses: Sequence[str]) -> list[float]:
-        pairs = zip(prompts, responses, strict=True)
-        return [self.function(**self._arguments_for(*pair)) for pair in pairs]
+    def __call__(self, prompts: Sequence[Prompt], responses: Sequence[str]) -> Scores:
+        if self.takes_batch:
+            rows = list(map(self._arguments_for, prompts, responses))
+            names = dict.fromkeys(name for row in rows for name in row)
+            return self.function(**{name: [row.get(name) for row in rows] for name in names})
+        if self.workers == 1:
+            return list(map(self._score_one, prompts, responses))
+        with ThreadPoolExecutor(self.workers) as threads:
+            return list(threads.map(self._score_one, prompts, responses))
+
+    def _score_one(self, prompt: Prompt, response: str) -> float | None:
+        try:
+            return self.function(**self._arguments_for(prompt, response))
+        except Exception as error:
+            raise failure(self.name, error, prompt, response) from error
 
     def _arguments_for(self, prompt: Prompt, response: str) -> dict[str, Any]:
         named = self.signature.parameters
         columns = {k: v for k, v in prompt.columns.items() if self.takes_all or k in named}
-        return columns | {"prompt": prompt.text, "response": response}
+        return columns | dict(zip(self.texts, (prompt.text, response), strict=True))
+
+
+def as_reward(reward: Reward | str | Callable[..., Any]) -> Reward:
+    return reward if isinstance(reward, Reward) else FunctionReward(reward)

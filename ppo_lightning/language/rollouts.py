@@ -1,15 +1,22 @@
 """The data module for language models."""
 
+import os
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, get_args
+
+import torch
+from tensordict import TensorDict
 
 from ppo_lightning.acting import Acting
 from ppo_lightning.errors import SettingError, require_range
 from ppo_lightning.language.agent import LanguageAgent
 from ppo_lightning.language.collector import TokenCollector
-from ppo_lightning.language.prompts import Prompt, read_prompts
-from ppo_lightning.language.rewards import FunctionReward, Reward
+from ppo_lightning.language.fitting import LongPrompts
+from ppo_lightning.language.prompts import Prompt, load_prompts
+from ppo_lightning.language.responses import Group, as_batch, flattened
+from ppo_lightning.language.rewards import Reward, as_reward
+from ppo_lightning.language.summary import scores_of
 from ppo_lightning.language.tokens import TOKEN_SPACES
 from ppo_lightning.rollouts.base import Rollouts
 from ppo_lightning.spaces import Spaces
@@ -19,42 +26,73 @@ class TokenRollouts(Rollouts):
     """Responses of a ``LanguageAgent`` to prompts. A step is one generated token.
 
     Args:
-        prompts: A .txt, .jsonl or .csv file.
+        prompts: A .txt, .jsonl or .csv file; a list of texts or of rows; or a ``datasets`` table.
         reward: A ``Reward``, or a function of ``prompt`` and ``response`` as ``my_file.function``.
-        eval_prompts: A file of other prompts, for evaluation. By default, ``prompts``.
+        eval_prompts: Other prompts, for evaluation. By default, ``prompts``.
         num_envs: Responses in each rollout, in each process.
         rollout_steps: The most tokens in a response. One that is cut there is scored as it stands.
-        total_steps: Tokens to generate, over all processes.
+        total_steps: Tokens to generate, over all processes, those of dropped groups included.
         unfinished_penalty: Taken off the reward of a response that was cut.
+        responses_per_prompt: The size of a group. With 2 or more, the batch gains ``group``.
+        drop_equal_groups: Replace each group whose scores are all equal by one to a new prompt.
+        max_refills: How often a rollout may do so. It then trains on the groups that it has.
+        long_prompts: For a prompt that is too long: ``refuse`` the run, ``skip`` the prompt, or
+            ``cut`` the start of its text.
+        max_prompt_tokens: What is too long. By default, what leaves no room for a response.
     """
 
     argument_classes = (Reward,)
 
     def __init__(
         self,
-        prompts: str,
-        reward: Reward | str | Callable[..., float],
-        eval_prompts: str | None = None,
+        prompts: str | Sequence[Any],
+        reward: Reward | str | Callable[..., Any],
+        eval_prompts: str | Sequence[Any] | None = None,
         num_envs: int = 32,
         rollout_steps: int = 64,
         total_steps: int = 100_000,
         unfinished_penalty: float = 0.0,
+        responses_per_prompt: int = 1,
+        drop_equal_groups: bool = False,
+        max_refills: int = 3,
+        long_prompts: LongPrompts = "refuse",
+        max_prompt_tokens: int | None = None,
     ) -> None:
         super().__init__(num_envs, rollout_steps, total_steps)
         require_range("unfinished_penalty", unfinished_penalty, 0)
-        self.prompts = str(prompts)
-        self.eval_prompts = str(eval_prompts or prompts)
-        self.reward = reward if isinstance(reward, Reward) else FunctionReward(reward)
+        require_range("responses_per_prompt", responses_per_prompt, 1)
+        require_range("max_refills", max_refills, 0)
+        if max_prompt_tokens is not None:
+            require_range("max_prompt_tokens", max_prompt_tokens, 1)
+        if long_prompts not in get_args(LongPrompts):
+            raise SettingError(f"long_prompts={long_prompts!r} is not one of refuse, skip and cut")
+        if num_envs % responses_per_prompt:
+            raise SettingError(
+                f"num_envs={num_envs} counts responses, which come in groups of "
+                f"responses_per_prompt={responses_per_prompt}; use a multiple of it"
+            )
+        if drop_equal_groups and responses_per_prompt == 1:
+            raise SettingError("drop_equal_groups needs responses_per_prompt of 2 or more")
+        self.prompts = _path_as_text(prompts)
+        self.eval_prompts = self.prompts if eval_prompts is None else _path_as_text(eval_prompts)
+        self.reward = as_reward(reward)
         self.unfinished_penalty = unfinished_penalty
+        self.responses_per_prompt = responses_per_prompt
+        self.drop_equal_groups = drop_equal_groups
+        self.max_refills = max_refills
+        self.long_prompts = long_prompts
+        self.max_prompt_tokens = max_prompt_tokens
 
     @cached_property
     def for_training(self) -> list[Prompt]:
-        return read_prompts(self.prompts)
+        return load_prompts(self.prompts)
 
     @cached_property
     def for_evaluation(self) -> list[Prompt]:
-        same = self.eval_prompts == self.prompts
-        return self.for_training if same else read_prompts(self.eval_prompts)
+        is_blank = isinstance(self.eval_prompts, str) and not self.eval_prompts
+        if is_blank or self.eval_prompts is self.prompts:
+            return self.for_training
+        return load_prompts(self.eval_prompts, "eval_prompts")
 
     def read_spaces(self) -> Spaces:
         return TOKEN_SPACES
@@ -68,41 +106,71 @@ class TokenRollouts(Rollouts):
 
     def make_collector(self, agent: Acting) -> TokenCollector:
         if self.for_evaluation is not self.for_training:
-            self._collector(agent, self.for_evaluation, 1)  # refuses now what would fail later
-        return self._collector(agent, self.for_training, self.num_envs)
+            self._collector(agent, self.for_evaluation)  # refuses now what would fail later
+        return self._collector(
+            agent,
+            self.for_training,
+            responses_per_prompt=self.responses_per_prompt,
+            drop_equal_groups=self.drop_equal_groups,
+            max_refills=self.max_refills,
+        )
+
+    def played(self, rollout: TensorDict) -> TensorDict:
+        if not isinstance(self.collector, TokenCollector) or not self.collector.groups:
+            return rollout
+        responses = flattened(self.collector.groups)
+        whole = not self.drop_equal_groups and all(each.score is not None for each in responses)
+        return rollout if whole else as_batch(responses)
+
+    def rollout_metrics(self) -> dict[str, float]:
+        return self.collector.metrics() if isinstance(self.collector, TokenCollector) else {}
+
+    def samples(self) -> list[dict[str, Any]]:
+        return self.collector.samples if isinstance(self.collector, TokenCollector) else []
 
     def evaluate(
         self, agent: Acting, episodes: int, seed: int, sample: bool = False
     ) -> list[float]:
-        return [row["reward"] for row in self.respond(agent, episodes, seed, sample)]
+        return scores_of(self.respond(agent, episodes, seed, sample))
 
     def respond(
         self, agent: Acting, count: int, seed: int, sample: bool = False
     ) -> list[dict[str, Any]]:
         """``prompt``, ``response`` and ``reward`` for ``count`` of the evaluation prompts."""
+        groups = self.respond_in_groups(agent, count, 1, seed, sample)
+        return [response.as_sample() for response in flattened(groups)]
+
+    def respond_in_groups(
+        self, agent: Acting, count: int, size: int, seed: int, sample: bool = False
+    ) -> list[Group]:
+        """``size`` responses to each of ``count`` evaluation prompts."""
         collector = self._collector(
-            agent, self.for_evaluation, min(count, self.num_envs), greedy=not sample
+            agent, self.for_evaluation, greedy=not sample, responses_per_prompt=size
         )
         collector.set_seed(seed)
-        rows: list[dict[str, Any]] = []
-        while len(rows) < count:
-            collector.rollout()
-            rows += collector.samples
-        return rows[:count]
-
-    def samples(self) -> list[dict[str, Any]]:
-        return self.collector.samples if isinstance(self.collector, TokenCollector) else []
+        at_once = min(count, max(1, self.num_envs // size))
+        groups: list[Group] = []
+        while len(groups) < count:
+            with torch.no_grad():
+                groups += collector.respond(at_once)
+        return groups[:count]
 
     def _collector(
-        self, agent: Acting, prompts: Sequence[Prompt], rows: int, greedy: bool = False
+        self, agent: Acting, prompts: Sequence[Prompt], **settings: Any
     ) -> TokenCollector:
         assert isinstance(agent, LanguageAgent)
         return TokenCollector(
             agent,
             prompts,
             self.reward,
-            num_envs=rows,
+            num_envs=self.num_envs,
             steps=self.rollout_steps,
             unfinished_penalty=self.unfinished_penalty,
-            greedy=greedy,
+            long_prompts=self.long_prompts,
+            max_prompt_tokens=self.max_prompt_tokens,
+            **settings,
         )
+
+
+def _path_as_text(prompts: Any) -> Any:
+    return str(prompts) if isinstance(prompts, os.PathLike) else prompts

@@ -2,7 +2,8 @@
 
 A row is one response of up to ``T`` tokens under ``action``, then padding that is not ``valid``.
 Its prompt, padded on the left, is folded into ``observation``, ``[B, T, K]``, because every entry
-of the batch must begin with the batch's shape.
+of the batch must begin with the batch's shape. The model reads every token that is not
+``PADDING``, so clearing ``valid`` takes a token out of the loss, and not out of the text.
 """
 
 from collections.abc import Sequence
@@ -42,17 +43,21 @@ def model_inputs(tokens: Tensor) -> dict[str, Tensor]:
     }
 
 
-def contexts(batch: TensorDict) -> tuple[Tensor, int]:
-    """Each prompt with its response, such that the last ``n`` positions each precede an action.
+def prompts_and_responses(batch: TensorDict) -> tuple[Tensor, Tensor]:
+    """Both as tokens, without the columns that are padding in every row."""
+    prompts, responses = batch["observation"].flatten(1), batch["action"]
+    width = int((prompts != PADDING).sum(1).max())
+    steps = max(1, int((responses != PADDING).any(0).sum()))
+    return prompts[:, -width:], responses[:, :steps]
 
-    Returns those tokens and ``n``. Columns that are padding in every row are left out.
-    """
-    prompts, valid = batch["observation"].flatten(1), batch["valid"]
-    width, steps = int((prompts != PADDING).sum(1).max()), max(1, int(valid.any(0).sum()))
-    responses = torch.where(valid, batch["action"], PADDING)[:, : steps - 1]
-    return torch.cat([prompts[:, -width:], responses], 1), steps
+
+def contexts(batch: TensorDict) -> tuple[Tensor, int]:
+    """Each prompt with its response, and ``n``: the last ``n`` positions each precede an action."""
+    prompts, responses = prompts_and_responses(batch)
+    return torch.cat([prompts, responses[:, :-1]], 1), responses.shape[1]
 
 
 def per_step(values: Tensor, batch: TensorDict) -> Tensor:
-    """``[B, n]`` from ``contexts`` as ``[B, T]``, with 0 on padding."""
-    return torch.where(batch["valid"], pad(values, (0, batch.shape[1] - values.shape[1])), 0)
+    """``[B, n]``, one for each token of the responses, as ``[B, T]`` with 0 on padding."""
+    padded = pad(values, (0, batch.shape[1] - values.shape[1]))
+    return torch.where(batch["action"] != PADDING, padded, 0)

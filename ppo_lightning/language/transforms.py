@@ -22,6 +22,7 @@ class ReferenceKL(Transform):
     """
 
     coefficient: Tensor
+    needs_reference = True
 
     def __init__(
         self, coefficient: float = 0.05, target_kl: float | None = None, gain: float = 0.1
@@ -44,7 +45,7 @@ class ReferenceKL(Transform):
         kl = torch.where(valid, batch["old_log_prob"] - batch["reference_log_prob"], 0)
         batch["reward"] = batch["reward"] - self.coefficient * kl
         total, tokens = pooled_moments(torch.stack([kl.sum(1), valid.sum(1)], 1)).mean.tolist()
-        self.per_response, self.per_token = total, total / tokens
+        self.per_response, self.per_token = total, total / tokens if tokens else 0.0
         return batch
 
     def metrics(self) -> dict[str, float]:

@@ -4,6 +4,8 @@ from ppo_lightning.objectives.base import Objective
 from ppo_lightning.objectives.clip import ClipLoss
 from ppo_lightning.objectives.entropy import EntropyBonus
 from ppo_lightning.objectives.kl_penalty import AdaptiveKLLoss, FixedKLLoss
+from ppo_lightning.objectives.reference_kl import ReferenceKLLoss
+from ppo_lightning.objectives.sequence_clip import SequenceClipLoss
 from ppo_lightning.objectives.unclipped import UnclippedLoss
 from ppo_lightning.objectives.value import ValueLoss
 
@@ -13,6 +15,8 @@ __all__ = [
     "EntropyBonus",
     "FixedKLLoss",
     "Objective",
+    "ReferenceKLLoss",
+    "SequenceClipLoss",
     "UnclippedLoss",
     "ValueLoss",
 ]

@@ -5,13 +5,17 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
 
-from ppo_lightning.batch import valid_mean
 from ppo_lightning.errors import ContractError, require_range
+from ppo_lightning.objectives.means import Mean, average, require_mean
 from ppo_lightning.runtime.recorded import Recorded
 
 
 class Objective(nn.Module, ABC, metaclass=Recorded):
     """One term of the loss. Its parameters train; its buffers are saved and can be scheduled."""
+
+    #: How its per-step terms are averaged: over ``tokens`` (valid steps), ``responses``, or by a
+    #: ``constant``.
+    average_over: Mean = "tokens"
 
     @abstractmethod
     def forward(self, batch: TensorDict) -> dict[str, Tensor]:
@@ -31,7 +35,19 @@ class Objective(nn.Module, ABC, metaclass=Recorded):
 
 
 def reduce_terms(objective: Objective, batch: TensorDict) -> dict[str, Tensor]:
-    """Run an objective, hold it to its contract, and average each term over the valid steps."""
+    """Run an objective, and average each term over the valid steps."""
+    over = mean_of(objective)
+    return {key: average(term, batch, over) for key, term in terms_of(objective, batch).items()}
+
+
+def mean_of(objective: Objective) -> Mean:
+    over: Mean = getattr(objective, "average_over", "tokens")  # it need not be a subclass
+    require_mean(over)
+    return over
+
+
+def terms_of(objective: Objective, batch: TensorDict) -> dict[str, Tensor]:
+    """Run an objective, and hold it to its contract."""
     terms, name = objective(batch), type(objective).__name__
     if not isinstance(terms, dict) or "loss" not in terms:
         found = f"the keys {list(terms)}" if isinstance(terms, dict) else type(terms).__name__
@@ -44,5 +60,4 @@ def reduce_terms(objective: Objective, batch: TensorDict) -> dict[str, Tensor]:
                 f"{name} returned '{key}' with shape {list(term.shape)}; it must be a scalar or "
                 f"have the batch's shape, {list(batch.batch_size)}"
             )
-    valid = batch.get("valid", None)
-    return {key: valid_mean(term, valid) for key, term in terms.items()}
+    return terms

@@ -7,7 +7,7 @@ from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.utilities import rank_zero_info
 
 from ppo_lightning.errors import SettingError
-from ppo_lightning.runtime import private
+from ppo_lightning.runtime import private, processes
 from ppo_lightning.updates.compiled import CompiledGradient, CompiledStep
 from ppo_lightning.updates.eager import Update
 from ppo_lightning.updates.losses import Losses
@@ -59,7 +59,7 @@ def choose_form(
         long_run = planned_steps >= STEPS_THAT_REPAY_COMPILING
         if not (long_run and losses.agent.gains_from_compiling()):
             return Choice(Update)
-    obstacle = "gradients are accumulated" if parts > 1 else _needs_backward(module, losses)
+    obstacle = _needs_pieces(losses, parts) or _needs_backward(module, losses)
     if obstacle:
         return Choice(Update, obstacle)
     return Choice(CompiledStep if _only_plain_adam(module) else CompiledGradient)
@@ -69,6 +69,14 @@ def is_hooked_between_steps(module: LightningModule) -> bool:
     """Whether the user's code runs inside an update, where it may change anything."""
     hooks = (*BACKWARD_HOOKS, "on_before_optimizer_step")
     return private.has_step_hooks(_optimizer(module)) or any(_is_hooked(module, h) for h in hooks)
+
+
+def _needs_pieces(losses: Losses, parts: int) -> str | None:
+    if parts > 1:
+        return "gradients are accumulated"
+    if processes.count() > 1 and set(losses.means()) - {"tokens"}:
+        return "a mean over responses, or by a constant, spans several processes"
+    return None
 
 
 def _needs_backward(module: LightningModule, losses: Losses) -> str | None:

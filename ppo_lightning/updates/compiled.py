@@ -17,8 +17,9 @@ from ppo_lightning.runtime import private, processes
 from ppo_lightning.runtime.graph import Graph, HeldParameter
 from ppo_lightning.runtime.products import NetworkGraph
 from ppo_lightning.updates.eager import GRADIENT_NORM, Update
-from ppo_lightning.updates.losses import Losses
+from ppo_lightning.updates.losses import RATIO_ERROR, Losses
 from ppo_lightning.updates.passes import CompiledPasses
+from ppo_lightning.updates.pieces import is_uneven, share_of_steps
 
 log = logging.getLogger(__name__)
 ADAM_STATE = ("step", "exp_avg", "exp_avg_sq")
@@ -101,7 +102,17 @@ class CompiledGradient(Update):
             return super().compute_gradient(samples, indices)
         # The optimiser's hooks run between these calls, and may change anything.
         cast(Graph, self.graph).recheck()
-        return dict(zip(self.names, result, strict=True))
+        return dict(zip(self.names, self.weigh(samples, indices, result), strict=True))
+
+    def weigh(self, samples: TensorDict, indices: Tensor, terms: Tensor) -> Tensor:
+        """Make this process's gradient and terms count as its share of all the valid steps."""
+        if not is_uneven(samples):
+            return terms
+        share, largest = share_of_steps(samples["valid"][indices]), self.names.index(RATIO_ERROR)
+        self.gradient *= share
+        weighed = terms * share
+        weighed[largest] = terms[largest]
+        return weighed
 
     def passes(self) -> AbstractContextManager[None]:
         return self.compiled_passes.in_use() if self.compiled_passes else super().passes()
@@ -231,6 +242,7 @@ class CompiledStep(CompiledGradient):
             if result is None:
                 break
             if not self.alone:
+                result = self.weigh(samples, indices, result)
                 processes.average_(self.gradient)
                 (result,) = self.descent(self, result, settings)
             rows.append(result)

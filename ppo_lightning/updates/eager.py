@@ -10,10 +10,10 @@ from lightning.pytorch.strategies import ParallelStrategy
 from tensordict import TensorDict
 from torch import Tensor, nn
 
-from ppo_lightning.batch import valid_steps
 from ppo_lightning.runtime import processes
 from ppo_lightning.updates.losses import KL, RATIO_ERROR, Losses
 from ppo_lightning.updates.optimizers import all_parameters
+from ppo_lightning.updates.pieces import Pieces, is_uneven
 
 GRADIENT_NORM = "update/gradient_norm"
 
@@ -40,7 +40,7 @@ class Update:
         # Each .grad is a view of one vector, so zeroing, averaging and clipping are one call each.
         self.gradient = torch.zeros(0, device=module.device)
         if self.parameters:
-            self.gradient = torch.zeros_like(nn.utils.parameters_to_vector(self.parameters))
+            self.gradient = nn.utils.parameters_to_vector(self.parameters).detach().zero_()
         self.gradients = self.views(self.gradient)
         self.epochs: list[list[tuple[list[str], Tensor]]] = []
 
@@ -69,27 +69,12 @@ class Update:
 
     def compute_gradient(self, samples: TensorDict, indices: Tensor) -> dict[str, Tensor]:
         self.gradient.zero_()
-        if self.parts > 1:
-            return self._accumulate(samples, indices)
+        if self.parts > 1 or is_uneven(samples):
+            pieces = Pieces(self.losses, samples, indices, self.parts)
+            return pieces.backward(self._backward, self.module.global_rank, self._loss_scale)
         loss, terms = self.losses(samples if len(indices) == len(samples) else samples[indices])
         self._backward(loss)
         return dict(terms)
-
-    def _accumulate(self, samples: TensorDict, indices: Tensor) -> dict[str, Tensor]:
-        """Each part weighs as its share of the valid steps, so the sum is the whole's gradient."""
-        valid = valid_steps(samples)
-        totals: dict[str, Tensor] = {}
-        steps = valid[indices].sum().clamp(min=1)
-        for part in indices.chunk(self.parts):
-            loss, terms = self.losses(samples[part])
-            share = valid[part].sum() / steps
-            self._backward(share * loss)
-            for key, value in terms.items():
-                so_far = totals.get(key, torch.zeros_like(value))
-                totals[key] = (
-                    so_far.maximum(value) if key == RATIO_ERROR else so_far + share * value
-                )
-        return totals
 
     def _backward(self, loss: Tensor) -> None:
         if not loss.requires_grad:  # everything that it reads is frozen

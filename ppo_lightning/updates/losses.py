@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from ppo_lightning.agents import Agent
 from ppo_lightning.batch import valid_mean
-from ppo_lightning.objectives.base import Objective, reduce_terms
+from ppo_lightning.objectives.base import Objective, mean_of, terms_of
+from ppo_lightning.objectives.means import MEANS, Mean, average
 
 KL = "update/kl"
 RATIO_ERROR = "policy/first_ratio_error"
@@ -32,14 +33,31 @@ class Losses(nn.Module):
 
     def terms(self, minibatch: TensorDict) -> dict[str, Tensor]:
         scored = self.agent(minibatch)
+        return self.averaged(scored, self.unaveraged(scored))
+
+    def unaveraged(self, scored: TensorDict) -> list[dict[str, Tensor]]:
+        """What each objective returns."""
+        return [terms_of(objective, scored) for objective in self.objectives]  # type: ignore[arg-type]
+
+    def averaged(
+        self, scored: TensorDict, unaveraged: list[dict[str, Tensor]], shares: Tensor | None = None
+    ) -> dict[str, Tensor]:
+        """For a piece of a minibatch, ``shares`` holds its weight in each kind of mean."""
+
+        def weighed(mean: Tensor, over: Mean) -> Tensor:
+            return mean if shares is None else mean * shares[MEANS.index(over)]
+
         terms = {
-            KL: valid_mean(scored["kl"], scored.get("valid", None)),
+            KL: weighed(valid_mean(scored["kl"], scored.get("valid", None)), "tokens"),
             RATIO_ERROR: scored["log_ratio"].detach().exp().sub(1).abs().max(),
         }
-        for name, objective in zip(self.names, self.objectives, strict=True):
-            for key, value in reduce_terms(objective, scored).items():  # type: ignore[arg-type]
-                terms[f"{name}/{key}"] = value
+        for name, over, returned in zip(self.names, self.means(), unaveraged, strict=True):
+            for key, values in returned.items():
+                terms[f"{name}/{key}"] = weighed(average(values, scored, over), over)
         return terms
+
+    def means(self) -> list[Mean]:
+        return [mean_of(objective) for objective in self.objectives]  # type: ignore[arg-type]
 
 
 class LatestLosses:

@@ -1,0 +1,71 @@
+"""From features to each token's log-probability, without ever holding all the logits."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from ppo_lightning.language import trunk
+from ppo_lightning.language.tokens import PADDING
+
+#: 32 MB in float32, and still enough rows for an efficient product.
+LOGITS_PER_PIECE = 2**23
+
+
+def score_in_pieces(
+    log_probs_of: Callable[[Tensor], Tensor], features: Tensor, tokens: Tensor, vocabulary: int
+) -> Tensor:
+    """``[B, n, 2]``: each token's log-probability, and the entropy there. Padding costs nothing."""
+
+    def score(piece: Tensor, chosen: Tensor) -> Tensor:
+        return chosen_and_entropy(log_probs_of(piece), chosen)
+
+    real, rows = tokens != PADDING, max(1, LOGITS_PER_PIECE // vocabulary)
+    *earlier, last = zip(features[real].split(rows), tokens[real].split(rows), strict=True)
+    # The backward pass works out the earlier logits again, when it has finished with the last.
+    scores = [checkpoint(score, *piece, use_reentrant=False) for piece in earlier]
+    flat = torch.cat([*scores, score(*last)])
+    return flat.new_zeros(*tokens.shape, 2).index_put((real,), flat)
+
+
+def chosen_and_entropy(log_probs: Tensor, tokens: Tensor) -> Tensor:
+    chosen = log_probs.gather(-1, tokens.clamp(min=0)[..., None]).squeeze(-1)
+    # The clamp keeps a token of probability 0 from giving NaN.
+    entropy = -(log_probs.exp() * log_probs.clamp(min=-1e4)).sum(-1)
+    return torch.stack([chosen, entropy], -1)
+
+
+def finish(logits: Tensor, config: Any) -> Tensor:
+    """What some architectures do after their output layer: Cohere, Granite and Gemma."""
+    if scale := getattr(config, "logit_scale", None):
+        logits = logits * scale
+    if divisor := getattr(config, "logits_scaling", None):
+        logits = logits / divisor
+    if cap := getattr(config, "final_logit_softcapping", None):
+        logits = cap * (logits / cap).tanh()
+    return logits
+
+
+@torch.no_grad()
+def follow_from_features(network: Any) -> bool:
+    """Whether its logits are just ``finish`` of its output layer on its trunk's features."""
+    tokens, read, written = torch.tensor([[0, 1]]), [], []
+
+    def exaggerate(_: Any, inputs: tuple[Tensor], logits: Tensor) -> Tensor:
+        read.append(inputs[0])
+        written.append(torch.linspace(-100, 100, logits.numel()).view_as(logits))  # shows any cap
+        return written[0].clone()
+
+    with network.get_output_embeddings().register_forward_hook(exaggerate):
+        logits = trunk.run(network, tokens).logits
+    features = getattr(trunk.run(network.base_model, tokens), "last_hidden_state", None)
+    if len(read) != 1 or features is None:
+        return False
+    expected = finish(written[0], network.config.get_text_config())
+    return _same(read[0], features) and _same(logits, expected)
+
+
+def _same(first: Tensor, second: Tensor) -> bool:
+    return first.shape == second.shape and torch.allclose(first.float(), second.float(), atol=1e-5)

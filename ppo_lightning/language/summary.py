@@ -1,0 +1,54 @@
+"""What an evaluation's responses come to: each reward, lengths, and pass@k."""
+
+from collections.abc import Sequence
+from math import comb
+from statistics import fmean
+from typing import Any
+
+from ppo_lightning.errors import SettingError
+from ppo_lightning.language.responses import Group, Response, flattened, reward_metrics
+
+
+def scores_of(samples: Sequence[dict[str, Any]]) -> list[float]:
+    """Those of the responses that were not declined."""
+    scores = [sample["reward"] for sample in samples if sample["reward"] is not None]
+    if not scores:
+        raise SettingError(
+            f"the reward declined all {len(samples)} responses, so there is no return; evaluate "
+            "on more episodes, or on other prompts"
+        )
+    return scores
+
+
+def summarize(groups: Sequence[Group]) -> dict[str, Any]:
+    responses = flattened(groups)
+    metrics, names = reward_metrics(responses), responses[0].parts
+    return {
+        "rewards": {name: metrics.get(f"reward/{name}") for name in names},
+        "declined": {name: metrics[f"declined/{name}"] for name in names},
+        "mean_length": fmean(each.length for each in responses),
+        "share_cut": fmean(not each.finished for each in responses),
+    }
+
+
+def pass_rates(groups: Sequence[Group], score: float, reward: str | None) -> dict[str, float]:
+    """pass@k for k = 1, 2, 4, ... and the groups' size. A response passes by reaching ``score``.
+
+    A prompt counts if the reward scored any response to it; one that it declined does not pass.
+    """
+
+    def score_of(response: Response) -> float | None:
+        return response.score if reward is None else response.parts[reward]
+
+    scored = [[each for each in map(score_of, group) if each is not None] for group in groups]
+    passes = [sum(each >= score for each in scores) for scores in scored if scores]
+    if not passes:
+        raise SettingError(f"the reward {reward} declined every response, so there is no pass@k")
+    size = len(groups[0])
+    tries = sorted({size, *(2**power for power in range(size.bit_length()))})
+    return {f"pass@{k}": fmean(pass_at(k, size, passed) for passed in passes) for k in tries}
+
+
+def pass_at(k: int, responses: int, passed: int) -> float:
+    """The chance that any of ``k`` of the responses passes (Chen et al., arXiv 2107.03374)."""
+    return 1 - comb(responses - passed, k) / comb(responses, k)
