@@ -1,24 +1,38 @@
 from .acting import Decision
-from .advantages import GAE, TD0, AdvantageEstimator, MonteCarlo, NStep
+from .advantages import (
+    GAE,
+    TD0,
+    AdvantageEstimator,
+    GroupBaseline,
+    LengthAdaptiveGAE,
+    MonteCarlo,
+    NStep,
+)
 from .agents import CNN, ActorCritic, Agent, Encoder, Flatten, OneHot
-from .agents.heads import Head
+from .agents.heads import Gaussian, Head
+from .agents.memory import Attention, Memory
+from .agents.value_heads import NormalizedValue, ValueHead
 from .algorithms.on_policy import OnPolicy
 from .algorithms.ppo import PPO
 from .algorithms.trpo import TRPO
 from .callbacks.evaluation import PeriodicEvaluation
 from .callbacks.folder import run_folder
 from .errors import PPOError, PPOWarning
+from .imitation import Cloning, Distillation
 from .interop.torchrl_agent import TorchRLAgent
 from .language.agent import LanguageAgent
-from .language.rewards import ClassifierReward, Reward
+from .language.rewards import ClassifierReward, FunctionReward, Reward
 from .language.rollouts import TokenRollouts
 from .language.transforms import NormalizeScores, ReferenceKL
+from .language.weighted_rewards import WeightedRewards
 from .objectives import (
     AdaptiveKLLoss,
     ClipLoss,
     EntropyBonus,
     FixedKLLoss,
     Objective,
+    ReferenceKLLoss,
+    SequenceClipLoss,
     UnclippedLoss,
     ValueLoss,
 )
@@ -29,6 +43,7 @@ from .rollouts.making import EnvMaker
 from .rollouts.tensor_env import TensorEnv
 from .schedules import Constant, Cosine, Linear, Schedule
 from .spaces import Entry, Spaces
+from .streams import RND, Constraint, Stream
 from .transforms import ClipRewards, ScaleRewards, Transform
 from .workflows.policy import Policy, load_policy
 from .workflows.warm_start import warm_start
@@ -37,18 +52,23 @@ __all__ = [
     "CNN",
     "GAE",
     "PPO",
+    "RND",
     "TD0",
     "TRPO",
     "ActorCritic",
     "AdaptiveKLLoss",
     "AdvantageEstimator",
     "Agent",
+    "Attention",
     "ClassifierReward",
     "ClipLoss",
     "ClipRewards",
+    "Cloning",
     "Constant",
+    "Constraint",
     "Cosine",
     "Decision",
+    "Distillation",
     "Encoder",
     "Ending",
     "EntropyBonus",
@@ -57,13 +77,19 @@ __all__ = [
     "Environments",
     "FixedKLLoss",
     "Flatten",
+    "FunctionReward",
+    "Gaussian",
+    "GroupBaseline",
     "GymRollouts",
     "Head",
     "LanguageAgent",
+    "LengthAdaptiveGAE",
     "Linear",
+    "Memory",
     "MonteCarlo",
     "NStep",
     "NormalizeScores",
+    "NormalizedValue",
     "Objective",
     "OnPolicy",
     "OneHot",
@@ -72,17 +98,22 @@ __all__ = [
     "PeriodicEvaluation",
     "Policy",
     "ReferenceKL",
+    "ReferenceKLLoss",
     "Reward",
     "Rollouts",
     "ScaleRewards",
     "Schedule",
+    "SequenceClipLoss",
     "Spaces",
+    "Stream",
     "TensorEnv",
     "TokenRollouts",
     "TorchRLAgent",
     "Transform",
     "UnclippedLoss",
+    "ValueHead",
     "ValueLoss",
+    "WeightedRewards",
     "load_policy",
     "run_folder",
     "warm_start",

@@ -2,6 +2,8 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from functools import cached_property
 
 from ppo_lightning.errors import require_positive, require_range
 from ppo_lightning.runtime.recorded import Recorded
@@ -13,6 +15,14 @@ class Schedule(ABC, metaclass=Recorded):
     @abstractmethod
     def value(self, start: float, progress: float) -> float:
         """The value at ``progress`` (0 to 1), for a setting configured as ``start``."""
+
+    def adapt(self, metrics: Mapping[str, float]) -> None:
+        """Called once after each update, with that rollout's metrics averaged over processes."""
+
+    @cached_property
+    def state(self) -> dict[str, float]:
+        """Numbers that ``adapt`` changes. Checkpoints keep them."""
+        return {}
 
 
 class Constant(Schedule):

@@ -4,6 +4,8 @@ Each raises ``ContractError`` with what is wrong, and leaves the component as it
 """
 
 import copy
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -12,6 +14,8 @@ from torch import Tensor
 
 from ppo_lightning.advantages import AdvantageEstimator
 from ppo_lightning.agents import ActorCritic, Agent
+from ppo_lightning.algorithms.estimating import add_next_images
+from ppo_lightning.algorithms.parts import TransformLoss
 from ppo_lightning.batch import as_samples, require_keys
 from ppo_lightning.errors import ContractError, SimulatorError
 from ppo_lightning.objectives.base import Objective, reduce_terms
@@ -63,15 +67,16 @@ def check_objective(objective: Objective, batch: TensorDict | None = None) -> No
     batch["valid"] = torch.arange(batch.numel()).reshape(batch.batch_size) % 3 > 0
 
     def loss(given: TensorDict) -> Tensor:
-        return reduce_terms(copy.deepcopy(objective), given)["loss"]
+        with _naming_missing_keys(name, "a batch that has it"):
+            return reduce_terms(copy.deepcopy(objective), given)["loss"]
 
     scored = batch.apply(lambda x: x.detach().requires_grad_(x.is_floating_point()))
     value = loss(scored)
     _require(bool(value.isfinite()), f"{name}'s loss is not finite")
     _require(value.requires_grad, f"{name}'s loss has no gradient")
-    _require(
-        _close(loss(batch.reshape(-1)), value), f"{name}'s loss changes when the batch is flattened"
-    )
+    if getattr(objective, "average_over", "tokens") == "tokens":  # other means need whole rows
+        flattened = loss(batch.reshape(-1))
+        _require(_close(flattened, value), f"{name}'s loss changes when the batch is flattened")
     for key in ("advantage", "value_target", *SCORED):
         batch[key] = torch.where(batch["valid"], batch[key], batch[key] + 1)
     _require(
@@ -80,14 +85,20 @@ def check_objective(objective: Objective, batch: TensorDict | None = None) -> No
     )
 
 
-def check_estimator(estimator: AdvantageEstimator) -> None:
-    """It writes both keys, and nothing leaks from after a termination or from another episode."""
+def check_estimator(estimator: AdvantageEstimator, extra: Mapping[str, Any] | None = None) -> None:
+    """It writes both keys, and nothing leaks from after a termination or from another episode.
+
+    ``extra`` holds any keys that it reads and ``example_batch`` lacks, of batch size ``[4, 16]``.
+    """
     name, keys = type(estimator).__name__, ["advantage", "value_target"]
-    batch = example_batch(4, 16).exclude(*keys, *SCORED)
+    wants_ratio = getattr(estimator, "needs_log_ratio", False)
+    unread = [key for key in SCORED if key != "log_ratio" or not wants_ratio]
+    batch = example_batch(4, 16).exclude(*keys, *unread).update(extra or {})
     batch["done"][:, 7] = True
 
     def estimate(given: TensorDict) -> TensorDict:
-        result = copy.deepcopy(estimator)(given.clone())
+        with _naming_missing_keys(name, "extra={KEY: a [4, 16] tensor}"):
+            result = copy.deepcopy(estimator)(given.clone())
         require_keys(f"{name}.forward", result, keys, given.batch_size)
         return result
 
@@ -112,20 +123,36 @@ def check_estimator(estimator: AdvantageEstimator) -> None:
     _require(not estimate(changed)["valid"][:, 8:].any(), f"{name} makes invalid steps valid")
 
 
-def check_transform(transform: Transform) -> None:
-    """It returns the batch, with finite rewards of the same shape."""
-    name, batch = (
-        type(transform).__name__,
-        example_batch().exclude("advantage", "value_target", *SCORED),
-    )
-    result = copy.deepcopy(transform)(batch.clone(), 0.99)
-    require_keys(f"{name}.forward", result, list(batch.keys()), batch.batch_size)
+def check_transform(transform: Transform, data: Rollouts | None = None) -> None:
+    """It returns the batch with finite rewards, and any ``loss`` reaches all of its weights.
+
+    Give ``data`` if it reads observations or signals. It then gets one real rollout.
+    """
+    name, transform = type(transform).__name__, copy.deepcopy(transform)
+    batch, agent = example_batch().exclude("advantage", "value_target", *SCORED), ActorCritic()
+    if data is not None:
+        batch = _annotated_rollout(agent, data)
+        add_next_images(data.spaces, batch)
+        vars(transform)["agent"] = agent
+    if hasattr(type(transform), "build"):
+        _require(data is not None, f"{name} builds from the spaces; pass data")
+        transform.build(data.spaces)  # type: ignore[operator, union-attr]
+    transform.before_training(0)
+    per_step = [key for key, values in batch.items() if values.shape == batch.batch_size]
+    with _naming_missing_keys(name, "data that has it"), torch.no_grad():
+        result = transform(batch.clone(), 0.99)
+    require_keys(f"{name}.forward", result, per_step, batch.batch_size)
     _require(bool(result["reward"].isfinite().all()), f"{name} gives rewards that are not finite")
+    if hasattr(type(transform), "loss"):
+        minibatch = result.reshape(-1) if data is None else agent(result.reshape(-1))
+        loss = reduce_terms(TransformLoss(transform), minibatch)["loss"]
+        _require(loss.requires_grad, f"{name}'s loss has no gradient")
+        loss.backward()
+        idle = [k for k, p in transform.named_parameters() if p.requires_grad and p.grad is None]
+        _require(not idle, f"{name}'s loss does not reach {idle}; freeze what is not to train")
 
 
-def check_agent(agent: Agent, data: Rollouts) -> None:
-    """On one real rollout, a newly made agent scores what it did with ratio 1 and KL 0."""
-    name, agent = type(agent).__name__, copy.deepcopy(agent)
+def _annotated_rollout(agent: Agent, data: Rollouts) -> TensorDict:
     agent.build(data.spaces, critic=True)
     agent.eval()
     try:
@@ -134,9 +161,15 @@ def check_agent(agent: Agent, data: Rollouts) -> None:
         data.stop()
     with torch.no_grad():
         batch = agent.annotate(rollout)
-    require_keys(
-        f"{name}.annotate", batch, ["old_log_prob", "old_value", "next_value"], rollout.batch_size
-    )
+    keys = ["old_log_prob", "old_value", "next_value"]
+    require_keys(f"{type(agent).__name__}.annotate", batch, keys, rollout.batch_size)
+    return batch
+
+
+def check_agent(agent: Agent, data: Rollouts) -> None:
+    """On one real rollout, a newly made agent scores what it did with ratio 1 and KL 0."""
+    name, agent = type(agent).__name__, copy.deepcopy(agent)
+    batch = _annotated_rollout(agent, data)
     scored = agent(as_samples(batch, agent.sequence_length or data.rollout_steps))
     for key, expected in (("log_ratio", 0), ("kl", 0), ("value", scored["old_value"])):
         error = float((scored[key].detach() - expected).abs().max())
@@ -206,6 +239,17 @@ def _check_step(collector: TensorCollector) -> None:
     mixed = each(lambda rows: torch.cat([rows[:1], rows[-1:].expand_as(rows[1:])]), inputs)
     first = [each(lambda rows: rows[0], outcome) for outcome in (step(mixed), result)]
     _require(_alike(*first), f"{name}.step lets one row depend on the others")
+
+
+@contextmanager
+def _naming_missing_keys(name: str, remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except KeyError as error:
+        missing = str(error.args[0]).partition(" in TensorDict")[0]
+        raise ContractError(
+            f"{name} reads more than the check gives ({missing}); pass {remedy}"
+        ) from error
 
 
 def _alike(first: Any, second: Any) -> bool:

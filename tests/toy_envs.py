@@ -204,5 +204,38 @@ class Recall(gym.Env):
         return observation, reward * (self.left == 0), self.left == 0, False, info
 
 
-for env in (Counter, GlobalDice, Reconnects, ByRank, Keeps, Masked, Recall):
+class Toll(Counter):
+    """Reports a cost on each episode's third step, and on no other."""
+
+    def __init__(self, lengths=(6,), cost=1.0, **settings):
+        super().__init__(lengths, **settings)
+        self.cost = cost
+
+    def step(self, action):
+        *result, _ = super().step(action)
+        return *result, {"cost": self.cost} if self.count == 3 else {}
+
+
+class Risky(gym.Env):
+    """One step. Action 1 pays ``pay`` and costs 1; action 0 does neither."""
+
+    observation_space, action_space = Discrete(2), Discrete(2)
+
+    def __init__(self, pay=1.0):
+        self.pay = pay
+
+    def reset(self, *, seed=None, options=None):
+        return 0, {}
+
+    def step(self, action):
+        return 0, self.pay * action, True, False, {"cost": action}
+
+
+class CostlyRecall(Recall):
+    def step(self, action):
+        *result, info = super().step(action)
+        return *result, info | {"cost": abs(action["dial"][0])}
+
+
+for env in (Counter, GlobalDice, Reconnects, ByRank, Keeps, Masked, Recall, Toll, CostlyRecall):
     gym.register(f"{env.__name__}-v0", entry_point=env)

@@ -16,6 +16,8 @@ class AdvantageEstimator(nn.Module, ABC, metaclass=Recorded):
 
     #: Whether it reads ``old_value`` and ``next_value``, and so needs a critic.
     needs_values = True
+    #: Whether it reads ``log_ratio``, which is 0 until ``recompute_advantages`` runs it again.
+    needs_log_ratio = False
 
     def __init__(self, gamma: float = 0.99) -> None:
         super().__init__()

@@ -12,10 +12,13 @@ def td_residual(batch: TensorDict, gamma: float) -> Tensor:
     return batch["reward"] + gamma * future - batch["old_value"]
 
 
-def discounted_sum(terms: Tensor, discount: float, done: Tensor, n: int | None = None) -> Tensor:
+def discounted_sum(
+    terms: Tensor, discount: float | Tensor, done: Tensor, n: int | None = None
+) -> Tensor:
     """``sum(discount**l * terms[t + l] for l in range(n))``, stopping at ``done`` and at the end.
 
     Windows are joined in pairs, so it takes ``log2(T)`` tensor operations instead of ``T``.
+    A ``discount`` for each step must be the same throughout an episode.
     """
     length = terms.shape[-1]
     n = length if n is None else min(n, length)

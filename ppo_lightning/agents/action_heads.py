@@ -38,6 +38,15 @@ class ActionHeads(nn.Module):
             sent[name] = head.to_environment(action).reshape(-1, *head.shape)
         return kept, sent
 
+    def from_environment(self, action: dict[str, Tensor]) -> dict[str, Tensor]:
+        """For ``[N, ...]``: the samples that ``sample`` would have sent as these actions."""
+        return {
+            name: head.from_environment(action[name].reshape(-1, head.size)).reshape(
+                -1, *head.shape
+            )
+            for name, head in zip(self.names, self.heads, strict=True)
+        }
+
     def log_prob(self, distribution: Tensor, action: dict[str, Tensor]) -> Tensor:
         lead = distribution.shape[:-1]
         return _add(

@@ -1,5 +1,9 @@
 """The built-in agent: how it acts, annotates and scores. ``networks.py`` builds its layers."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
 import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
@@ -9,6 +13,7 @@ from ppo_lightning.agents import numpy_actor
 from ppo_lightning.agents.base import NUMBERS_PER_PIECE, in_pieces, run_pass
 from ppo_lightning.agents.encoders import Flatten
 from ppo_lightning.agents.networks import ActorCriticNetworks
+from ppo_lightning.agents.value_heads import ValueHead
 from ppo_lightning.batch import pack, unpack, valid_rows
 from ppo_lightning.runtime import private, processes
 
@@ -16,7 +21,8 @@ from ppo_lightning.runtime import private, processes
 class ActorCritic(ActorCriticNetworks):
     """An actor and a critic for any spaces, with masks and memory as options.
 
-    Scoring also leaves ``features``, the actor's last hidden layer, for an auxiliary head.
+    Scoring also leaves ``features``, the actor's last hidden layer, for an auxiliary head, and
+    ``critic_features``, the critic's.
     """
 
     def act(
@@ -34,7 +40,7 @@ class ActorCritic(ActorCriticNetworks):
             record["actor_state"] = state
         elif self.critic_output is not None and self.critic_tower is None:
             # The critic is only this layer, and the features are the costly part.
-            record["old_value"] = self.critic_output(features).squeeze(-1).float()
+            record["old_value"] = self._read_value(features)
         return Decision(sent, record, after)
 
     def annotate(self, batch: TensorDict) -> TensorDict:
@@ -58,7 +64,10 @@ class ActorCritic(ActorCriticNetworks):
         batch["kl"] = self.heads.kl(batch["old_distribution"], distribution)
         if self.critic_output is not None and "old_value" in batch.keys():
             start = self._start(batch, "critic_state")
-            batch["value"], _ = self._value(observation, *start, actor_features=features)
+            read, _ = self._critic_features(observation, *start, actor_features=features)
+            batch["critic_features"], batch["value"] = read, self._read_value(read)
+            if isinstance(self.critic_output, ValueHead) and "value_target" in batch.keys():
+                batch["value_error"] = self.critic_output.error(read, batch["value_target"])
         return batch
 
     def score_policy(self, batch: TensorDict) -> TensorDict:
@@ -68,7 +77,13 @@ class ActorCritic(ActorCriticNetworks):
     def values(self, batch: TensorDict) -> tuple[Tensor, Tensor]:
         return self._values(batch, None)
 
-    def _values(self, batch: TensorDict, value: Tensor | None) -> tuple[Tensor, Tensor]:
+    def features_for_values(self, batch: TensorDict) -> tuple[Tensor, Tensor]:
+        return self._values(batch, None, as_features=True)
+
+    def _values(
+        self, batch: TensorDict, value: Tensor | None, as_features: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        of_steps = type(self)._step_features if as_features else type(self)._step_value
         observation = unpack(batch["observation"], "observation")
         piece = max(1, NUMBERS_PER_PIECE // sum(v[0, 0].numel() for v in observation.values()))
         # Elsewhere the next observation is the next step's, whose value is known already.
@@ -78,14 +93,34 @@ class ActorCritic(ActorCriticNetworks):
         ends = TensorDict({"observation": batch["next_observation"][cut]}, cut[0].shape)
         if self.memory:
             start = self._start(batch, "actor_state" if self.shared else "critic_state")
-            value, after = self._value(self.normalize(observation), *start)
+            value, after = self._critic_features(self.normalize(observation), *start)
+            value = value if as_features else self._read_value(value)
             ends["state"] = after[cut]
         elif value is None:
             steps = batch.select("observation").reshape(-1)
-            value = run_pass(type(self)._step_value, self, steps, piece).reshape(batch.batch_size)
+            value = run_pass(of_steps, self, steps, piece).unflatten(0, batch.batch_size)
         next_value = value.roll(-1, 1)
-        next_value[cut] = in_pieces(self._step_value, ends, piece)
+        next_value[cut] = in_pieces(partial(of_steps, self), ends, piece)
         return value, next_value
+
+    def before_update(self, batch: TensorDict) -> None:
+        if isinstance(self.critic_output, ValueHead):
+            self.critic_output.before_update(valid_rows(batch["value_target"], batch))
+
+    @contextmanager
+    def in_rollout(
+        self, num_envs: int, steps: int, generator: torch.Generator | None
+    ) -> Iterator[None]:
+        for head in self.heads.heads:
+            head.before_rollout(num_envs, steps, generator)
+        try:
+            yield
+        finally:
+            for head in self.heads.heads:
+                head.after_rollout()
+
+    def as_sample(self, action: dict[str, Tensor]) -> dict[str, Tensor]:
+        return self.heads.from_environment(action)
 
     def after_update(self, batch: TensorDict) -> None:
         if self.freeze_normalizer:
@@ -135,15 +170,14 @@ class ActorCritic(ActorCriticNetworks):
         state = batch.get(key, None)
         return (None, None) if state is None else (state[:, 0], batch["is_init"])
 
-    def _value(
+    def _critic_features(
         self,
         observation: dict[str, Tensor],
         state: Tensor | None,
         is_init: Tensor | None = None,
         actor_features: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """Values, and the state after each step of whichever memory the critic reads."""
-        assert self.critic_output is not None
+        """Features, and the state after each step of whichever memory the critic reads."""
         parts, after = [], None
         if self.critic_tower is not None:
             features, after = self.critic_tower(observation, state, is_init)
@@ -152,12 +186,19 @@ class ActorCritic(ActorCriticNetworks):
             if actor_features is None:
                 actor_features, after = self.actor_tower(observation, state, is_init)
             parts.append(actor_features)
-        value = self.critic_output(parts[0] if len(parts) == 1 else torch.cat(parts, -1))
-        return value.squeeze(-1).float(), after  # type: ignore[return-value]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, -1), after  # type: ignore[return-value]
+
+    def _read_value(self, features: Tensor) -> Tensor:
+        assert self.critic_output is not None
+        value = self.critic_output(features).float()
+        return value if isinstance(self.critic_output, ValueHead) else value.squeeze(-1)
 
     def _step_value(self, steps: TensorDict) -> Tensor:
+        return self._read_value(self._step_features(steps))
+
+    def _step_features(self, steps: TensorDict) -> Tensor:
         observation = self.normalize(unpack(steps["observation"], "observation"))
-        return self._value(observation, steps.get("state", None))[0]
+        return self._critic_features(observation, steps.get("state", None))[0]
 
     def _add_critic_state(self, batch: TensorDict) -> None:
         """Only the actor runs while acting, so the critic's memory catches up here."""

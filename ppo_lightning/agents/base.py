@@ -1,6 +1,7 @@
 import functools
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from ppo_lightning.acting import Actor, Decision
 from ppo_lightning.agents.torch_actor import TorchActor
 from ppo_lightning.batch import require_keys
+from ppo_lightning.errors import ContractError, SettingError
 from ppo_lightning.runtime.recorded import Recorded
 from ppo_lightning.spaces import Spaces
 
@@ -30,6 +32,9 @@ class Agent(nn.Module, metaclass=Recorded):
     sequence_length: int | None = 1
     #: The spaces of its latest ``build``, and whether that made a critic.
     built_for: tuple[Spaces, bool] | None = None
+    #: The width of ``features_for_values``, and of the ``critic_features`` that ``score`` adds.
+    #: Streams need all three.
+    critic_feature_count: int | None = None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -40,6 +45,16 @@ class Agent(nn.Module, metaclass=Recorded):
         super().__init__()
         #: What belongs to this process's own environments. Checkpoints keep it by rank.
         self.local_state: dict[str, Tensor] = {}
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, nn.Module | nn.Parameter) and callable(
+            getattr(type(self), name, None)
+        ):
+            raise ContractError(
+                f"{type(self).__name__} cannot keep a layer as self.{name}, which is a method "
+                f"and would hide it; choose another name, such as {name}_network"
+            )
+        super().__setattr__(name, value)
 
     @abstractmethod
     def build(self, spaces: Spaces, *, critic: bool) -> None:
@@ -89,6 +104,27 @@ class Agent(nn.Module, metaclass=Recorded):
         log_ratio, valid = scored["log_prob"] - batch["old_log_prob"], batch.get("valid", None)
         scored["log_ratio"] = log_ratio if valid is None else torch.where(valid, log_ratio, 0)
         return scored
+
+    def features_for_values(self, batch: TensorDict) -> tuple[Tensor, Tensor]:
+        """As ``values``, but the features that they are read from. Only streams need it."""
+        raise NotImplementedError
+
+    def as_sample(self, action: dict[str, Tensor]) -> dict[str, Tensor]:
+        """From actions that an environment took to the batch's. Only cloning needs it."""
+        raise SettingError(f"{type(self).__name__} cannot score recorded actions; write as_sample")
+
+    @contextmanager
+    def in_rollout(
+        self, num_envs: int, steps: int, generator: torch.Generator | None
+    ) -> Iterator[None]:
+        """A collector acts inside it, for so many steps in a row."""
+        yield
+
+    def before_update(self, batch: TensorDict) -> None:
+        """Called once a rollout, when it has its ``value_target``."""
+
+    def serve(self, readers: Sequence[object]) -> None:
+        """Learn which parts will read the next batch, so as to skip what none of them needs."""
 
     def after_update(self, batch: TensorDict) -> None:
         """Move normalisers. Doing so earlier would make scoring disagree with acting."""

@@ -20,6 +20,8 @@ from ppo_lightning.spaces import Entry
 MASKED = -1e30
 # Wider bounds than this stand for "unbounded", as the largest float often does.
 WIDEST = 1e6
+# A squashed or a Beta sample never reaches its bounds, as a recorded action may.
+INSIDE = 0.999
 LOG_SQRT_TAU = math.log(math.tau) / 2
 
 
@@ -67,6 +69,18 @@ class Head(private.WithConstants, ABC):
     def kl(self, old: Tensor, new: Tensor) -> Tensor:
         """KL(old, new), summed likewise."""
 
+    def from_environment(self, action: Tensor) -> Tensor:
+        """The inverse of ``to_environment``. Only cloning needs it."""
+        raise SettingError(
+            f"{type(self).__name__} cannot score recorded actions; write from_environment"
+        )
+
+    def before_rollout(self, num_envs: int, steps: int, generator: torch.Generator | None) -> None:
+        """Called before so many samples in a row, which may then share their noise."""
+
+    def after_rollout(self) -> None:
+        """Called after the last of them."""
+
 
 class Categorical(Head):
     """Independent choices, counted from 0: ``Discrete``, ``MultiDiscrete``, ``MultiBinary``."""
@@ -108,6 +122,9 @@ class Categorical(Head):
 
     def to_environment(self, action: Tensor) -> Tensor:
         return action + self.start
+
+    def from_environment(self, action: Tensor) -> Tensor:
+        return action - self.start
 
     def log_prob(self, distribution: Tensor, action: Tensor) -> Tensor:
         chosen = action[..., None] == torch.arange(self.width, device=action.device)
@@ -157,11 +174,15 @@ class Continuous(Head):
         bounded = (action * self.scale + self.center).clamp(self.low, self.high)
         return bounded.round().long() if self.whole else bounded
 
+    def from_environment(self, action: Tensor) -> Tensor:
+        return torch.where(self.scale > 0, (action - self.center) / self.scale, 0)
+
 
 class Gaussian(Continuous):
     """A mean from the network and a learned deviation that ignores the state. Clipped to bounds."""
 
     squashed = False
+    planned: tuple[Tensor, Tensor] | None = None
 
     def __init__(self, entry: Entry, initial_log_std: float = 0.0, rescale: bool = True) -> None:
         super().__init__(entry, rescale or self.squashed, needs_bounds=self.squashed)
@@ -170,8 +191,27 @@ class Gaussian(Continuous):
     def forward(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
         return torch.cat([outputs, self.log_std.expand_as(outputs)], -1)
 
+    def rollout_noise(self, num_envs: int, steps: int, generator: torch.Generator) -> Tensor:
+        """``[steps, num_envs, size]``, each standard normal. Override it to relate the steps."""
+        return torch.randn(steps, num_envs, self.size, generator=generator, device=generator.device)
+
+    def before_rollout(self, num_envs: int, steps: int, generator: torch.Generator | None) -> None:
+        if type(self).rollout_noise is not Gaussian.rollout_noise and generator is not None:
+            # The step is a tensor, so that a compiled rollout can count it.
+            first = torch.zeros(1, dtype=torch.long, device=generator.device)
+            self.planned = self.rollout_noise(num_envs, steps, generator).contiguous(), first
+
+    def after_rollout(self) -> None:
+        if self.planned is not None:
+            self.planned = None
+
     def noise(self, shape: Sequence[int], generator: torch.Generator) -> Tensor:
-        unit = torch.randn(tuple(shape), generator=generator, device=generator.device)
+        if self.planned is None:
+            unit = torch.randn(tuple(shape), generator=generator, device=generator.device)
+        else:
+            plan, step = self.planned
+            unit = plan.index_select(0, step)[0]
+            step += 1
         return unit * self.log_std.detach().exp()
 
     def sample(self, distribution: Tensor, generator: torch.Generator | None) -> Tensor:
@@ -207,6 +247,9 @@ class SquashedGaussian(Gaussian):
     def to_environment(self, action: Tensor) -> Tensor:
         return super().to_environment(action.tanh())
 
+    def from_environment(self, action: Tensor) -> Tensor:
+        return super().from_environment(action).clamp(-INSIDE, INSIDE).atanh()
+
     def log_prob(self, distribution: Tensor, action: Tensor) -> Tensor:
         return super().log_prob(distribution, action) - _log_tanh_slope(action).sum(-1)
 
@@ -236,6 +279,9 @@ class Beta(Continuous):
 
     def to_environment(self, action: Tensor) -> Tensor:
         return super().to_environment(2 * action - 1)
+
+    def from_environment(self, action: Tensor) -> Tensor:
+        return (super().from_environment(action).clamp(-INSIDE, INSIDE) + 1) / 2
 
     def log_prob(self, distribution: Tensor, action: Tensor) -> Tensor:
         a, b = distribution.chunk(2, -1)

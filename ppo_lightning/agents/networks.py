@@ -12,8 +12,10 @@ from ppo_lightning.agents.base import Agent
 from ppo_lightning.agents.encoders import CNN, Encoder, default_encoder
 from ppo_lightning.agents.grouped import GroupedCategorical, needs_groups
 from ppo_lightning.agents.heads import Beta, Categorical, Gaussian, Head, SquashedGaussian
+from ppo_lightning.agents.memory import Memory
 from ppo_lightning.agents.normalizer import SMALLEST_PICTURE, Normalizer, image_sides
-from ppo_lightning.agents.tower import Tower
+from ppo_lightning.agents.tower import MemoryChoice, Tower
+from ppo_lightning.agents.value_heads import ValueHead
 from ppo_lightning.errors import SettingError, require_range
 from ppo_lightning.runtime.capacity import require_memory
 from ppo_lightning.spaces import Entry, Spaces, require_entries
@@ -35,12 +37,18 @@ class ActorCriticNetworks(Agent):
         shared: The critic reads the actor's features. By default only where there are pictures.
         continuous_head: The distribution for ``Box`` actions.
         rescale_actions: A Gaussian sample of -1 to 1 spans the action's bounds.
-        memory: A recurrent layer after the hidden ones.
-        memory_size: Its width.
+        memory: A layer after the hidden ones that remembers: lstm, gru, or a Memory such as
+            Attention.
+        memory_size: The width of an lstm or a gru.
         sequence_length: With memory, the steps that a gradient flows back through.
         encoders: An encoder for an observation entry, by name, instead of the default.
         critic_only: Observation entries that the actor, and so the saved policy, does not get.
+        value_head: How the value is represented and fitted, such as NormalizedValue. By default it
+            is one linear output.
     """
+
+    memory: MemoryChoice
+    _value_head: ValueHead | None
 
     def __init__(
         self,
@@ -54,11 +62,12 @@ class ActorCriticNetworks(Agent):
         shared: bool | None = None,
         continuous_head: Literal["gaussian", "squashed", "beta"] = "gaussian",
         rescale_actions: bool = True,
-        memory: Literal["lstm", "gru"] | None = None,
+        memory: Literal["lstm", "gru"] | Memory | None = None,
         memory_size: int = 64,
         sequence_length: int = 16,
         encoders: dict[str, Encoder] | None = None,
         critic_only: Sequence[str] = (),
+        value_head: ValueHead | None = None,
     ) -> None:
         super().__init__()
         for size in hidden_sizes:
@@ -68,7 +77,14 @@ class ActorCriticNetworks(Agent):
         require_range("sequence_length", sequence_length, 2 if memory else 1)
         _require_choice("activation", activation, list(ACTIVATIONS))
         _require_choice("continuous_head", continuous_head, ["gaussian", "squashed", "beta"])
-        _require_choice("memory", memory, ["lstm", "gru", None])
+        if not isinstance(memory, Memory):
+            _require_choice("memory", memory, ["lstm", "gru", None])
+        elif memory_size != 64:
+            raise SettingError(
+                f"memory_size is for lstm and gru; give {type(memory).__name__} its own"
+            )
+        if not isinstance(value_head, ValueHead | None):
+            raise SettingError(f"value_head takes a ValueHead, and was given {value_head!r}")
         self.hidden_sizes = list(hidden_sizes)
         self.activation = activation
         self.initial_log_std = initial_log_std
@@ -78,7 +94,8 @@ class ActorCriticNetworks(Agent):
         self.shared = shared
         self.continuous_head = continuous_head
         self.rescale_actions = rescale_actions
-        self.memory = memory
+        # Copies of these two are built. As submodules, the originals would be saved and trained.
+        vars(self).update(memory=memory, _value_head=value_head)
         self.memory_size = memory_size
         self.sequence_length = sequence_length if memory else 1
         self.encoders = dict(encoders or {})
@@ -133,14 +150,16 @@ class ActorCriticNetworks(Agent):
         self.actor_tower = self._tower(public, self.memory)
         self.actor_output = nn.Linear(self.actor_tower.size, sum(self.heads.input_sizes))
         self.critic_tower: Tower | None = None
-        self.critic_output: nn.Linear | None = None
+        self.critic_output: nn.Linear | ValueHead | None = None
+        self.critic_feature_count = None
         if critic:
             if not self.shared:
                 self.critic_tower = self._tower(entries, self.memory)
             elif private:
                 self.critic_tower = self._tower(private, None)
             own = self.critic_tower.size if self.critic_tower else 0
-            self.critic_output = nn.Linear(own + (self.actor_tower.size if self.shared else 0), 1)
+            self.critic_feature_count = own + (self.actor_tower.size if self.shared else 0)
+            self.critic_output = self._value_output(self.critic_feature_count)
         if self.orthogonal_init:
             self._initialize()
 
@@ -159,7 +178,14 @@ class ActorCriticNetworks(Agent):
         for head in gaussians:
             nn.init.constant_(head.log_std, self.initial_log_std)
 
-    def _tower(self, entries: Sequence[Entry], memory: Literal["lstm", "gru"] | None) -> Tower:
+    def _value_output(self, features: int) -> nn.Linear | ValueHead:
+        if self._value_head is None:
+            return nn.Linear(features, 1)
+        head = copy.deepcopy(self._value_head)
+        head.build(features)
+        return head
+
+    def _tower(self, entries: Sequence[Entry], memory: MemoryChoice) -> Tower:
         encoders = []
         for entry in entries:
             chosen = [name for name in self.encoders if entry.within([name])]
@@ -169,9 +195,9 @@ class ActorCriticNetworks(Agent):
 
     def _initialize(self) -> None:
         gains: dict[Any, float] = {self.actor_output: 0.01, self.critic_output: 1.0}
-        encoders = [m for m in self.modules() if isinstance(m, Encoder) and type(m) is not CNN]
-        # Users' encoders and frozen layers may hold pretrained weights.
-        kept = {module for encoder in encoders for module in encoder.modules()}
+        parts = [m for m in self.modules() if isinstance(m, Encoder | Memory | ValueHead)]
+        # Users' parts and frozen layers may hold pretrained weights.
+        kept = {module for part in parts if type(part) is not CNN for module in part.modules()}
         for module in self.modules():
             if (
                 isinstance(module, nn.Linear | nn.Conv2d)

@@ -1,24 +1,31 @@
 """One network from observations to features: encoders, a body, and memory if wanted."""
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
+from ppo_lightning.agents import memory as memories
 from ppo_lightning.agents.encoders import Encoder
 from ppo_lightning.errors import ContractError
 from ppo_lightning.spaces import Entry
 
+MemoryChoice = Literal["lstm", "gru"] | memories.Memory | None
 
-class Memory(nn.Module):
-    """An LSTM or GRU whose state is one tensor, and is cleared at each episode's first step."""
+
+class Memory(memories.Memory):
+    """An LSTM or a GRU, which ``ActorCritic`` takes by name."""
 
     def __init__(self, kind: Literal["lstm", "gru"], inputs: int, size: int) -> None:
         super().__init__()
-        self.cell = (nn.LSTMCell if kind == "lstm" else nn.GRUCell)(inputs, size)
-        self.size = size
+        self.kind, self.size = kind, size
         self.state_size = 2 * size if kind == "lstm" else size
+        self.build(inputs)
+
+    def build(self, inputs: int) -> None:
+        self.cell = (nn.LSTMCell if self.kind == "lstm" else nn.GRUCell)(inputs, self.size)
 
     def step(self, features: Tensor, state: Tensor) -> Tensor:
         if isinstance(self.cell, nn.LSTMCell):
@@ -27,21 +34,13 @@ class Memory(nn.Module):
             ).float()
         return self.cell(features, state).float()
 
-    def forward(self, features: Tensor, state: Tensor, is_init: Tensor) -> Tensor:
-        """The state after each step of ``[N, L]`` sequences, from ``[N]`` starting states."""
-        states = []
-        for inputs, restart in zip(features.unbind(1), is_init[..., None].unbind(1), strict=True):
-            state = self.step(inputs, torch.where(restart, 0, state))
-            states.append(state)
-        return torch.stack(states, 1)
-
 
 class Tower(nn.Module):
     def __init__(
         self,
         encoders: Sequence[tuple[Entry, Encoder]],
         make_body: Callable[[int], nn.Module],
-        memory: Literal["lstm", "gru"] | None = None,
+        memory: MemoryChoice = None,
         memory_size: int = 0,
     ) -> None:
         super().__init__()
@@ -51,9 +50,9 @@ class Tower(nn.Module):
         inputs = sum(encoder.build(entry) for entry, encoder in encoders)
         self.body = make_body(inputs)
         self.size = _output_size(self.body, inputs)
-        self.memory = Memory(memory, self.size, memory_size) if memory else None
+        self.memory = _built(memory, self.size, memory_size)
         self.state_size = self.memory.state_size if self.memory else 0
-        self.size += memory_size if memory else 0
+        self.size += self.memory.size if self.memory else 0
 
     def forward(
         self, observation: dict[str, Tensor], state: Tensor | None, is_init: Tensor | None = None
@@ -74,12 +73,29 @@ class Tower(nn.Module):
         if self.memory is None or state is None:
             return features, state
         after = (
-            self.memory.step(features, state)
+            self.memory.step(features, state).float()
             if is_init is None
             else self.memory(features, state, is_init)
         )
         # The present step also bypasses the memory, which then has only the past to learn.
-        return torch.cat([features, after[..., : self.memory.size]], -1), after
+        return torch.cat([features, self.memory.read(features, after)], -1), after
+
+
+def _built(choice: MemoryChoice, inputs: int, size: int) -> memories.Memory | None:
+    if choice is None or isinstance(choice, str):
+        return choice and Memory(choice, inputs, size)
+    memory, name = copy.deepcopy(choice), type(choice).__name__
+    memory.build(inputs)
+    if not (hasattr(memory, "size") and hasattr(memory, "state_size")):
+        raise ContractError(f"{name}.build must set size and state_size")
+    with torch.no_grad():
+        features, state = torch.zeros(2, inputs), torch.zeros(2, memory.state_size)
+        after = memory.step(features, state)
+        if not isinstance(after, Tensor) or after.shape != state.shape:
+            raise ContractError(f"{name}.step must return one tensor, [N, {memory.state_size}]")
+        if memory.read(features[:, None], after[:, None]).shape != (2, 1, memory.size):
+            raise ContractError(f"{name}.read must return [..., {memory.size}], as its size says")
+    return memory
 
 
 def _output_size(body: nn.Module, inputs: int) -> int:

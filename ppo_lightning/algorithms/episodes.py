@@ -21,8 +21,10 @@ class Episodes:
             "episode/return": rollout["episode_return"],
             "episode/length": rollout["episode_length"],
         }
+        signals = dict(rollout.get("episode_signals", {}).items())
+        columns |= {f"episode/{name}": sums for name, sums in signals.items()}
         for key, values in rollout.get("info", {}).items():
-            if values.shape == rollout.batch_size:
+            if values.shape == rollout.batch_size and key not in signals:
                 columns[f"info/{key}"] = values
         env, step = rollout["episode_length"].nonzero(as_tuple=True)
         ended, valid = step, rollout.get("valid", None)

@@ -1,13 +1,57 @@
 """Arithmetic on a whole rollout, around the estimator and the update."""
 
+from collections.abc import Iterable
+from typing import Any
+
 import torch
 from tensordict import TensorDict
 from torch import Tensor
 
+from ppo_lightning.advantages import AdvantageEstimator
 from ppo_lightning.agents.base import NUMBERS_PER_PIECE, Agent, run_pass
-from ppo_lightning.batch import valid_mean, valid_rows
+from ppo_lightning.batch import require_keys, unpack, valid_mean, valid_rows, valid_steps
 from ppo_lightning.runtime.moments import pooled_moments
 from ppo_lightning.spaces import Spaces
+
+
+def add_next_images(spaces: Spaces, batch: TensorDict) -> None:
+    """Collectors keep a next image only where it is not also the next step's observation."""
+    now, following = (
+        unpack(batch[key], "observation") for key in ("observation", "next_observation")
+    )
+    for entry in spaces.observation:
+        if entry.is_image:
+            goes_on = ~batch["done"][:, :-1].reshape(len(batch), -1, *[1] * len(entry.shape))
+            earlier = following[entry.name][:, :-1]
+            earlier.copy_(torch.where(goes_on, now[entry.name][:, 1:], earlier))
+
+
+def transformed(owner: Any, batch: TensorDict) -> TensorDict:
+    """The batch after the transforms of an algorithm or a stream."""
+    shape = batch.batch_size
+    for transform in owner.transforms:
+        batch = transform(batch, owner.estimator.gamma)
+        require_keys(f"{type(transform).__name__}.forward", batch, ["reward"], shape)
+    return batch
+
+
+def estimated(estimator: AdvantageEstimator, batch: TensorDict) -> TensorDict:
+    result, keys = estimator(batch.copy()), ["advantage", "value_target"]
+    require_keys(f"{type(estimator).__name__}.forward", result, keys, batch.batch_size)
+    if "valid" in batch.keys():
+        result["valid"] = valid_steps(result) & batch["valid"]
+    return result
+
+
+def with_earlier_values(fresh: TensorDict, first: TensorDict, streams: Iterable[str]) -> TensorDict:
+    """A value is clipped around the one that it had before the update, as a ratio is."""
+    values = ["old_value", "next_value"]
+    kept = [*values, *((name, key) for name in streams for key in values)]
+    return fresh.update(first.select(*kept, strict=False))
+
+
+def log_ratios(agent: Agent, spaces: Spaces, samples: TensorDict) -> Tensor:
+    return run_pass(_log_ratio, agent, samples, _steps_per_piece(spaces))
 
 
 def finish_advantages(batch: TensorDict, normalize: bool) -> TensorDict:
@@ -27,18 +71,31 @@ def finish_advantages(batch: TensorDict, normalize: bool) -> TensorDict:
 def diagnostics(agent: Agent, spaces: Spaces, samples: TensorDict) -> dict[str, float]:
     """How far the update moved the policy, and how well the critic had predicted."""
     valid = samples.get("valid", None)
-    steps = max(1, NUMBERS_PER_PIECE // sum(entry.size for entry in spaces.observation))
+    steps = _steps_per_piece(spaces)
     kl, entropy = run_pass(_kl_and_entropy, agent, samples, steps).movedim(-1, 0).contiguous()
     if valid is not None and not valid.any():
         return {}
     metrics = {"policy/kl": valid_mean(kl, valid), "policy/entropy": valid_mean(entropy, valid)}
-    if "old_value" in samples.keys():
-        target = valid_rows(samples["value_target"], samples)
-        value = valid_rows(samples["old_value"], samples)
-        variance = target.var(correction=0)
-        if variance > 0:
-            metrics["value/explained_variance"] = 1 - (target - value).var(correction=0) / variance
+    metrics |= {f"value/{key}": value for key, value in explained_variance(samples).items()}
     return {key: float(value) for key, value in metrics.items()}
+
+
+def explained_variance(batch: TensorDict) -> dict[str, Any]:
+    """Empty where there is no critic, or nothing to explain."""
+    if "old_value" not in batch.keys():
+        return {}
+    target, value = (valid_rows(batch[key], batch) for key in ("value_target", "old_value"))
+    if not len(target) or not (variance := target.var(correction=0)) > 0:
+        return {}
+    return {"explained_variance": 1 - (target - value).var(correction=0) / variance}
+
+
+def _steps_per_piece(spaces: Spaces) -> int:
+    return max(1, NUMBERS_PER_PIECE // sum(entry.size for entry in spaces.observation))
+
+
+def _log_ratio(agent: Agent, samples: TensorDict) -> Tensor:
+    return agent(samples.exclude("old_value"))["log_ratio"]
 
 
 def _kl_and_entropy(agent: Agent, samples: TensorDict) -> Tensor:

@@ -14,13 +14,22 @@ from torch import nn
 
 from ppo_lightning.advantages import AdvantageEstimator
 from ppo_lightning.agents import Agent
-from ppo_lightning.algorithms import building, estimating, hyperparameters, loading, released, slots
+from ppo_lightning.algorithms import (
+    building,
+    estimating,
+    hyperparameters,
+    loading,
+    parts,
+    released,
+    slots,
+    streaming,
+)
 from ppo_lightning.algorithms.changes import Changes
 from ppo_lightning.algorithms.coefficients import LEARNING_RATE, Coefficients, named_transforms
 from ppo_lightning.algorithms.episodes import Episodes
 from ppo_lightning.algorithms.metrics import Clock, Row, require_finite
 from ppo_lightning.algorithms.resume import Resume
-from ppo_lightning.batch import as_samples, require_keys, valid_steps
+from ppo_lightning.batch import as_samples, require_keys
 from ppo_lightning.callbacks import evaluation
 from ppo_lightning.callbacks.attaching import attach_callbacks
 from ppo_lightning.callbacks.stock import steps_per_update
@@ -33,6 +42,7 @@ from ppo_lightning.schedules import Schedule
 from ppo_lightning.spaces import Spaces
 from ppo_lightning.storage import checkpoints
 from ppo_lightning.storage.recipes import recipe_or_none
+from ppo_lightning.streams import Stream
 from ppo_lightning.transforms import Transform
 from ppo_lightning.updates import Losses, Update, optimizers
 from ppo_lightning.updates.following import Following
@@ -59,9 +69,11 @@ class OnPolicy(LightningModule, metaclass=Recorded):
         schedules: A schedule for ``learning_rate``, or for a part's coefficient.
         normalize_advantages: Give each rollout's advantages mean 0 and deviation 1.
         extra_objectives: More objectives, under names that prefix their metrics.
+        streams: More rewards, likewise.
 
     Attributes:
         env_steps: Environment steps so far, over all processes.
+        spaces: What the networks were built for, once they are.
     """
 
     #: The objectives that have an attribute of their own, in the order that their losses add up.
@@ -79,6 +91,7 @@ class OnPolicy(LightningModule, metaclass=Recorded):
         normalize_advantages: bool,
         *,
         extra_objectives: Mapping[str, Objective] | None = None,
+        streams: Mapping[str, Stream] | None = None,
     ) -> None:
         super().__init__()
         self.automatic_optimization = False
@@ -88,6 +101,7 @@ class OnPolicy(LightningModule, metaclass=Recorded):
         for name in self.objective_slots:
             self.register_module(name, None)  # an empty slot keeps its place among the parameters
         self.extra_objectives: Any = extra_objectives
+        self.streams: Any = streams
         self.objectives.update(
             {name: part for name, part in objectives.items() if part is not None}
         )
@@ -103,6 +117,8 @@ class OnPolicy(LightningModule, metaclass=Recorded):
         self.coefficients = Coefficients()
         self._row, self._clock, self._resume = Row(), Clock(), Resume()
         self._update: Update | None = None
+        #: The rollout that Lightning's hooks get, and what estimating has made of it.
+        self._batches: list[TensorDict] = []
         self._changes, self._losses = Changes(), LatestLosses()
         self._hyperparameters = hyperparameters.Hyperparameters()
         private.log_hyperparameters(self)
@@ -155,40 +171,55 @@ class OnPolicy(LightningModule, metaclass=Recorded):
     @torch.no_grad()
     def annotate_rollout(self, rollout: TensorDict) -> TensorDict:
         """Count the rollout, and have the agent add its old log-probabilities and values."""
-        valid = rollout.get("valid", None)
-        steps = rollout.numel() if valid is None else int(valid.sum())
+        played = self.data.played(rollout)
+        valid = played.get("valid", None)
+        steps = played.numel() if valid is None else int(valid.sum())
         self.env_steps += sum(processes.gather(steps))
         private.set_logging_step(self.trainer, self.env_steps)
-        self.episodes.add(rollout)
+        self.episodes.add(played)
+        self._batches = [rollout]
+        if self._parts.needs_next_observations:
+            estimating.add_next_images(self.data.spaces, rollout)
         with self._passes():
             batch = self.agent.annotate(rollout)
-        keys = ["old_log_prob", "old_value", "next_value"] if self.has_critic else ["old_log_prob"]
-        require_keys(f"{type(self.agent).__name__}.annotate", batch, keys, rollout.batch_size)
+            keys = ["old_log_prob", *(["old_value", "next_value"] if self.has_critic else [])]
+            require_keys(f"{type(self.agent).__name__}.annotate", batch, keys, rollout.batch_size)
+            streaming.begin(self._parts.streams, self.agent, batch)
         return batch
 
     @torch.no_grad()
     def apply_transforms(self, batch: TensorDict) -> TensorDict:
-        """Pass the batch through each transform in turn."""
-        shape = batch.batch_size
-        for transform in self.transforms:
-            batch = transform(batch, self.estimator.gamma)
-            require_keys(f"{type(transform).__name__}.forward", batch, ["reward"], shape)
+        """Pass the batch through each transform in turn, and then each stream through its own."""
+        batch = estimating.transformed(self, batch)
+        streaming.apply_transforms(self._parts.streams, batch)
         return batch
 
     @torch.no_grad()
     def estimate(self, batch: TensorDict, fresh_values: bool = False) -> TensorDict:
-        """Add ``advantage`` and ``value_target``; with ``fresh_values``, replace only those two."""
-        given = batch.copy()
-        if fresh_values and self.has_critic:
-            with self._passes():
-                given["old_value"], given["next_value"] = self.agent.values(batch)
-        estimated, keys = self.estimator(given), ["advantage", "value_target"]
-        require_keys(f"{type(self.estimator).__name__}.forward", estimated, keys, batch.batch_size)
+        """Add ``advantage`` and ``value_target``; with ``fresh_values``, by the present weights."""
+        streams, given = self._parts.streams, batch.copy()
+        if self._parts.needs_log_ratio:
+            given["log_ratio"] = torch.zeros_like(batch["reward"])
         if fresh_values:
-            estimated = batch.copy().update(estimated.select(*keys))
-        elif "valid" in batch.keys():
-            estimated["valid"] = valid_steps(estimated) & batch["valid"]
-        return estimating.finish_advantages(estimated, self.normalize_advantages)
+            with self._passes():
+                self._look_again(given)
+        estimated = estimating.estimated(self.estimator, given)
+        streaming.add_advantages(streams, estimated)
+        estimated = estimating.finish_advantages(estimated, self.normalize_advantages)
+        if fresh_values:
+            return estimating.with_earlier_values(estimated, batch, streams)
+        if len(self._batches) == 1:  # this rollout's first estimate
+            self._batches.append(estimated)
+            streaming.before_update(streams, self.agent, estimated)
+        return estimated
+
+    def _look_again(self, batch: TensorDict) -> None:
+        if self.has_critic:
+            batch["old_value"], batch["next_value"] = self.agent.values(batch)
+            streaming.add_values(self._parts.streams, self.agent, batch)
+        if self._parts.needs_log_ratio:
+            ratios = estimating.log_ratios(self.agent, self.data.spaces, self.samples(batch))
+            batch["log_ratio"] = ratios.reshape(batch.batch_size)
 
     def has_valid_steps(self, batch: TensorDict) -> bool:
         """Whether any process has a step to learn from. If none has, it warns."""
@@ -196,14 +227,16 @@ class OnPolicy(LightningModule, metaclass=Recorded):
             return True
         warn(
             "A rollout had no valid step, so its update was skipped. MonteCarlo without a baseline "
-            "needs episodes that end within the rollout; raise rollout_steps."
+            "needs episodes that end within the rollout: raise rollout_steps. A language model "
+            "needs a response that was neither declined nor dropped with its group."
         )
         return False
 
     def samples(self, batch: TensorDict) -> TensorDict:
-        """The batch cut into the agent's units, without next images, which are mostly blank."""
+        """The batch cut into the agent's units, without next images unless a part asks for them."""
         assert self.spaces is not None
-        if any(entry.is_image for entry in self.spaces.observation):
+        has_images = any(entry.is_image for entry in self.spaces.observation)
+        if has_images and not self._parts.needs_next_observations:
             batch = batch.exclude("next_observation")
         return as_samples(batch, self.sequence_length)
 
@@ -227,12 +260,13 @@ class OnPolicy(LightningModule, metaclass=Recorded):
         """How far the update moved the policy, and how well the critic had predicted."""
         assert self.spaces is not None
         with self._passes():
-            return estimating.diagnostics(self.agent, self.spaces, self.samples(batch))
+            metrics = estimating.diagnostics(self.agent, self.spaces, self.samples(batch))
+        return metrics | streaming.diagnostics(self._parts.streams, batch)
 
     @torch.no_grad()
     def record_update(self, metrics: Mapping[str, float]) -> None:
         """Average the update's and the transforms' metrics over processes, and record them."""
-        metrics = dict(metrics)
+        metrics = {**metrics, **self.data.rollout_metrics()}
         for name, transform in named_transforms(self.transforms).items():
             metrics |= {f"{name}/{key}": float(value) for key, value in transform.metrics().items()}
         metrics = processes.average_metrics(metrics)
@@ -241,8 +275,8 @@ class OnPolicy(LightningModule, metaclass=Recorded):
 
     @torch.no_grad()
     def adapt_parts(self) -> None:
-        """Let each objective and transform react to this rollout's metrics."""
-        for part in (*self.objectives.values(), *self.transforms):
+        """Let each objective, transform, stream and schedule react to this rollout's metrics."""
+        for part in parts.adaptive(self):
             part.adapt(self.metrics)
 
     @torch.no_grad()
@@ -254,6 +288,9 @@ class OnPolicy(LightningModule, metaclass=Recorded):
         """Record the time and the speed, and stop the Trainer at ``total_steps``."""
         self.record(self._clock.lap(self.env_steps))
         self.data.in_progress = False
+        if len(self._batches) > 1:
+            self._batches[0].update(self._batches[1])
+        self._batches = []
         if self.env_steps >= self.data.total_steps:
             self.trainer.should_stop = True
 
@@ -307,7 +344,11 @@ class OnPolicy(LightningModule, metaclass=Recorded):
 
     def optimized(self) -> tuple[Losses, list[nn.Parameter]]:
         """The loss that the optimiser lowers, and the parameters that it moves."""
-        return self._losses.of(self.agent, self.objectives.copy()), private.parameters_in(self)
+        # Streams come first, so that other objectives can read their values.
+        objectives = (
+            parts.stream_losses(self) | self.objectives.copy() | parts.transform_losses(self)
+        )
+        return self._losses.of(self.agent, objectives), private.parameters_in(self)
 
     def build(self, data: Rollouts) -> None:
         """Make the networks for the data's spaces. ``fit`` does so if you have not."""
@@ -316,6 +357,7 @@ class OnPolicy(LightningModule, metaclass=Recorded):
             building.build_networks(self, data.spaces, critic="value_loss" in self.objectives)
         self._check_parts()
         building.require_fitting(self, data)
+        streaming.require_signals(self._parts.streams, data)
 
     def policy_record(self) -> dict[str, Any]:
         """All that a checkpoint needs, beside the weights, to rebuild the policy and the module."""
@@ -337,9 +379,9 @@ class OnPolicy(LightningModule, metaclass=Recorded):
     def _check_parts(self) -> None:
         """Parts may be replaced at any time, so this runs before each rollout too."""
         building.require_critic(self)
-        self.coefficients.follow(
-            self.objectives | named_transforms(self.transforms), self.schedules
-        )
+        self._parts = parts.connect(self)
+        named = self.objectives | named_transforms(self.transforms) | self._parts.streams
+        self.coefficients.follow(named, self.schedules)
 
     def _passes(self) -> AbstractContextManager[None]:
         """Forward passes over a whole rollout are compiled if the update is."""
@@ -366,6 +408,7 @@ class OnPolicy(LightningModule, metaclass=Recorded):
             self.evaluation_seed, self._changes = None, Changes()
             hyperparameters.warn_of_edits(self)
             building.warn_if_not_plain(self.agent)
+            parts.warn_of_untrained(self)
         if source := self.data.spaces.mask_source:
             rank_zero_info(f"Using action masks from {MASK_SOURCES[source]}.")
 
@@ -386,6 +429,8 @@ class OnPolicy(LightningModule, metaclass=Recorded):
             self.episodes = Episodes(saved["episodes"])
             self._clock = Clock(saved["elapsed"])
             self._resume.saved = saved
+            for name in self.schedules.keys() & saved.get("schedules", {}).keys():
+                self.schedules[name].state = saved["schedules"][name]
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         # With a GradScaler, a fused optimiser would show hooks gradients that are still scaled.
@@ -408,7 +453,7 @@ class OnPolicy(LightningModule, metaclass=Recorded):
         self.shuffling.manual_seed(shuffling)
         if self.trainer.world_size > 1:
             randomness.seed_globals(others)
-        for part in (self.agent, *self.transforms):
+        for part in (self.agent, *parts.transforms(self)):
             part.local_state = {}
         building.agree_on_spaces(self)
         self.data.start(self.agent, acting)
@@ -416,6 +461,9 @@ class OnPolicy(LightningModule, metaclass=Recorded):
             self.data.require_evaluable()
         self._resume.restore(self)
         self.coefficients.reset_outdated()
+        for transform in parts.transforms(self):
+            if hasattr(transform, "before_training"):
+                transform.before_training(self.env_steps)
         self._update = None
         if self._changes.at_start is None:  # configure_optimizers is a subclass's own
             self._changes.start(self)
@@ -464,6 +512,7 @@ class OnPolicy(LightningModule, metaclass=Recorded):
         checkpoint[checkpoints.KEY] = self.policy_record() | {
             "elapsed": self.elapsed,
             "episodes": list(self.episodes.latest),
+            "schedules": parts.schedule_states(self),
             "changes": self._changes.record(self),
             "processes": self._resume.states(self),
         }

@@ -9,11 +9,12 @@ from tensordict import TensorDict
 from ppo_lightning.advantages import GAE, AdvantageEstimator
 from ppo_lightning.agents import ActorCritic, Agent
 from ppo_lightning.algorithms.on_policy import OnPolicy
-from ppo_lightning.algorithms.slots import own_copy
 from ppo_lightning.batch import minibatches
 from ppo_lightning.errors import require_positive, require_range
 from ppo_lightning.objectives import ClipLoss, EntropyBonus, Objective, ValueLoss
+from ppo_lightning.runtime.recorded import own_copy
 from ppo_lightning.schedules import Schedule
+from ppo_lightning.streams import Stream
 from ppo_lightning.transforms import Transform
 from ppo_lightning.updates.optimizers import OptimizerMaker
 
@@ -29,6 +30,7 @@ class PPO(OnPolicy):
         value_loss: The critic's objective. With None, no critic is built.
         entropy: The entropy bonus, or None.
         extra_objectives: More objectives, each under the name that prefixes its metrics.
+        streams: More rewards, such as a Constraint on a cost, each under its signal's name.
         optimizer: The optimiser's class, or a function from parameters to an optimiser.
         learning_rate: Usually 1e-4 to 1e-3.
         schedules: A schedule for ``learning_rate``, or for a coefficient named like
@@ -82,6 +84,7 @@ class PPO(OnPolicy):
         value_loss: Objective | None = ValueLoss(),
         entropy: Objective | None = EntropyBonus(),
         extra_objectives: dict[str, Objective] | None = None,
+        streams: dict[str, Stream] | None = None,
         optimizer: OptimizerMaker = torch.optim.Adam,
         learning_rate: float = 1e-3,
         schedules: dict[str, Schedule] | None = None,
@@ -111,6 +114,7 @@ class PPO(OnPolicy):
             schedules,
             normalize_advantages,
             extra_objectives=extra_objectives,
+            streams=streams,
         )
         self.set_optimization(
             optimizer, learning_rate, update_epochs, minibatch_size, max_grad_norm, compile

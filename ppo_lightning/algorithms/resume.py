@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from lightning.pytorch.utilities import rank_zero_info
 
+from ppo_lightning.algorithms.parts import transforms
 from ppo_lightning.rollouts.environments import CannotSnapshot, PartlyRestored
 from ppo_lightning.runtime import processes, randomness
 
@@ -54,7 +55,7 @@ def _own_state(module: Any) -> dict[str, Any]:
         "generators": randomness.global_state(module.device),
         "parts": [
             {key: value.cpu() for key, value in part.local_state.items()}
-            for part in (module.agent, *module.transforms)
+            for part in (module.agent, *transforms(module))
         ],
     }
 
@@ -76,7 +77,7 @@ def _restore(module: Any, states: list[dict[str, Any]]) -> str | PartlyRestored 
         return "the checkpoint was not saved between two rollouts"
     if len(states) != module.trainer.world_size:
         return f"the process count was {len(states)} and is now {module.trainer.world_size}"
-    own, parts = states[module.global_rank], (module.agent, *module.transforms)
+    own, parts = states[module.global_rank], (module.agent, *transforms(module))
     for key, now in (("device", module.device.type), ("num_envs", module.data.num_envs)):
         if own[key] != now:
             return f"{key} was {own[key]} and is now {now}"

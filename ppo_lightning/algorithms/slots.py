@@ -1,9 +1,7 @@
 """The places in an algorithm that hold its parts, and what each will take."""
 
-import copy
-import inspect
 from collections.abc import Iterator, Mapping, MutableMapping
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -13,9 +11,8 @@ from ppo_lightning.errors import SettingError
 from ppo_lightning.objectives import Objective
 from ppo_lightning.schedules import Schedule
 from ppo_lightning.storage.descriptions import rebuild
+from ppo_lightning.streams import Stream
 from ppo_lightning.transforms import Transform
-
-Part = TypeVar("Part")
 
 #: Prefixes of the library's own metrics.
 RESERVED_NAMES = {
@@ -35,6 +32,7 @@ MODULE_SLOTS = {
     "value_loss",
     "entropy",
     "extra_objectives",
+    "streams",
 }
 
 
@@ -61,6 +59,7 @@ TRANSFORM = Kind(
     ("adapt", "metrics"),
     "put it in a TransformedEnv, for GymRollouts with backend='torchrl', or use ScaleRewards",
 )
+STREAM = Kind(Stream, ("view", "annotate"), "use ppo_lightning.Stream")
 SCHEDULE = Kind(Schedule, ("value",), "")
 
 
@@ -76,20 +75,14 @@ def fitted(slot: str, value: Any) -> Any:
         case "transforms":
             return nn.ModuleList(_part(slot, part, TRANSFORM) for part in _listed(value))
         case "extra_objectives":
-            return nn.ModuleDict(_extra_objectives(value))
+            return nn.ModuleDict(_by_prefix(slot, value, OBJECTIVE))
+        case "streams":
+            return nn.ModuleDict(_by_prefix(slot, value, STREAM))
         case "schedules":
             return _named(slot, value, SCHEDULE)
         case "optimizer":
             return rebuild(value)
     return value
-
-
-def own_copy(module: type[nn.Module], part: Part) -> Part:
-    """Defaults stand in the signature for the command line to read; each module gets a copy."""
-    for parameter in inspect.signature(module.__init__).parameters.values():
-        if part is parameter.default:
-            return copy.deepcopy(part)
-    return part
 
 
 class Objectives(MutableMapping[str, Objective]):
@@ -105,7 +98,7 @@ class Objectives(MutableMapping[str, Objective]):
         if name in self.module.objective_slots:
             setattr(self.module, name, objective)
         else:
-            self.module.extra_objectives.update(_extra_objectives({name: objective}))
+            self.module.extra_objectives.update(fitted("extra_objectives", {name: objective}))
 
     def __delitem__(self, name: str) -> None:
         if name in self.module.objective_slots:
@@ -132,6 +125,9 @@ def _part(slot: str, value: Any, kind: Kind) -> Any:
     part = rebuild(value)
     if isinstance(part, type):
         raise SettingError(f"{slot} was given the class {part.__name__}; give {part.__name__}()")
+    for other, place in ((TRANSFORM, "transforms"), (STREAM, "streams")):
+        if isinstance(part, other.base) and kind is not other:
+            raise SettingError(f"{slot} was given a {type(part).__name__}, which goes in {place}")
     if isinstance(part, kind.base) or all(hasattr(part, name) for name in kind.attributes):
         return part
     name, wanted = type(part).__name__, f"ppo_lightning.{kind.base.__name__}"
@@ -155,9 +151,9 @@ def _named(slot: str, parts: Any, kind: Kind) -> dict[str, Any]:
     return {name: _part(slot, part, kind) for name, part in (parts or {}).items()}
 
 
-def _extra_objectives(objectives: Any) -> dict[str, Objective]:
-    named = _named("extra_objectives", objectives, OBJECTIVE)
+def _by_prefix(slot: str, parts: Any, kind: Kind) -> dict[str, Any]:
+    named = _named(slot, parts, kind)
     for name in named:
         if name in RESERVED_NAMES or "." in name or hasattr(nn.ModuleDict(), name):
-            raise SettingError(f"extra_objectives cannot use the name '{name}'; choose another")
+            raise SettingError(f"{slot} cannot use the name '{name}'; choose another")
     return named

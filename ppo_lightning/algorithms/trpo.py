@@ -8,12 +8,14 @@ from tensordict import TensorDict
 
 from ppo_lightning.advantages import GAE, AdvantageEstimator
 from ppo_lightning.agents import ActorCritic, Agent
+from ppo_lightning.algorithms import parts
 from ppo_lightning.algorithms.on_policy import OnPolicy
-from ppo_lightning.algorithms.slots import own_copy
 from ppo_lightning.batch import minibatches
 from ppo_lightning.errors import SettingError
 from ppo_lightning.objectives import EntropyBonus, Objective, UnclippedLoss, ValueLoss
+from ppo_lightning.runtime.recorded import own_copy
 from ppo_lightning.schedules import Schedule
+from ppo_lightning.streams import Stream
 from ppo_lightning.transforms import Transform
 from ppo_lightning.updates import Losses
 from ppo_lightning.updates.optimizers import OptimizerMaker, frozen
@@ -41,6 +43,7 @@ class TRPO(OnPolicy):
         cg_iterations: Steps of conjugate gradient toward the natural gradient.
         damping: Added to the Fisher matrix's diagonal, which a finite sample leaves singular.
         backtracks: How often the line search may shrink the step before it gives up.
+        streams: More rewards, such as a Constraint on a cost, each under its signal's name.
         optimizer: The critic's optimiser.
         learning_rate: The critic's learning rate.
         schedules: A schedule for ``learning_rate``, or for a coefficient such as
@@ -96,6 +99,7 @@ class TRPO(OnPolicy):
         cg_iterations: int = 10,
         damping: float = 0.1,
         backtracks: int = 10,
+        streams: dict[str, Stream] | None = None,
         optimizer: OptimizerMaker = torch.optim.Adam,
         learning_rate: float = 1e-3,
         schedules: dict[str, Schedule] | None = None,
@@ -116,6 +120,7 @@ class TRPO(OnPolicy):
             },
             schedules,
             normalize_advantages,
+            streams=streams,
         )
         self.trust_region = TrustRegion(max_kl, cg_iterations, damping, backtracks)
         self.set_optimization(
@@ -124,12 +129,14 @@ class TRPO(OnPolicy):
 
     @property
     def surrogate(self) -> Losses:
-        return Losses(self.agent, {k: v for k, v in self.objectives.items() if k != "value_loss"})
+        objectives = {k: v for k, v in self.objectives.items() if k != "value_loss"}
+        return Losses(self.agent, objectives | parts.transform_losses(self))
 
     def optimized(self) -> tuple[Losses, list[torch.nn.Parameter]]:
-        critic = self.objectives["value_loss"]
-        parameters = [*self.agent.critic_parameters(), *critic.parameters()]
-        return Losses(self.agent, {"value_loss": critic}), parameters
+        objectives = {"value_loss": self.objectives["value_loss"], **parts.stream_losses(self)}
+        losses = Losses(self.agent, objectives | parts.transform_losses(self))
+        own = losses.objectives.parameters()
+        return losses, list(dict.fromkeys([*self.agent.critic_parameters(), *own]))
 
     def setup(self, stage: str) -> None:
         if stage == "fit" and self.trainer.precision == "16-mixed":

@@ -75,6 +75,9 @@ class HealthChecks(Callback):
                 "no return to report. Train for longer, or give the environment a time limit: "
                 "--data.env_kwargs.max_episode_steps=1000.",
             )
+        if data.collector is not None and (finished or len(pl_module.episodes.latest) >= 20):
+            for name in sorted(data.collector.signals.unreported):
+                self._warn(name, f"signals names '{name}', but no step's info has had it so far.")
         if finished and "episode/return" in metrics:
             for key in getattr(data, "info_keys", ()):
                 values = [episode.get(f"info/{key}", 0) for episode in pl_module.episodes.latest]

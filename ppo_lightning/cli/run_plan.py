@@ -31,7 +31,7 @@ CHANGEABLE = """
     model.max_grad_norm model.max_kl model.normalize_advantages model.recompute_advantages
     model.critic_warmup_steps model.estimator.gamma model.estimator.gae_lambda
     model.policy_loss.target_kl model.agent.freeze_normalizer model.accumulation
-    model.agent.responses_per_pass data.eval_prompts
+    model.agent.responses_per_pass model.agent.gradient_checkpointing data.eval_prompts
 """.split()  # noqa: SIM905
 # Lightning starts the other DDP processes with the same arguments; all must pick one folder.
 NEW_FOLDER_VARIABLE = "PPO_LIGHTNING_NEW_RUN_DIR"

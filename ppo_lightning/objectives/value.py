@@ -9,6 +9,8 @@ from ppo_lightning.objectives.base import Objective
 class ValueLoss(Objective):
     """``loss = weight * (value - value_target)**2``
 
+    A ``ValueHead`` puts its own ``error`` in the square's place.
+
     Args:
         weight: The critic's share of the gradient. Usually 0.25 to 1.
         clip: If set, the value earns nothing by moving further than this from ``old_value``.
@@ -28,8 +30,12 @@ class ValueLoss(Objective):
 
     def forward(self, batch: TensorDict) -> dict[str, Tensor]:
         value, target = batch["value"], batch["value_target"]
-        error = (value - target).square()
+        error = squared = (value - target).square()
         if self.clip is not None:
             clipped = value.clamp(batch["old_value"] - self.clip, batch["old_value"] + self.clip)
-            error = torch.maximum(error, (clipped - target).square())
+            error = torch.maximum(squared, (clipped - target).square())
+        if "value_error" in batch.keys():
+            error = torch.where(
+                error > squared, batch["value_error"].detach(), batch["value_error"]
+            )
         return {"loss": self.weight * error}

@@ -73,6 +73,14 @@ class Rollouts(LightningDataModule, metaclass=Recorded):
         """Give observations as a policy that was trained on these spaces saw them."""
         self.spaces = self.spaces.read_as(trained)
 
+    def played(self, rollout: TensorDict) -> TensorDict:
+        """What ``env_steps`` and ``episode/return`` count: the rollout, and any rows it dropped."""
+        return rollout
+
+    def rollout_metrics(self) -> dict[str, float]:
+        """Figures about this process's latest rollout, which are logged under these names."""
+        return {}
+
     def samples(self) -> list[dict[str, Any]]:
         """The latest rollout as rows that people can read, if it has such a form."""
         return []

@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -20,9 +21,10 @@ from ppo_lightning.rollouts.environments import (
     PartlyRestored,
     Reachable,
 )
+from ppo_lightning.rollouts.signals import Signals
 from ppo_lightning.rollouts.snapshots import trial
 from ppo_lightning.spaces import Arrays, Entry, Spaces
-from ppo_lightning.spaces.reading import outside_choices
+from ppo_lightning.spaces.reading import as_array, outside_choices
 
 
 class RolloutCollector(Reachable, BaseCollector):
@@ -43,6 +45,7 @@ class RolloutCollector(Reachable, BaseCollector):
         self.generator = torch.Generator(self.state.device)
         self.greedy = greedy
         self.steps_taken = 0
+        self.signals = Signals()
 
     @abstractmethod
     def rollout(self) -> TensorDict: ...
@@ -53,18 +56,35 @@ class RolloutCollector(Reachable, BaseCollector):
 
     def iterator(self) -> Iterator[TensorDict]:
         while True:
-            with torch.no_grad():
+            with torch.no_grad(), self._announced():
                 batch = self.rollout()
+                if self.signals.names:
+                    self._add_signals(batch)
             self.steps_taken += self.steps
             yield batch
 
+    def _announced(self) -> AbstractContextManager[None]:
+        if not hasattr(self.agent, "in_rollout"):
+            return nullcontext()
+        return self.agent.in_rollout(
+            self.num_envs, self.steps, None if self.greedy else self.generator
+        )
+
+    def _add_signals(self, batch: TensorDict) -> None:
+        self.signals.add_totals(batch)
+        for name in self.signals.names:
+            if not batch["info", name].sum().isfinite():
+                self.require_finite(f"info/{name}", as_array(batch["info", name]))
+
     def set_seed(self, seed: int, static_seed: bool = False) -> int:
+        self.signals.totals = None
         self.generator.manual_seed(seed)
         self.restart(seed)
         return seed + self.num_envs - 1
 
     def state_dict(self) -> OrderedDict[str, Any]:
-        return OrderedDict(generator=self.generator.get_state(), steps_taken=self.steps_taken)
+        state = OrderedDict(generator=self.generator.get_state(), steps_taken=self.steps_taken)
+        return state | ({"signals": self.signals.state_dict()} if self.signals.names else {})
 
     def load_state_dict(self, state_dict: OrderedDict[str, Any]) -> None:
         self.generator.set_state(state_dict["generator"])
@@ -212,10 +232,14 @@ class ArrayCollector(RolloutCollector):
         return following
 
     def _store_info(self, infos: Arrays, step: int, ended: list[Ending]) -> None:
+        for name in self.signals.names:
+            self.info[name][:] = 0
         for env, reported in enumerate(self.envs.info):
             for key, value in reported.items():
                 try:
-                    if np.ndim(value) and self.info[key].ndim == 1:  # its shape is known only now
+                    if key in self.signals:
+                        value = self.signals.read(key, value)
+                    elif np.ndim(value) and self.info[key].ndim == 1:  # its shape is known only now
                         self.info[key] = np.full((self.num_envs, *value.shape), np.nan, np.float32)
                         infos[key] = self._per_step(self.info[key]) + np.float32("nan")
                     self.info[key][env] = value
@@ -257,6 +281,7 @@ class ArrayCollector(RolloutCollector):
         self.envs.restore(_as_bytes(state_dict["simulators"]))
         self.state = state_dict["memory"].to(self.state.device)
         self.is_init = state_dict["is_init"].numpy()
+        self.signals.load_state_dict(state_dict.get("signals"))
         self.info.update(
             {key: v.numpy() for key, v in state_dict["info"].items() if key in self.info}
         )

@@ -1,7 +1,9 @@
 """The data module for simulated environments, on any back end."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, get_args
 
 from gymnasium.vector import VectorEnv
@@ -25,11 +27,13 @@ from ppo_lightning.rollouts.batched.stepping import SteppingCollector
 from ppo_lightning.rollouts.collector import ArrayCollector, RolloutCollector
 from ppo_lightning.rollouts.environments import Environments
 from ppo_lightning.rollouts.making import EnvMaker, read_spaces, spaces_of
-from ppo_lightning.rollouts.playing import LONGEST_EVALUATION_EPISODE, play
+from ppo_lightning.rollouts.playing import LONGEST_EVALUATION_EPISODE, play, record
+from ppo_lightning.rollouts.signals import Signals, signal_names
 from ppo_lightning.rollouts.spare import Spare
 from ppo_lightning.runtime import randomness
 from ppo_lightning.runtime.capacity import require_memory, usable_cores
 from ppo_lightning.spaces import Spaces
+from ppo_lightning.storage.episodes import write_episodes
 
 DEFAULT_ENVS = 8
 EVALUATION_STEPS = 64
@@ -56,6 +60,8 @@ class GymRollouts(Rollouts):
         info_keys: ``info`` entries to keep in the batch and log, such as a success flag.
         drop: Observation entries to leave out.
         use_masks: Obey the environment's action masks, if it has any.
+        signals: ``info`` entries that count at each step, such as a cost. Each is 0 where it is not
+            reported, and ``episode/NAME`` is its sum.
     """
 
     def __init__(
@@ -73,6 +79,7 @@ class GymRollouts(Rollouts):
         info_keys: Sequence[str] = (),
         drop: Sequence[str] = (),
         use_masks: bool = True,
+        signals: Sequence[str] = (),
     ) -> None:
         backend = backend_for(env_id, backend)
         if vector_making.is_vector(env_id):
@@ -82,7 +89,7 @@ class GymRollouts(Rollouts):
                 num_envs = vector_making.find(env_id, "num_envs")
         super().__init__(num_envs, rollout_steps, total_steps)
         if info_keys and backend == "tensor":
-            raise SettingError("a TensorEnv has no info; leave out info_keys")
+            raise SettingError("a TensorEnv has no info; leave out info_keys, or use signals")
         if num_workers is not None:
             require_range("num_workers", num_workers, 1)
         require_positive("worker_timeout", worker_timeout)
@@ -99,6 +106,7 @@ class GymRollouts(Rollouts):
         self.info_keys = [info_keys] if isinstance(info_keys, str) else list(info_keys)
         self.drop = [drop] if isinstance(drop, str) else list(drop)
         self.use_masks = use_masks
+        self.signals = signal_names(signals, self.info_keys)
         #: Where a vector environment says that it runs; known once the spaces are read.
         self.simulator_device = "cpu"
         self._spare = Spare()
@@ -152,19 +160,24 @@ class GymRollouts(Rollouts):
         return env
 
     def make_collector(self, agent: Acting) -> RolloutCollector:
+        collector = self._training_collector(agent, [*self.info_keys, *self.signals])
+        collector.signals = Signals(self.signals)
+        return collector
+
+    def _training_collector(self, agent: Acting, info_keys: list[str]) -> RolloutCollector:
         if self.backend not in ("sync", "vector"):
             self._spare.close()
         make, spaces, rows, steps = self.make_env, self.spaces, self.num_envs, self.rollout_steps
         if self.backend == "torchrl":
-            return TorchRLCollector(make, spaces, agent, rows, steps, self.info_keys)
+            return TorchRLCollector(make, spaces, agent, rows, steps, info_keys)
         if self.backend == "tensor":
             env, compile = tensor_making.make_tensor_env(make), self._should_compile(agent)
             return tensor.TensorCollector(env, spaces, agent, rows, steps, compile=compile)
         if self.backend == "vector":
             owned = not vector_making.is_vector(self.env_id)
-            vector = Vector(self._vector(make), spaces, self.info_keys, owned)
+            vector = Vector(self._vector(make), spaces, info_keys, owned)
             return SteppingCollector(vector, agent, steps)
-        arguments = (make, spaces, rows, self.info_keys)
+        arguments = (make, spaces, rows, info_keys)
         workers = self.num_workers or usable_cores()
         envs: Environments
         if self.backend == "envpool":
@@ -212,12 +225,28 @@ class GymRollouts(Rollouts):
     def evaluate(
         self, agent: Acting, episodes: int, seed: int, sample: bool = False
     ) -> list[float]:
+        with self._playing(agent, episodes, seed, sample) as collector:
+            return play(collector, episodes)
+
+    def record(
+        self, agent: Acting, episodes: int, seed: int, path: str | Path, sample: bool = False
+    ) -> list[float]:
+        """As ``evaluate``, and write the episodes into an ``.npz`` file that Cloning can read."""
+        with self._playing(agent, episodes, seed, sample) as collector:
+            returns, played = record(collector, episodes)
+        write_episodes(Path(path).expanduser(), played, self.spaces)
+        return returns
+
+    @contextmanager
+    def _playing(
+        self, agent: Acting, episodes: int, seed: int, sample: bool
+    ) -> Iterator[RolloutCollector]:
         if built_for := getattr(agent, "built_for", None):
             self.read_as(built_for[0])
         collector = self._evaluation_collector(agent, episodes, greedy=not sample)
         try:
             collector.set_seed(seed)
-            return play(collector, episodes)
+            yield collector
         finally:
             collector.shutdown()
 

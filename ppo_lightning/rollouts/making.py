@@ -20,7 +20,13 @@ from ppo_lightning.spaces.reading import read_reward, with_origin
 from ppo_lightning.storage.recipes import import_subclass
 
 Env = gym.Env[Any, Any]
-EXTRAS = {"mujoco": "mujoco", "popgym": "memory", "opencv": "atari", "ale_py": "atari"}
+EXTRAS = {
+    "mujoco": "mujoco",
+    "popgym": "memory",
+    "minigrid": "minigrid",
+    "opencv": "atari",
+    "ale_py": "atari",
+}
 
 
 class Scorekeeper(gym.Wrapper[Any, Any, Any, Any]):

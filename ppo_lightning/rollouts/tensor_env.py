@@ -46,5 +46,8 @@ class TensorEnv(nn.Module, ABC):
         """Tensors ``[B, ...]``, nested as ``observation_space`` is."""
 
     @abstractmethod
-    def step(self, state: State, action: Any) -> tuple[State, Tensor, Tensor]:
-        """The next state, the reward ``[B]``, and whether the episode has terminated ``[B]``."""
+    def step(self, state: State, action: Any) -> tuple[Any, ...]:
+        """The next state, the reward ``[B]``, and whether the episode has terminated ``[B]``.
+
+        A fourth item, a dict of ``[B]`` tensors, holds any signals.
+        """

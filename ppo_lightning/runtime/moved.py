@@ -47,8 +47,8 @@ NAMES = {
     "optimizers": {"require_steerable": "updates.optimizers.require_usable_optimizer"},
     "optimizing": {
         "Optimizing": "algorithms.on_policy.OnPolicy",
-        "Part": "algorithms.slots.Part",
-        "own_copy": "algorithms.slots.own_copy",
+        "Part": "runtime.recorded.Part",
+        "own_copy": "runtime.recorded.own_copy",
     },
     "processes": {"connect": "runtime.moved.connect", "disconnect": "runtime.moved.disconnect"},
     "rollouts.torchrl_backend": {"IS_INIT": "runtime.moved.IS_INIT"},

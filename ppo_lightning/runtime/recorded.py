@@ -1,9 +1,11 @@
 """Remembering what a component was made with, so that it can be described and made again."""
 
+import copy
 import inspect
 from abc import ABCMeta
-from typing import Any
+from typing import Any, TypeVar
 
+Part = TypeVar("Part")
 SCALARS = (bool, int, float, str)
 
 
@@ -43,3 +45,11 @@ def arguments_of(instance: Any) -> dict[str, Any]:
     attributes = vars(instance)
     now = {name: attributes.get(name) for name in attributes.get("_kept_as_given", ())}
     return attributes.get("_arguments", {}) | {k: v for k, v in now.items() if type(v) in SCALARS}
+
+
+def own_copy(cls: type, part: Part) -> Part:
+    """Defaults stand in the signature for the command line to read; each instance gets a copy."""
+    for parameter in inspect.signature(cls).parameters.values():
+        if part is parameter.default:
+            return copy.deepcopy(part)
+    return part

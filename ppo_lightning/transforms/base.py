@@ -12,7 +12,13 @@ class Transform(nn.Module, ABC, metaclass=Recorded):
 
     State that all processes share belongs in buffers; state of this process's own environments
     belongs in ``local_state``. Checkpoints hold both.
+
+    One that learns also writes ``loss(minibatch)``, which returns what an objective does, and may
+    run the algorithm's agent as ``self.agent``. ``build(spaces)``, if it has one, makes its layers.
     """
+
+    #: Whether it reads ``next_observation`` of images, which are otherwise mostly left blank.
+    needs_next_observations = False
 
     def __init__(self) -> None:
         super().__init__()
@@ -21,6 +27,9 @@ class Transform(nn.Module, ABC, metaclass=Recorded):
     @abstractmethod
     def forward(self, batch: TensorDict, gamma: float) -> TensorDict:
         """Return the changed ``[B, T]`` batch. ``gamma`` is the estimator's discount."""
+
+    def before_training(self, env_steps: int) -> None:
+        """Called as each ``fit`` begins, with the steps that the model has taken so far."""
 
     def metrics(self) -> dict[str, float]:
         """Figures about the latest rollout, logged under the class's name in snake case."""

@@ -28,6 +28,7 @@ def evaluate(
     prompts: str | None = None,
     sample: bool = False,
     video: str | None = None,
+    record: str | None = None,
 ) -> dict[str, Any]:
     """Play a saved policy, and report its raw returns.
 
@@ -40,6 +41,7 @@ def evaluate(
         prompts: For a language model, a file of other prompts.
         sample: Sample actions instead of taking the likeliest.
         video: Also film the first episode into this .mp4 file.
+        record: Also write the episodes into this .npz file, as demonstrations.
     """
     require_range("episodes", episodes, 1)
     require_range("seed", seed, 0, 2**31 - 2**20)
@@ -65,7 +67,14 @@ def evaluate(
         data.env_kwargs["render_mode"] = "rgb_array"
         data.wrappers.append(record_first_episode(Path(video)))
     randomness.seed_globals(seed)
-    returns = data.evaluate(policy.agent, episodes, seed, sample)
+    if record is None:
+        returns = data.evaluate(policy.agent, episodes, seed, sample)
+    elif not isinstance(data, GymRollouts):
+        raise SettingError(f"--record needs GymRollouts, and this run has {type(data).__name__}")
+    elif Path(record).suffix != ".npz":
+        raise SettingError(f"--record must end in .npz, and is '{record}'")
+    else:
+        returns = data.record(policy.agent, episodes, seed, record, sample)
     return {
         "mean_return": fmean(returns),
         "std_return": pstdev(returns),

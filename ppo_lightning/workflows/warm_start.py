@@ -13,7 +13,7 @@ from ppo_lightning.storage.recipes import recipe_or_none
 
 #: Agent settings that do not change what given weights compute.
 HARMLESS = {"freeze_normalizer", "initial_log_std", "orthogonal_init", "sequence_length"}
-HARMLESS |= {"reference", "responses_per_pass"}
+HARMLESS |= {"reference", "responses_per_pass", "gradient_checkpointing"}
 
 
 def warm_start(
@@ -60,6 +60,8 @@ def warm_start(
                     "agent's settings as they were in that run"
                 )
             loaded[name] = weights[name]
+        elif reset_critic and ".value_head." in name:
+            continue
         elif fits and (getattr(own, "requires_grad", False) or _is_statistic(name, own)):
             loaded[name] = weights[name]
     # A normaliser's units are in a state dict only once they differ from 1.
@@ -76,6 +78,7 @@ def warm_start(
 
 
 def _is_statistic(name: str, value: Any) -> bool:
-    """A transform's buffer, unless it is a scalar of its own, which is a coefficient."""
-    coefficient = name.count(".") == 2 and getattr(value, "ndim", None) == 0
-    return name.startswith("transforms.") and not coefficient
+    """A transform's or a stream's buffer, unless it is its own scalar, and so a coefficient."""
+    coefficient = name.count(".") == 2 or name.endswith(".weight")
+    coefficient = coefficient and getattr(value, "ndim", None) == 0
+    return name.startswith(("transforms.", "streams.")) and not coefficient

@@ -68,7 +68,7 @@ class TensorCollector(BatchedCollector):
         with randomness.GlobalInstead():
             decision = self.agent.act(seen["entries"], seen.get(MASK), now["memory"], generator)
         action = values.nest_actions(self.spaces, each(torch.clone, decision.action))
-        state, reward, terminated = self.env.step(now["state"], action)
+        state, reward, terminated, *info = self.env.step(now["state"], action)
         after: Carry = {"state": state, "seen": self.see(state), "memory": decision.state}
         after["elapsed"] = now["elapsed"] + 1
         done = terminated = values.per_row("terminated", terminated, rows, torch.bool)
@@ -83,11 +83,20 @@ class TensorCollector(BatchedCollector):
             "done": done,
             "is_init": now["elapsed"] == 0,
         }
+        if self.signals.names:
+            record["info"] = {name: self._signal(name, *info) for name in self.signals.names}
         if MASK in seen:
             record[MASK] = seen[MASK]
         fresh = self.begin()
         require_alike(state, fresh["state"])
         return choose(done, fresh, after), record
+
+    def _signal(self, name: str, info: Mapping[str, Tensor] | None = None) -> Tensor:
+        if name not in (info or {}):
+            raise ValueError(
+                f"signals names '{name}', so step must return a fourth item, a dict with it"
+            )
+        return values.per_row(f"info['{name}']", info[name], self.num_envs, torch.float32)  # type: ignore[index]
 
     def begin(self) -> Carry:
         state = self.env.reset(self.num_envs)
@@ -124,6 +133,7 @@ class TensorCollector(BatchedCollector):
     @torch.no_grad()
     def restart(self, seed: int) -> None:
         super().restart(seed)
+        self.signals.unreported.clear()  # here one that is missing is an error
         try:
             with randomness.drawing_from(self.generator):
                 self.now = each(lambda value: value.contiguous().clone(), self.begin())
@@ -222,6 +232,7 @@ class TensorCollector(BatchedCollector):
             raise CannotSnapshot("the simulator's state has changed its form") from error
         each(lambda held, new: held.copy_(new), self.now, saved["now"])
         self.totals = saved["totals"].to(self.state.device)
+        self.signals.load_state_dict(state_dict.get("signals"))
         for name, value in state_dict["attributes"].items():
             setattr(self.env, name, value.to(self.env.device) if torch.is_tensor(value) else value)
         if state_dict["unsaved"]:

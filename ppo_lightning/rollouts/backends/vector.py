@@ -75,7 +75,7 @@ class Vector(Batched):
         valid = step["valid"] = ~self.filler
         for key in step.keys() & {"reward", "raw_reward", "terminated", "done"}:
             step[key] = step[key].masked_fill(self.filler, 0)
-        step["info"] = each(lambda v: choose(valid, v, v * torch.nan), step["info"])
+        step["info"] = choose(valid, step["info"], self.blank(step["info"]))
         self.is_init, self.filler = step["done"] | self.filler, step["done"]
         # The agent acts on filler too, where a final observation need not allow any action.
         if self.mask is not None:
@@ -101,7 +101,7 @@ class Vector(Batched):
         step["next_observation"] = choose(done, ended, self.observation)
         if "final_info" in info:
             last, now = self._reported(info["final_info"]), step["info"]
-            blank = each(lambda v: v * torch.nan, last | now)
+            blank = self.blank(last | now)
             step["info"] = choose(done, blank | last, blank | now)
 
     def _reset_rows(self, done: Tensor) -> None:
@@ -133,7 +133,7 @@ class Vector(Batched):
             value = value if value.ndim else value.expand(self.num_envs)
             if f"_{key}" in info:
                 given = self._per_row(f"info['_{key}']", info[f"_{key}"], torch.bool)
-                value = choose(given, value, value * torch.nan)
+                value = choose(given, value, self.blank({key: value})[key])
             reported[key] = value
         return reported
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -28,6 +28,8 @@ class Batched(Reachable, ABC):
     observation: Tensors
     mask: Tensor | None
     is_init: Tensor
+    #: Those of ``info_keys`` that are 0 where not reported.
+    signals: Container[str] = ()
 
     @abstractmethod
     def reset(self, seed: int) -> None:
@@ -37,12 +39,19 @@ class Batched(Reachable, ABC):
     def step(self, actions: Tensors) -> dict[str, Any]:
         """``reward``, ``terminated``, ``done`` and ``next_observation``, from before any reset.
 
-        It may add ``valid``, ``raw_reward``, and ``info``, which is NaN where not reported.
+        It may add ``valid``, ``raw_reward``, and ``info``, which is ``blank`` where not reported.
         """
 
     @abstractmethod
     def close(self) -> None:
         """Let go of the simulator."""
+
+    def blank(self, info: Tensors) -> Tensors:
+        """What stands for each of these where it was not reported."""
+        return {
+            key: torch.full_like(values, 0 if key in self.signals else torch.nan)
+            for key, values in info.items()
+        }
 
     def after_rollout(self) -> None:
         """The place for what has to read a value back."""
@@ -57,6 +66,7 @@ class SteppingCollector(BatchedCollector):
         super().restart(seed)
         #: For each ``info`` key, its latest value in each episode; NaN before the first.
         self.info: Tensors = {}
+        self.envs.signals = self.signals
         try:
             self.envs.reset(seed)
         except Exception as error:
@@ -83,8 +93,7 @@ class SteppingCollector(BatchedCollector):
         envs.after_rollout()
         stacked = along_time(steps)
         if envs.info_keys:
-            latest = dict.fromkeys(envs.info_keys, steps[0]["reward"]) | self.info
-            blank = each(lambda values: torch.full_like(values, torch.nan), latest)
+            blank = envs.blank(dict.fromkeys(envs.info_keys, steps[0]["reward"]) | self.info)
             stacked["info"] = along_time([blank | info for info in infos])
         stacked = each(lambda values: values.to(device), stacked)
         if actor is not None:
@@ -112,13 +121,16 @@ class SteppingCollector(BatchedCollector):
         return {name: value.to(envs.is_init.device, copy=True) for name, value in actions.items()}
 
     def _latest(self, reported: Tensors, done: Tensor) -> Tensors:
-        latest = dict(self.info)
+        latest, signals = dict(self.info), {}
         for key, values in reported.items():
+            if key in self.signals:
+                signals[key] = self.signals.read_rows(key, values)
+                continue
             if key in latest and values.shape != latest[key].shape:
                 raise SimulatorError(f"info['{key}'] must be numbers of one shape")
             latest[key] = torch.where(values.isnan(), latest.get(key, values), values)
         self.info = {k: choose(done, torch.full_like(v, torch.nan), v) for k, v in latest.items()}
-        return latest
+        return latest | signals
 
     def call(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         return self.envs.call(name, args, kwargs)

@@ -1,0 +1,85 @@
+"""Value heads: how a critic's features become a value, and how that is fitted to its target."""
+
+import torch
+from torch import Tensor, nn
+
+from ppo_lightning.errors import require_range
+from ppo_lightning.runtime.moments import pooled_moments
+from ppo_lightning.runtime.recorded import Recorded
+
+
+class ValueHead(nn.Module, metaclass=Recorded):
+    """A linear value, fitted by its squared error. Subclass it to change either.
+
+    Args:
+        outputs: The width of ``layer``.
+    """
+
+    def __init__(self, outputs: int = 1) -> None:
+        super().__init__()
+        self.outputs = outputs
+
+    def build(self, features: int) -> None:
+        """Make the layers. At zero, they add no noise to the first advantages."""
+        self.layer = nn.Linear(features, self.outputs)
+        nn.init.zeros_(self.layer.weight)
+        nn.init.zeros_(self.layer.bias)
+
+    def forward(self, features: Tensor) -> Tensor:
+        """From ``[..., features]`` to one value for each step, in the rewards' units."""
+        return self.layer(features).squeeze(-1).float()
+
+    def error(self, features: Tensor, target: Tensor) -> Tensor:
+        """What ``ValueLoss`` lowers: one number for each step."""
+        return (self(features) - target).square()
+
+    def before_update(self, targets: Tensor) -> None:
+        """Called once a rollout, with the ``value_target`` of this process's valid steps."""
+
+
+class NormalizedValue(ValueHead):
+    """PopArt (van Hasselt et al., arXiv 1602.07714): the layer predicts standardised targets.
+
+    ``value = mean + std * layer(features)``. When the statistics move, the layer is changed to
+    match, so that no value moves with them.
+
+    Args:
+        rate: The share of the statistics that each rollout's targets replace.
+    """
+
+    mean: Tensor
+    std: Tensor
+    started: Tensor
+
+    def __init__(self, rate: float = 0.1) -> None:
+        super().__init__()
+        require_range("rate", rate, 1e-6, 1)
+        self.rate = rate
+
+    def build(self, features: int) -> None:
+        super().build(features)
+        self.register_buffer("mean", torch.tensor(0.0))
+        self.register_buffer("std", torch.tensor(1.0))
+        self.register_buffer("started", torch.tensor(False))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.mean + self.std * super().forward(features)
+
+    def error(self, features: Tensor, target: Tensor) -> Tensor:
+        return (super().forward(features) - (target - self.mean) / self.std).square()
+
+    def before_update(self, targets: Tensor) -> None:
+        samples, seen_mean, seen_variance = pooled_moments(targets)
+        if not samples:
+            return
+        old_mean, old_std = float(self.mean), float(self.std)
+        share, gap = self.rate if self.started else 1.0, float(seen_mean) - old_mean
+        mean = old_mean + share * gap
+        variance = (1 - share) * (old_std**2 + share * gap**2) + share * float(seen_variance)
+        # Equal targets have no spread, and their rounding errors are not worth magnifying.
+        std = max(variance**0.5, 1e-3 * abs(mean), 1e-12)
+        self.layer.weight.mul_(old_std / std)
+        self.layer.bias.mul_(old_std / std).add_((old_mean - mean) / std)
+        self.mean.fill_(mean)
+        self.std.fill_(std)
+        self.started.fill_(True)

@@ -1,0 +1,154 @@
+"""The parts that an algorithm's slots hold between them, and making those that build late."""
+
+from typing import Any, NamedTuple
+
+from tensordict import TensorDict
+from torch import Tensor, nn
+
+from ppo_lightning.agents import Agent
+from ppo_lightning.algorithms.coefficients import named_transforms
+from ppo_lightning.algorithms.slots import RESERVED_NAMES
+from ppo_lightning.errors import SettingError, warn
+from ppo_lightning.objectives import Objective
+from ppo_lightning.runtime import processes
+from ppo_lightning.schedules import Schedule
+from ppo_lightning.streams import Stream
+
+
+class Connected(NamedTuple):
+    streams: dict[str, Stream]
+    #: Whether any part asks for these, which cost too much to give unasked.
+    needs_next_observations: bool
+    needs_log_ratio: bool
+
+
+class TransformLoss(Objective):
+    """A transform's ``loss``, as one more objective."""
+
+    def __init__(self, transform: Any) -> None:
+        super().__init__()
+        self.transform = transform
+
+    def forward(self, batch: TensorDict) -> dict[str, Tensor]:
+        return self.transform.loss(batch)
+
+
+def streams(module: Any) -> dict[str, Stream]:
+    """Those that transforms bring, unless the module has one of that name, and the module's."""
+    found: dict[str, Stream] = {}
+    for transform in module.transforms:
+        for name, stream in getattr(transform, "own_streams", {}).items():
+            if name in found:
+                raise SettingError(f"two transforms write the stream '{name}'; keep one")
+            found[name] = stream
+    return found | dict(module.streams.items())
+
+
+def transforms(module: Any) -> list[Any]:
+    """The module's, and then each stream's."""
+    inner = (part for stream in streams(module).values() for part in stream.transforms)
+    return [*module.transforms, *inner]
+
+
+def adaptive(module: Any) -> list[Any]:
+    """All that may have an ``adapt``."""
+    own = streams(module).values()
+    inner = (stream.value_loss for stream in own if stream.value_loss is not None)
+    schedules = (each for each in module.schedules.values() if hasattr(each, "adapt"))
+    return [*module.objectives.values(), *transforms(module), *own, *inner, *schedules]
+
+
+def schedule_states(module: Any) -> dict[str, dict[str, float]]:
+    unchanging = (None, Schedule.adapt)
+    return {
+        name: {key: float(value) for key, value in schedule.state.items()}
+        for name, schedule in module.schedules.items()
+        if getattr(type(schedule), "adapt", None) not in unchanging
+    }
+
+
+def stream_losses(module: Any) -> dict[str, Objective]:
+    return {name: each for name, each in streams(module).items() if each.value_loss is not None}
+
+
+def transform_losses(module: Any) -> dict[str, Objective]:
+    named = named_transforms(module.transforms)
+    return {name: each._as_objective for name, each in named.items() if _defines(each, "loss")}
+
+
+def connect(module: Any) -> Connected:
+    """Parts may be replaced at any time, so this runs before each rollout."""
+    own = streams(module)
+    taken = [*module.extra_objectives, *named_transforms(module.transforms), *RESERVED_NAMES]
+    for name, stream in own.items():
+        if name in taken:
+            raise SettingError(f"a stream cannot be named '{name}', which prefixes other metrics")
+        if sum(other is stream for other in own.values()) > 1:
+            raise SettingError(f"the stream '{name}' has a second name; make one for each")
+        if any(_defines(part, "loss") for part in stream.transforms):
+            raise SettingError(f"a transform of '{name}' has a loss; put it in model.transforms")
+        stream.name = name
+    for name, transform in named_transforms(module.transforms).items():
+        if _defines(transform, "loss"):
+            if name in module.objectives:
+                raise SettingError(f"an objective and a transform are both named '{name}'")
+            # Not as attributes of a module, which would save their weights twice.
+            vars(transform)["agent"] = module.agent
+            if "_as_objective" not in vars(transform):
+                vars(transform)["_as_objective"] = TransformLoss(transform)
+    if module.spaces is not None:
+        _build(module)
+    estimators = [module.estimator, *(stream.estimator for stream in own.values())]
+    readers = [*estimators, *module.objectives.values(), *transforms(module)]
+    if isinstance(module.agent, Agent):
+        module.agent.serve([module, *readers])
+    return Connected(
+        own,
+        any(getattr(part, "needs_next_observations", False) for part in readers),
+        any(getattr(part, "needs_log_ratio", False) for part in estimators),
+    )
+
+
+def _build(module: Any) -> None:
+    for transform in transforms(module):
+        built_for = getattr(transform, "_built_for", None)
+        if _defines(transform, "build") and built_for != str(module.spaces):
+            transform.build(module.spaces)
+            transform._built_for = str(module.spaces)
+            _place(transform, module)
+    for name, stream in streams(module).items():
+        if stream.value_head is None:
+            continue
+        size = getattr(module.agent, "critic_feature_count", None)
+        if size is None:
+            raise SettingError(
+                f"the stream '{name}' reads its value from the critic's features, and this "
+                f"{type(module.agent).__name__} has none; use an ActorCritic with a value_loss"
+            )
+        if getattr(stream, "_built_for", None) != size:
+            stream.value_head.build(size)
+            stream._built_for = size
+            _place(stream, module)
+
+
+def _place(part: nn.Module, module: Any) -> None:
+    """One that is built in mid-run has missed Lightning's move, and DDP's first broadcast."""
+    part.to(module.device)
+    if processes.count() > 1:
+        weights = {name: value.cpu() for name, value in part.state_dict().items()}
+        part.load_state_dict(processes.gather(weights)[0])
+
+
+def warn_of_untrained(module: Any) -> None:
+    trained = set(module.optimized()[0].parameters())
+    for transform in module.transforms:
+        idle = [p for p in transform.parameters() if p.requires_grad and p not in trained]
+        if idle:
+            warn(
+                f"{type(transform).__name__} has weights and no loss, so only weight decay can "
+                "move them. Write loss(minibatch), or freeze them with requires_grad_(False)."
+            )
+
+
+def _defines(part: Any, method: str) -> bool:
+    return callable(getattr(type(part), method, None))

@@ -1,0 +1,83 @@
+"""An algorithm's streams, at each step of an iteration."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from tensordict import TensorDict
+
+from ppo_lightning.agents import Agent
+from ppo_lightning.algorithms import estimating
+from ppo_lightning.algorithms.coefficients import named_transforms
+from ppo_lightning.batch import require_keys, valid_mean, valid_rows, valid_steps
+from ppo_lightning.errors import SettingError
+from ppo_lightning.streams import Constraint, Stream
+
+Streams = Mapping[str, Stream]
+
+
+def require_signals(streams: Streams, data: Any) -> None:
+    for name, stream in streams.items():
+        if isinstance(stream, Constraint) and name not in getattr(data, "signals", [name]):
+            raise SettingError(
+                f"the constraint '{name}' limits a signal, which the data module does not read; "
+                f"add --data.signals=[{name}]"
+            )
+
+
+def begin(streams: Streams, agent: Agent, batch: TensorDict) -> None:
+    """Give each its place in the batch, with its signal for a reward if there is one."""
+    for name in streams:
+        if name in batch.keys():
+            raise SettingError(f"a stream cannot be named '{name}', which is a key of the batch")
+    add_values(streams, agent, batch)
+    for name in streams.keys() & set(batch.get("episode_signals", {}).keys()):
+        batch[name, "reward"] = batch["info", name].clone()
+
+
+def add_values(streams: Streams, agent: Agent, batch: TensorDict) -> None:
+    valued = any(stream.value_head is not None for stream in streams.values())
+    features = agent.features_for_values(batch) if valued else None
+    for stream in streams.values():
+        stream.annotate(batch, features)
+
+
+def apply_transforms(streams: Streams, batch: TensorDict) -> None:
+    for name, stream in streams.items():
+        own = batch.get(name, None)
+        if not isinstance(own, TensorDict) or not {"reward", "done"} <= set(own.keys()):
+            raise SettingError(
+                f"the stream '{name}' has no reward; add --data.signals=[{name}], or a transform "
+                f"that writes batch['{name}', 'reward']"
+            )
+        require_keys(f"A transform for the stream '{name}'", own, ["reward"], batch.batch_size)
+        own["reward"] = own["reward"].float()
+        stream.keep(batch, estimating.transformed(stream, stream.view(batch)))
+
+
+def add_advantages(streams: Streams, batch: TensorDict) -> None:
+    for name, stream in streams.items():
+        view = estimating.estimated(stream.estimator, stream.view(batch))
+        stream.keep(batch, estimating.finish_advantages(view, normalize=False))
+        if "valid" in view.keys():
+            batch["valid"] = valid_steps(batch) & view["valid"]
+        batch["advantage"] = batch["advantage"] + stream.weight * batch[name, "advantage"]
+
+
+def before_update(streams: Streams, agent: Agent, batch: TensorDict) -> None:
+    if isinstance(agent, Agent):
+        agent.before_update(batch)
+    for name, stream in streams.items():
+        if stream.value_head is not None:
+            stream.value_head.before_update(valid_rows(batch[name, "value_target"], batch))
+
+
+def diagnostics(streams: Streams, batch: TensorDict) -> dict[str, float]:
+    metrics: dict[str, float] = {}
+    for name, stream in streams.items():
+        view = stream.view(batch)
+        own: dict[str, Any] = {"reward": valid_mean(view["reward"], view.get("valid", None))}
+        own |= estimating.explained_variance(view) | stream.metrics()
+        for prefix, transform in named_transforms(stream.transforms).items():
+            own |= {f"{prefix}/{key}": value for key, value in transform.metrics().items()}
+        metrics |= {f"{name}/{key}": float(value) for key, value in own.items()}
+    return metrics

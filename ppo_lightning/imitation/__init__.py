@@ -1,0 +1,6 @@
+"""Learning from others: recorded episodes, or a saved policy."""
+
+from ppo_lightning.imitation.cloning import Cloning
+from ppo_lightning.imitation.distillation import Distillation
+
+__all__ = ["Cloning", "Distillation"]

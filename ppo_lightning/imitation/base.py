@@ -1,0 +1,63 @@
+"""What cloning and distillation share: a source on disk, and running an agent over given steps."""
+
+import zlib
+from collections.abc import Iterable
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+
+from ppo_lightning.agents import Agent
+from ppo_lightning.agents.base import NUMBERS_PER_PIECE, in_pieces
+from ppo_lightning.batch import unpack
+from ppo_lightning.errors import require_range, warn
+from ppo_lightning.spaces import MASK, Spaces
+from ppo_lightning.transforms import Transform
+
+
+class Imitation(Transform):
+    """Its source is read as ``fit`` begins, so a checkpoint opens without it."""
+
+    agent: Agent
+    weight: Tensor
+    checksum: Tensor
+
+    def __init__(self, weight: float) -> None:
+        super().__init__()
+        require_range("weight", weight, 0)
+        self.register_buffer("weight", torch.tensor(float(weight)))
+        self.register_buffer("checksum", torch.tensor([-1]))
+
+    def build(self, spaces: Spaces) -> None:
+        self.spaces = spaces
+
+    def note_source(self, name: object, contents: Iterable[Tensor], env_steps: int) -> None:
+        checksum = 0
+        for tensor in contents:
+            checksum = zlib.crc32(tensor.cpu().contiguous().numpy().data, checksum)
+        if env_steps and int(self.checksum) not in (-1, checksum):
+            warn(f"{name} has changed since this run last read it, so the run does not repeat.")
+        self.checksum.fill_(checksum)
+
+    @torch.no_grad()
+    def replay(self, agent: Agent, steps: TensorDict) -> TensorDict:
+        """What the agent records on ``[B, T]`` steps. Its memory goes on from the call before."""
+
+        def act(step: TensorDict, state: Tensor) -> tuple[TensorDict, Tensor]:
+            observation = unpack(step["observation"], "observation")
+            _, record, state = agent.act(observation, step.get(MASK, None), state, None)
+            return TensorDict(record, step.batch_size), state
+
+        fresh = agent.initial_state(len(steps))
+        if not fresh.numel():
+            piece = max(1, NUMBERS_PER_PIECE // sum(e.size for e in self.spaces.observation))
+            flat = in_pieces(
+                lambda part: act(part, agent.initial_state(len(part)))[0], steps.reshape(-1), piece
+            )
+            return flat.reshape(steps.batch_size)
+        state, records = self.local_state.get("memory", fresh), []
+        for step in steps.unbind(1):
+            record, state = act(step, torch.where(step["is_init"][:, None], fresh, state))
+            records.append(record)
+        self.local_state["memory"] = state
+        return torch.stack(records, 1)

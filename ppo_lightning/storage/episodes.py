@@ -1,0 +1,157 @@
+"""Recorded episodes on disk: an ``.npz`` file with one row for each step, or a Minari dataset."""
+
+import importlib.util
+import zipfile
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from tensordict import TensorDict
+
+from ppo_lightning.batch import unpack
+from ppo_lightning.errors import SettingError, first_line, missing_extra
+from ppo_lightning.runtime.capacity import require_memory
+from ppo_lightning.spaces import MASK, Arrays, Entry, Spaces
+from ppo_lightning.storage.files import write_atomically
+
+#: Ours first, and then what Stable-Baselines, D4RL and ``imitation`` call the same array.
+OBSERVATIONS, ACTIONS = ("observations", "observation", "obs"), ("actions", "action", "acts")
+ENDINGS = ["terminations", "truncations", "terminated", "truncated", "terminals", "timeouts"]
+ENDINGS += ["dones", "done"]
+MASKS, STARTS = ("action_masks", MASK), "episode_starts"
+
+
+class Stretch(NamedTuple):
+    """Consecutive steps as they were stored, with nothing checked but their presence."""
+
+    #: What a message calls it.
+    place: str
+    observation: Arrays
+    action: Arrays
+    mask: np.ndarray | None
+    #: Flags by name: ``episode_starts``, or any of ``ENDINGS``.
+    boundaries: Arrays
+
+
+def write_episodes(path: Path, episodes: Sequence[TensorDict], spaces: Spaces) -> None:
+    """Each episode is its steps of a rollout, with the action as it was ``sent``."""
+    steps = TensorDict.cat(list(episodes)).cpu()
+    arrays = {
+        "rewards": steps["reward"].numpy(),
+        "terminations": steps["terminated"].numpy(),
+        "truncations": (steps["done"] & ~steps["terminated"]).numpy(),
+    }
+    if MASK in steps.keys():
+        arrays[MASKS[0]] = steps[MASK].numpy()
+    observed, sent = unpack(steps["observation"], "observation"), unpack(steps["sent"], "action")
+    for entry in spaces.observation:
+        values = observed[entry.name].numpy()
+        values = values if entry.origin is None else values + entry.origin
+        arrays[_key(OBSERVATIONS[0], entry)] = values.astype(entry.dtype)
+    for entry in spaces.action:
+        arrays[_key(ACTIONS[0], entry)] = sent[entry.name].numpy().astype(entry.dtype)
+
+    def write(partial: Path) -> None:
+        with partial.open("wb") as file:
+            np.savez_compressed(file, allow_pickle=False, **arrays)
+
+    write_atomically(path, write)
+
+
+def read_episodes(source: str, spaces: Spaces) -> Iterator[Stretch]:
+    path = Path(source).expanduser()
+    if path.is_file() or path.suffix.lower() == ".npz":
+        yield _read_npz(path, spaces)
+    else:
+        yield from _read_minari(source, spaces)
+
+
+def _key(role: str, entry: Entry) -> str:
+    return f"{role}/{entry.name}" if entry.path else role
+
+
+def _read_npz(path: Path, spaces: Spaces) -> Stretch:
+    def named(entries: Sequence[Entry], roles: Sequence[str]) -> Arrays:
+        found = {}
+        for entry in entries:
+            keys = [_key(role, entry) for role in roles]
+            if (values := one_of(keys)) is None:
+                raise SettingError(f"{path} has no '{keys[0]}' for ({entry}); it has {file.files}")
+            found[entry.name] = values
+        return found
+
+    def one_of(keys: Sequence[str]) -> np.ndarray | None:
+        present = [key for key in keys if key in file]
+        if len(present) > 1:
+            raise SettingError(f"{path} has both '{present[0]}' and '{present[1]}'; keep one")
+        return array(present[0]) if present else None
+
+    def array(key: str) -> np.ndarray:
+        try:
+            return file[key]
+        except (ValueError, zipfile.BadZipFile) as error:
+            raise SettingError(
+                f"'{key}' in {path} is not one array of numbers ({first_line(error)}); join the "
+                "episodes with np.concatenate, and give each entry of a Dict an array of its own"
+            ) from error
+
+    try:
+        with zipfile.ZipFile(path) as archive:
+            size = sum(member.file_size for member in archive.infolist())
+    except (OSError, zipfile.BadZipFile) as error:
+        raise SettingError(f"cannot read {path} as an .npz file ({first_line(error)})") from error
+    require_memory(2 * size, f"reading {path}", "keep fewer episodes")
+    with np.load(path, allow_pickle=False) as file:
+        return Stretch(
+            str(path),
+            named(spaces.observation, OBSERVATIONS),
+            named(spaces.action, ACTIONS),
+            one_of([*MASKS, *(f"{role}/{MASK}" for role in OBSERVATIONS)]),
+            {key: array(key) for key in (STARTS, *ENDINGS) if key in file},
+        )
+
+
+def _read_minari(source: str, spaces: Spaces) -> Iterator[Stretch]:
+    if importlib.util.find_spec("minari") is None:
+        raise missing_extra("minari", f"'{source}' is no .npz file, and a Minari dataset")
+    import minari
+
+    folder = Path(source).expanduser()
+    try:
+        if folder.is_dir():
+            dataset = minari.MinariDataset(
+                folder / "data" if (folder / "data").is_dir() else folder
+            )
+        else:
+            dataset = minari.load_dataset(source)
+    except (OSError, ValueError) as error:
+        raise SettingError(
+            f"'{source}' is neither an .npz file nor a Minari dataset on this machine "
+            f"({first_line(error)}); 'minari download ID' fetches one"
+        ) from error
+    step = sum(entry.size * entry.stored_dtype.itemsize for entry in spaces.observation)
+    require_memory(2 * step * dataset.total_steps, f"reading '{source}'", "keep fewer episodes")
+    for episode in dataset.iterate_episodes():
+        place, rows = f"{source}, episode {episode.id}", len(episode)
+        observed = _picked(place, spaces.observation, episode.observations)
+        holder = episode.observations if spaces.mask_source == "observation" else episode.infos
+        mask = holder.get(MASK) if isinstance(holder, Mapping) else None
+        # It keeps the final observation too, on which nothing was done.
+        yield Stretch(
+            place,
+            {name: values[:rows] for name, values in observed.items()},
+            _picked(place, spaces.action, episode.actions),
+            mask[:rows] if isinstance(mask, np.ndarray) else None,
+            {STARTS: np.arange(rows) == 0},
+        )
+
+
+def _picked(place: str, entries: Sequence[Entry], nested: Any) -> Arrays:
+    found = {}
+    for entry in entries:
+        try:
+            found[entry.name] = np.atleast_1d(entry.pick(nested))
+        except (LookupError, TypeError, ValueError) as error:
+            raise SettingError(f"{place} has nothing for ({entry})") from error
+    return found

@@ -1,0 +1,101 @@
+import copy
+import math
+from collections.abc import Sequence
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from ppo_lightning.advantages import GAE, AdvantageEstimator
+from ppo_lightning.agents.value_heads import NormalizedValue, ValueHead
+from ppo_lightning.batch import valid_steps
+from ppo_lightning.errors import SettingError
+from ppo_lightning.objectives import Objective, ValueLoss
+from ppo_lightning.runtime.recorded import own_copy
+from ppo_lightning.transforms import Transform
+
+#: The main reward's keys, which a stream has under its own name.
+KEYS = ("reward", "done", "terminated", "old_value", "next_value", "advantage", "value_target")
+KEYS_OF_SCORING = ("value", "value_error")
+
+
+class Stream(Objective):
+    """One more reward. The policy loss sees ``advantage + weight * its advantage``, normalised.
+
+    Its reward is the signal that has its name, or what a transform writes into
+    ``batch[name, "reward"]``. As an objective, it fits its own value.
+
+    Args:
+        weight: Its advantage's share, against the main reward's 1. Negative for a cost.
+        estimator: How its advantages are estimated. Its discount is set here.
+        transforms: Changes to its reward, such as ScaleRewards.
+        value_head: Reads its value from the critic's features.
+        value_loss: Fits that value. With None it has none, and the estimator must need none.
+        episodic: Its return ends with the episode. Otherwise it runs on into the next.
+    """
+
+    weight: Tensor
+    #: Its key in ``streams``, which the algorithm gives it.
+    name = ""
+
+    def __init__(
+        self,
+        weight: float = 1.0,
+        *,
+        estimator: AdvantageEstimator = GAE(),
+        transforms: Sequence[Transform] = (),
+        value_head: ValueHead = NormalizedValue(),
+        value_loss: Objective | None = ValueLoss(),
+        episodic: bool = True,
+    ) -> None:
+        super().__init__()
+        if not math.isfinite(weight):
+            raise SettingError(f"weight={weight} is not a finite number")
+        if value_loss is None and estimator.needs_values:
+            raise SettingError(f"{type(estimator).__name__} needs the stream's value_loss")
+        if value_loss is None and not episodic:
+            raise SettingError("a return that never ends needs a value; keep value_loss")
+        self.register_buffer("weight", torch.tensor(float(weight)))
+        self.estimator = own_copy(Stream, estimator)
+        self.transforms = nn.ModuleList(transforms)
+        self.value_head = None if value_loss is None else copy.deepcopy(value_head)
+        self.value_loss = own_copy(Stream, value_loss)
+        self.episodic = episodic
+
+    def view(self, batch: TensorDict) -> TensorDict:
+        """The batch with this stream's keys in place of the main reward's."""
+        return batch.exclude(self.name, *KEYS, *KEYS_OF_SCORING).update(batch[self.name])
+
+    def keep(self, batch: TensorDict, view: TensorDict) -> None:
+        """The inverse of ``view``: what is new in it goes under this stream's name too."""
+        own = [key for key in view.keys() if key in KEYS or key not in batch.keys()]
+        batch[self.name] = view.select(*own)
+
+    def annotate(self, batch: TensorDict, features: tuple[Tensor, Tensor] | None) -> None:
+        """Add its endings, and its values from the features of observations and next ones."""
+        own = batch.select("done", "terminated")
+        if self.value_head is not None and features is not None:
+            own["old_value"], own["next_value"] = map(self.value_head, features)
+        if not self.episodic:
+            _join_episodes(own, valid_steps(batch))
+        batch[self.name] = batch[self.name].update(own) if self.name in batch.keys() else own
+
+    def forward(self, batch: TensorDict) -> dict[str, Tensor]:
+        assert self.value_head is not None and self.value_loss is not None
+        features, target = batch["critic_features"], batch[self.name, "value_target"]
+        batch[self.name, "value"] = self.value_head(features)
+        batch[self.name, "value_error"] = self.value_head.error(features, target)
+        return self.value_loss(self.view(batch))
+
+    def metrics(self) -> dict[str, float]:
+        """Logged under its name."""
+        return {"weight": float(self.weight)}
+
+
+def _join_episodes(own: TensorDict, valid: Tensor) -> None:
+    """An episode's last step leads to the next one's first, past any filler between them."""
+    following = torch.cat([own["old_value"][:, 1:], own["next_value"][:, -1:]], 1)
+    before_filler = pad(~valid[:, 1:], (0, 1))
+    own["next_value"] = torch.where(before_filler, following.roll(-1, 1), following)
+    own["done"], own["terminated"] = before_filler, torch.zeros_like(before_filler)
