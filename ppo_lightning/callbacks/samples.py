@@ -29,7 +29,8 @@ class Samples(Callback):
         due = trainer.current_epoch % ROLLOUTS_BETWEEN == 0 or steps >= data.total_steps
         if not (due and trainer.is_global_zero and data.samples()):
             return
-        rows = [{"env_steps": steps, **row} for row in data.samples()[:ROWS]]
+        spread = data.samples()[:: max(1, len(data.samples()) // ROWS)]  # not all of one group
+        rows = [{"env_steps": steps, **row} for row in spread[:ROWS]]
         try:
             with self.path.open("a", encoding="utf-8") as file:
                 file.writelines(f"{json.dumps(row)}\n" for row in rows)

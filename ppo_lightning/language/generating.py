@@ -1,6 +1,7 @@
 """Drawing responses, a token at a time."""
 
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -8,6 +9,8 @@ from torch import Tensor
 
 from ppo_lightning.errors import DivergedError
 from ppo_lightning.language import pretrained, trunk
+from ppo_lightning.language.logits import log_probs_of
+from ppo_lightning.language.sharing import stages
 from ppo_lightning.language.tokens import PADDING, model_inputs
 
 
@@ -38,11 +41,11 @@ class Drafts:
 
     def latest(self) -> Tensor:
         """The last token of each row that goes on."""
-        return self.tokens[self.rows, self.length - 1]
+        return self.tokens[self.rows, self.length - 1 : self.length]
 
     def draw(self, logits: Tensor) -> Tensor:
         """Add a token to each of ``rows``, and return the places among them of those that go on."""
-        log_probs = (logits.float() / self.temperature).log_softmax(-1)
+        log_probs = log_probs_of(logits, self.temperature)
         if log_probs.isnan().any():
             raise DivergedError("the model's logits became NaN; try a lower learning rate")
         if self.generator is None:
@@ -71,18 +74,15 @@ class Drafts:
 
 def generate_sharing_prompts(network: Any, drafts: Drafts) -> None:
     """The model reads each different text once: rows share it until their tokens part."""
-    texts, text_of = trunk.distinct(drafts.prompts)
-    output, cache = trunk.begin(network, texts, logits_to_keep=1)
+    prompts = drafts.prompts
+    reader = trunk.Reader(network, len(prompts), prompts.device)
+    for start, end in pairwise([0, *stages(prompts, prompts.shape[1])]):
+        output = reader.read(prompts[:, start:end], logits_to_keep=1)
     while True:
-        going_on = drafts.draw(output.logits[text_of, -1])
+        reader.keep(drafts.draw(output.logits[reader.text_of, -1]))
         if drafts.complete:
             return
-        branches, text_of = trunk.distinct(torch.stack([text_of[going_on], drafts.latest()], 1))
-        parents, tokens = branches.unbind(1)
-        if parents.tolist() != list(range(len(texts))):
-            cache.reorder_cache(parents)
-        texts = torch.cat([texts[parents], tokens[:, None]], 1)
-        output = trunk.extend(network, texts, 1, cache)
+        output = reader.read(drafts.latest())
 
 
 def generate_with_transformers(network: Any, drafts: Drafts) -> None:

@@ -10,24 +10,31 @@ from torch.utils.checkpoint import checkpoint
 from ppo_lightning.language import trunk
 from ppo_lightning.language.tokens import PADDING
 
-#: 32 MB in float32, and still enough rows for an efficient product.
-LOGITS_PER_PIECE = 2**23
+#: 16 MB in float32.
+LOGITS_PER_PIECE = 2**22
+#: With fewer, reading the output layer's weights takes longer than multiplying by them.
+FEWEST_ROWS = 64
 
 
 def score_in_pieces(
-    log_probs_of: Callable[[Tensor], Tensor], features: Tensor, tokens: Tensor, vocabulary: int
+    output_layer: Callable[[Tensor], Tensor], features: Tensor, tokens: Tensor, vocabulary: int
 ) -> Tensor:
     """``[B, n, 2]``: each token's log-probability, and the entropy there. Padding costs nothing."""
 
     def score(piece: Tensor, chosen: Tensor) -> Tensor:
-        return chosen_and_entropy(log_probs_of(piece), chosen)
+        return chosen_and_entropy(output_layer(piece), chosen)
 
-    real, rows = tokens != PADDING, max(1, LOGITS_PER_PIECE // vocabulary)
+    real, rows = tokens != PADDING, max(FEWEST_ROWS, LOGITS_PER_PIECE // vocabulary)
     *earlier, last = zip(features[real].split(rows), tokens[real].split(rows), strict=True)
     # The backward pass works out the earlier logits again, when it has finished with the last.
     scores = [checkpoint(score, *piece, use_reentrant=False) for piece in earlier]
     flat = torch.cat([*scores, score(*last)])
     return flat.new_zeros(*tokens.shape, 2).index_put((real,), flat)
+
+
+def log_probs_of(logits: Tensor, temperature: float) -> Tensor:
+    scaled = logits.float() if temperature == 1 else logits.float() / temperature
+    return scaled.log_softmax(-1)
 
 
 def chosen_and_entropy(log_probs: Tensor, tokens: Tensor) -> Tensor:

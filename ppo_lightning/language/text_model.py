@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ppo_lightning.errors import SettingError, first_line
 from ppo_lightning.language import generating, logits, pretrained, trunk
 from ppo_lightning.language.prompts import Prompt
+from ppo_lightning.language.sharing import distinct, shared_start
 from ppo_lightning.language.tokens import PADDING
 from ppo_lightning.language.trunk import run
 
@@ -87,7 +88,7 @@ class TextModel(nn.Module):
     def frame(self, prompt: Prompt) -> tuple[int, int]:
         """How many tokens come before and after the prompt's text, as a chat template's do."""
         own, other = self.tokenize(prompt), self.tokenize(prompt.with_text("?"))
-        return _shared_start(own, other), _shared_start(own[::-1], other[::-1])
+        return shared_start(own, other), shared_start(own[::-1], other[::-1])
 
     def decode(self, prompt: Sequence[int], response: Sequence[int]) -> str:
         said = [token for token in response if token != PADDING and token not in self.ends]
@@ -131,13 +132,14 @@ class TextModel(nn.Module):
 
     def score(self, prompts: Tensor, responses: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """For each token of the responses: its log-probability, the entropy, and the features."""
-        prompts, responses, rows = trunk.distinct_pairs(prompts, responses)
+        # A model that is sure of its answer gives most of a group the same response.
+        texts, rows = distinct(torch.cat([prompts, responses], 1))
+        prompts, responses = texts.split([prompts.shape[1], responses.shape[1]], 1)
         if self.scores_in_pieces:
             features = self.features(prompts, responses)
             scores = logits.score_in_pieces(self._log_probs, features, responses, self.vocabulary)
         else:
-            tokens = torch.cat([prompts, responses[:, :-1]], 1)
-            log_probs, features = self(tokens, responses.shape[1], hidden=True)
+            log_probs, features = self(texts[:, :-1], responses.shape[1], hidden=True)
             scores = logits.chosen_and_entropy(log_probs, responses)
         log_prob, entropy = scores.index_select(0, rows).unbind(-1)
         return log_prob, entropy, features.index_select(0, rows)
@@ -148,12 +150,12 @@ class TextModel(nn.Module):
     def _log_probs(self, features: Tensor) -> Tensor:
         raw = self.network.get_output_embeddings()(features)
         finished = logits.finish(raw, self.network.config.get_text_config())
-        return (finished.float() / self.temperature).log_softmax(-1)
+        return logits.log_probs_of(finished, self.temperature)
 
     def forward(self, tokens: Tensor, last: int, hidden: bool = False) -> tuple[Tensor, Any]:
         """Log-probabilities over the vocabulary at the ``last`` positions; if asked, features."""
         output = run(self.network, tokens, logits_to_keep=last, output_hidden_states=hidden)
-        log_probs = (output.logits[:, -last:].float() / self.temperature).log_softmax(-1)
+        log_probs = logits.log_probs_of(output.logits[:, -last:], self.temperature)
         return log_probs, output.hidden_states[-1][:, -last:] if hidden else None
 
     def save(self, folder: Path) -> None:
@@ -164,8 +166,3 @@ class TextModel(nn.Module):
                 self.tokenizer.save_pretrained(folder)
         finally:
             self.network.generation_config = own
-
-
-def _shared_start(first: Sequence[int], second: Sequence[int]) -> int:
-    differing = (at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differing, min(len(first), len(second)))

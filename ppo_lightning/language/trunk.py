@@ -1,8 +1,9 @@
-"""Passing prompts and responses through a model's layers: each prompt once, in little memory."""
+"""Passing tokens through a model's layers: shared text once, in little memory."""
 
 import inspect
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -10,40 +11,57 @@ from torch import Tensor
 
 from ppo_lightning.errors import SettingError, first_line
 from ppo_lightning.language import pretrained
+from ppo_lightning.language.sharing import distinct, stages
 from ppo_lightning.language.tokens import model_inputs
 
 
-def features(trunk: Any, prompts: Tensor, responses: Tensor, share: bool) -> Tensor:
-    """``[B, n, width]``: the last layer's output at the position before each response token.
+class Reader:
+    """Feeds rows of tokens to a model, a stage at a time. Rows that agree so far share one text.
 
-    With ``share``, rows with one prompt attend to one pass over it, which gets all their gradient.
+    The gradient of all those rows flows back through that text's cache.
     """
-    prompts, responses, rows = distinct_pairs(prompts, responses)
-    tokens, steps = torch.cat([prompts, responses[:, :-1]], 1), responses.shape[1]
-    different, prompt_of = distinct(prompts)
+
+    def __init__(self, network: Any, rows: int, device: torch.device) -> None:
+        self.network = network
+        self.cache: Any = None
+        self.texts = torch.zeros(1, 0, dtype=torch.long, device=device)
+        #: Each row's place among ``texts``, and in the model's output.
+        self.text_of = torch.zeros(rows, dtype=torch.long, device=device)
+
+    def read(self, tokens: Tensor, **options: Any) -> Any:
+        """Add ``[rows, n]`` tokens, and return the model's output at them."""
+        branches, self.text_of = distinct(torch.cat([self.text_of[:, None], tokens], 1))
+        parents = branches[:, 0]
+        if self.cache is not None and parents.tolist() != list(range(len(self.texts))):
+            self.cache.reorder_cache(parents)
+        self.texts = torch.cat([self.texts[parents], branches[:, 1:]], 1)
+        inputs = model_inputs(self.texts)
+        for name in ("input_ids", "position_ids"):
+            inputs[name] = inputs[name][:, -tokens.shape[1] :]
+        if self.cache is not None:  # transformers renamed it during version 5
+            name = "cache" if "cache" in _parameters(self.network) else "past_key_values"
+            inputs[name] = self.cache
+        output = _call(self.network, **inputs, **options, use_cache=True)
+        self.cache = _cache_in(output)
+        return output
+
+    def keep(self, rows: Tensor) -> None:
+        self.text_of = self.text_of[rows]
+
+
+def features(trunk: Any, prompts: Tensor, responses: Tensor, share: bool) -> Tensor:
+    """``[B, n, width]``: the last layer's output at the position before each response token."""
+    tokens, first = torch.cat([prompts, responses[:, :-1]], 1), prompts.shape[1] - 1
+    ends = stages(tokens, prompts.shape[1])
     # A layer that is run again in the backward pass would write to the cache twice.
-    recomputed = trunk.is_gradient_checkpointing and torch.is_grad_enabled()
-    if not share or recomputed or len(different) == len(prompts):
-        return run(trunk, tokens).last_hidden_state[:, -steps:].index_select(0, rows)
-    read, cache = begin(trunk, different)
-    found = [read.last_hidden_state[:, -1:].index_select(0, prompt_of)]
-    if steps > 1:
-        cache.reorder_cache(prompt_of)
-        found.append(extend(trunk, tokens, steps - 1, cache).last_hidden_state)
-    return torch.cat(found, 1).index_select(0, rows)
-
-
-def distinct(tokens: Tensor) -> tuple[Tensor, Tensor]:
-    """The different rows, and for each row the place of its own among them."""
-    places: dict[tuple[int, ...], int] = {}
-    rows = [places.setdefault(tuple(row), len(places)) for row in tokens.tolist()]
-    return tokens.new_tensor(list(places)), tokens.new_tensor(rows)
-
-
-def distinct_pairs(prompts: Tensor, responses: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """As ``distinct``. A model that is sure of its answer gives a group the same response."""
-    pairs, rows = distinct(torch.cat([prompts, responses], 1))
-    return pairs[:, : prompts.shape[1]], pairs[:, prompts.shape[1] :], rows
+    if len(ends) == 1 or not share or _recomputed_layers(trunk):
+        texts, text_of = distinct(tokens)
+        return run(trunk, texts).last_hidden_state[:, first:].index_select(0, text_of)
+    reader, found = Reader(trunk, len(tokens), tokens.device), []
+    for start, end in pairwise([0, *ends]):
+        hidden = reader.read(tokens[:, start:end]).last_hidden_state
+        found.append(hidden[:, max(0, first - start) :].index_select(0, reader.text_of))
+    return torch.cat(found, 1)
 
 
 def run(network: Any, tokens: Tensor, **options: Any) -> Any:
@@ -52,28 +70,12 @@ def run(network: Any, tokens: Tensor, **options: Any) -> Any:
         return _call(network, **model_inputs(tokens), **options, use_cache=False)
 
 
-def begin(network: Any, prompts: Tensor, **options: Any) -> tuple[Any, Any]:
-    """The output for the prompts, and the cache that holds them."""
-    output = _call(network, **model_inputs(prompts), **options, use_cache=True)
-    return output, _cache_in(output)
-
-
-def extend(network: Any, tokens: Tensor, new: int, cache: Any) -> Any:
-    """The output for the last ``new`` tokens. The cache holds the others, and gains these."""
-    inputs = model_inputs(tokens)
-    for name in ("input_ids", "position_ids"):
-        inputs[name] = inputs[name][:, -new:]
-    # transformers renamed it during version 5.
-    name = "cache" if "cache" in _parameters(network) else "past_key_values"
-    return _call(network, **inputs, **{name: cache}, use_cache=True)
-
-
 @torch.no_grad()
 def can_share_prompts(trunk: Any) -> bool:
     """Whether its whole past is attention's keys and values. A recurrent state is not."""
     caches = pretrained.library("transformers.cache_utils")
     with pretrained.quietly():
-        _, cache = begin(trunk, torch.tensor([[0, 1]]))
+        cache = _cache_in(_call(trunk, **model_inputs(torch.tensor([[0, 1]])), use_cache=True))
     plain = (caches.DynamicLayer, caches.DynamicSlidingWindowLayer)
     return (
         type(cache) is caches.DynamicCache
@@ -98,12 +100,18 @@ def _checkpointing_in_eval_mode(network: Any) -> Iterator[None]:
     So each is in train mode as it is entered, and out of it again once it calls a part of its own.
     """
     with ExitStack() as undo:
-        if torch.is_grad_enabled() and network.is_gradient_checkpointing:
-            kind = pretrained.library("transformers.modeling_layers").GradientCheckpointingLayer
-            for layer in network.modules():
-                if isinstance(layer, kind) and not layer.training:
-                    _enter_in_train_mode(layer, undo)
+        for layer in _recomputed_layers(network):
+            if not layer.training:
+                _enter_in_train_mode(layer, undo)
         yield
+
+
+def _recomputed_layers(network: Any) -> list[Any]:
+    if not torch.is_grad_enabled():
+        return []
+    kind = pretrained.library("transformers.modeling_layers").GradientCheckpointingLayer
+    layers: Any = (each for each in network.modules() if isinstance(each, kind))
+    return [layer for layer in layers if layer.gradient_checkpointing]
 
 
 def _enter_in_train_mode(layer: torch.nn.Module, undo: ExitStack) -> None:

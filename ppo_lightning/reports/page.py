@@ -10,7 +10,7 @@ import jinja2
 from plotly.offline import get_plotlyjs
 
 from ppo_lightning.reports import figures
-from ppo_lightning.reports.runs import RETURN, Run
+from ppo_lightning.reports.runs import RETURN, Run, latest
 from ppo_lightning.storage.files import write_atomically
 
 DIAGNOSTICS = (
@@ -38,6 +38,7 @@ def write_report(runs: Sequence[Run], path: Path, title: str) -> None:
         returns={name: [_returns(runs, name, env) for env in envs] for name in palette},
         comparison=_comparison(runs, palette) if len(runs) > 1 else None,
         sections={env: list(_sections(runs, env, palette)) for env in envs},
+        responses=[_responses(run) for run in runs if run.samples],
         settings=_settings(runs, palette),
         plotly=get_plotlyjs(),
     )
@@ -86,6 +87,15 @@ def _sections(
         ]
         if drawn:
             yield heading, drawn
+
+
+def _responses(run: Run) -> dict[str, Any]:
+    finished = latest(run.metrics, "info/finished")
+    return {
+        "run": run,
+        "length": latest(run.metrics, "episode/length"),
+        "cut": None if finished is None else 1 - finished,
+    }
 
 
 def _settings(runs: Sequence[Run], palette: Mapping[str, str]) -> dict[str, list[str]]:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ppo_lightning.errors import SettingError, first_line
+from ppo_lightning.reports.samples import Sample, read_samples
 from ppo_lightning.storage import names
 from ppo_lightning.storage.config_files import read_config
 from ppo_lightning.storage.settings import flatten, task_name
@@ -38,6 +39,7 @@ class Run:
     settings: dict[str, Any] = field(default_factory=dict)  #: flat, and without PER_RUN
     metrics: Metrics = field(default_factory=dict)
     random_return: float | None = None  #: an untrained policy's, if a study measured it
+    samples: list[Sample] = field(default_factory=list)  #: a language model's, first and last
 
     @property
     def final_return(self) -> float | None:
@@ -50,9 +52,13 @@ class Run:
 
 
 def final_return(metrics: Metrics) -> float | None:
-    returns = metrics.get(RETURN, np.empty(0))
-    returns = returns[np.isfinite(returns)]
-    return float(returns[-1]) if returns.size else None
+    return latest(metrics, RETURN)
+
+
+def latest(metrics: Metrics, key: str) -> float | None:
+    values = metrics.get(key, np.empty(0))
+    values = values[np.isfinite(values)]
+    return float(values[-1]) if values.size else None
 
 
 def read_runs(folders: Iterable[Path]) -> list[Run]:
@@ -97,6 +103,7 @@ def _read_run(folder: Path) -> tuple[Run, bool]:
         job.get("error", ""),
         settings,
         metrics,
+        samples=read_samples(folder / names.SAMPLES),
     )
     return run, bool(config.get("variant"))
 
@@ -112,6 +119,7 @@ def _read_study(folder: Path) -> Iterator[Run]:
             run.status, run.error = job["status"], job["error"]
             run.settings = _comparable(job["settings"])
             run.metrics = read_metrics(folder / listed["folder"])
+            run.samples = read_samples(folder / listed["folder"] / names.SAMPLES)
         yield run
 
 

@@ -59,19 +59,24 @@ def _input_dtype(entry: Entry) -> torch.dtype:
     return entry.stored_type if entry.origin is None else torch.float64
 
 
-def export(run: str | os.PathLike[str], *, output: str) -> dict[str, list[str]]:
+def export(
+    run: str | os.PathLike[str], *, output: str, adapter: bool = False
+) -> dict[str, list[str]]:
     """Write the policy for deployment, and return the names of a file's inputs and outputs.
 
     Args:
         run: A run folder or a checkpoint.
         output: A file ending in .onnx, or in .pt2 for torch.export. For a language model, a folder.
+        adapter: For a language model, write its LoRA adapter in place of the merged model.
     """
     path, policy = Path(output).expanduser(), load_policy(run)
     if isinstance(policy, TextPolicy):
         if path.suffix in (".onnx", ".pt2"):
             raise SettingError("a language model is exported as a folder; name one with --output")
-        write_folder(path, policy.agent.export)
+        write_folder(path, policy.agent.export_adapter if adapter else policy.agent.export)
         return {}
+    if adapter:
+        raise SettingError("--adapter is for language models")
     if path.suffix not in (".onnx", ".pt2"):
         raise SettingError(f"--output must end in .onnx or .pt2, and is '{path.name}'")
     if path.suffix == ".onnx" and importlib.util.find_spec("onnxscript") is None:
