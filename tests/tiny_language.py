@@ -4,6 +4,7 @@ from pathlib import Path
 
 import torch
 import transformers
+import yaml
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from ppo_lightning import LanguageAgent, TokenRollouts
@@ -11,15 +12,29 @@ from ppo_lightning import LanguageAgent, TokenRollouts
 WORDS = ["<end>", "<unknown>", "good", "bad", "the", "film", "was", "so"]
 END = 0
 PROMPTS = ["the film was", "so", "the film was so so"]
+LAYERS = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "max_position_embeddings": 16,
+}
 ARCHITECTURES = {
     "gpt2": {"n_embd": 16, "n_layer": 1, "n_head": 2, "n_positions": 16},
-    "llama": {
-        "hidden_size": 16,
-        "intermediate_size": 16,
-        "num_hidden_layers": 1,
-        "num_attention_heads": 2,
-        "max_position_embeddings": 16,
+    "llama": LAYERS,
+    # A sliding window, and a cap on the logits.
+    "gemma2": LAYERS
+    | {
+        "num_key_value_heads": 1,
+        "head_dim": 8,
+        "sliding_window": 3,
+        "final_logit_softcapping": 1.0,
     },
+    # Its layers drop out by their own mode, and not by their parts'.
+    "opt": LAYERS
+    | {"num_hidden_layers": 3, "ffn_dim": 16, "word_embed_proj_dim": 16, "dropout": 0.5},
+    # A recurrent state in place of a cache.
+    "mamba": {"hidden_size": 16, "num_hidden_layers": 1},
 }
 
 
@@ -58,3 +73,23 @@ def small_prompts(rollouts=2, reward=goodness, prompts="prompts.txt", **settings
     settings = {"num_envs": 8, "rollout_steps": 4} | settings
     tokens = rollouts * settings["num_envs"] * settings["rollout_steps"]
     return TokenRollouts(prompts, reward, total_steps=tokens, **settings)
+
+
+def write_config(**agent):
+    """``tiny.yaml``, which is PPO with a critic and a token penalty, as ``sentiment`` is."""
+    data = {"prompts": "prompts.txt", "reward": "tiny_language.goodness"}
+    penalty = {"class_path": "ReferenceKL", "init_args": {"coefficient": 1.0, "target_kl": 0.1}}
+    config = {
+        "seed_everything": 1,
+        "data": {"class_path": "TokenRollouts", "init_args": data},
+        "model": {
+            "agent": {"class_path": "LanguageAgent", "init_args": {"model": save_model()} | agent},
+            "transforms": ["NormalizeScores", penalty],
+            "learning_rate": 0.02,
+            "update_epochs": 2,
+            "minibatch_size": 16,
+        },
+    }
+    Path("tiny.yaml").write_text(yaml.safe_dump(config))
+    sizes = ["--data.num_envs=8", "--data.rollout_steps=4", "--data.total_steps=120"]
+    return ["fit", "--config=tiny.yaml", *sizes]

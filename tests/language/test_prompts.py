@@ -1,6 +1,8 @@
 import csv
 import io
 import json
+import re
+import runpy
 import tempfile
 from pathlib import Path
 
@@ -10,7 +12,8 @@ from hypothesis import strategies as st
 
 from ppo_lightning.errors import SettingError
 from ppo_lightning.language import prompts
-from ppo_lightning.language.prompts import read_prompts
+from ppo_lightning.language.prompts import load_prompts, read_prompts
+from ppo_lightning.storage.config_files import SHIPPED
 
 LINES = st.text(st.characters(exclude_categories=["Cs", "Cc"], exclude_characters="\ufeff"))
 
@@ -71,3 +74,54 @@ def test_the_shipped_held_out_prompts_are_held_out():
         for name in ("openings", "openings_held_out")
     )
     assert (len(train), len(held_out), train & held_out) == (128, 64, set())
+
+
+def test_the_script_makes_the_shipped_sums_and_holds_out_both_orders(tmp_path):
+    runpy.run_path(str(SHIPPED / "prompts/make_sums.py"))["main"](tmp_path)
+    pairs = []
+    for name in ("sums.csv", "sums_held_out.csv"):
+        assert Path(name).read_text() == (SHIPPED / "prompts" / name).read_text()
+        found = {tuple(map(int, re.findall(r"\d+", p.text))): p for p in read_prompts(name)}
+        assert all(int(p.columns["answer"]) == sum(pair) for pair, p in found.items())
+        pairs.append(set(found))
+    assert len(pairs[0] | pairs[1]) == 29**2
+    assert not pairs[0] & (pairs[1] | {pair[::-1] for pair in pairs[1]})
+
+
+class Table:
+    """As a ``datasets`` table is: no ``Sequence``, with a dict for each row."""
+
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, row):
+        return self.rows[row]
+
+
+@pytest.mark.parametrize("kind", [list, tuple, Table])
+def test_prompts_come_from_a_list_or_a_table_with_their_columns(kind):
+    said = [{"role": "user", "content": "three"}]
+    found = load_prompts(kind(["one", {"prompt": "two", "answer": 2}, {"messages": said}]))
+    assert [(p.text, p.columns) for p in found] == [
+        ("one", {}),
+        ("two", {"answer": 2}),
+        ("three", {}),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ([], "holds no prompt"),
+        (["fine", 3], r"prompts\[1\]: a prompt is text"),
+        ([{"question": "?"}], r"prompts\[0\] has no 'prompt'; it has \['question'\]"),
+        ({"train": ["a"], "test": ["b"]}, r"parts \['train', 'test'\]; give one split"),
+        (iter(["a"]), "give a file's path, a list or a table"),
+    ],
+)
+def test_what_is_no_list_of_prompts_is_refused(source, message):
+    with pytest.raises(SettingError, match=message):
+        load_prompts(source)

@@ -8,7 +8,7 @@ from helpers import collect
 from tiny_language import END, PROMPTS, WORDS, save_model, small_agent, small_prompts
 from transformers import AutoModelForCausalLM, pipeline
 
-from ppo_lightning import GAE, ClassifierReward, NormalizeScores, ReferenceKL
+from ppo_lightning import GAE, ClassifierReward, NormalizeScores, PPOWarning, ReferenceKL
 from ppo_lightning.errors import ContractError, SettingError
 from ppo_lightning.language.prompts import Prompt
 
@@ -159,3 +159,41 @@ def test_scores_are_normalised_and_clipped_apart_from_the_penalty(order):
     for transform in [NormalizeScores(limit=0.75), ReferenceKL(0.5)][::order]:
         batch = transform(batch, 1.0)
     torch.testing.assert_close(batch["reward"], torch.tensor([[-0.5, -1.75], [-0.75, 0]]))
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "mamba"])
+def test_a_response_ends_with_the_token_that_completes_a_stop_string(kind):
+    agent = small_agent(save_model(kind=kind), stop=["od ba", "film"])
+    data = small_prompts(num_envs=300, rollout_steps=5, prompts=["the film was good"])
+    batch, stops = collect(data, agent), set()
+    for row in batch:
+        words = [WORDS[token] for token in unpadded(row["action"])]
+        text, before = " ".join(words), " ".join(words[:-1])
+        assert "good bad" not in before and "film" not in before
+        ending = next((end for end in ("good bad", "film", "<end>") if text.endswith(end)), None)
+        assert ending or len(words) == 5
+        assert row["info"]["finished"].sum() == (ending is not None)
+        stops.add(ending)
+    assert stops == {"good bad", "film", "<end>", None}
+
+
+def test_long_prompts_are_skipped_or_cut_on_request_with_a_count():
+    agent = small_agent(save_model(chat_template="the {{ messages[-1].content }} was"))
+    prompts = ["film", "bad " * 20 + "good so"]
+
+    def read(**settings):
+        batch = collect(small_prompts(prompts=prompts, **settings), agent)
+        return {" ".join(WORDS[t] for t in unpadded(row)) for row in batch["observation"]}
+
+    with pytest.warns(PPOWarning, match=r"Skipped 1 of 2 prompts .* 12 tokens.* prompts\[1\]"):
+        assert read(long_prompts="skip") == {"the film was"}
+    with pytest.warns(PPOWarning, match="Cut 1 of 2"):
+        cut = read(long_prompts="cut", max_prompt_tokens=5)
+    assert cut == {"the film was", "the bad good so was"}
+    for choice, message in {
+        "refuse": "more than max_prompt_tokens=2",
+        "skip": "every prompt is longer",
+        "cut": "its template and earlier messages take 2",
+    }.items():
+        with pytest.raises(SettingError, match=message):
+            read(long_prompts=choice, max_prompt_tokens=2)

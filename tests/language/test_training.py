@@ -4,9 +4,8 @@ from statistics import fmean
 
 import pytest
 import torch
-import yaml
 from helpers import assert_same_run, checkpoint, cli, finish, fit, rows, small_ppo, start
-from tiny_language import WORDS, save_model, small_agent, small_prompts
+from tiny_language import WORDS, save_model, small_agent, small_prompts, write_config
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from wandb_files import logged_records
 
@@ -66,23 +65,7 @@ def test_while_the_critic_warms_up_the_actor_stays_the_reference():
 
 @pytest.fixture
 def command():
-    data = {"prompts": "prompts.txt", "reward": "tiny_language.goodness"}
-    agent = {"model": save_model(), "lora_rank": 2}
-    penalty = {"class_path": "ReferenceKL", "init_args": {"coefficient": 1.0, "target_kl": 0.1}}
-    config = {
-        "seed_everything": 1,
-        "data": {"class_path": "TokenRollouts", "init_args": data},
-        "model": {
-            "agent": {"class_path": "LanguageAgent", "init_args": agent},
-            "transforms": ["NormalizeScores", penalty],
-            "learning_rate": 0.02,
-            "update_epochs": 2,
-            "minibatch_size": 16,
-        },
-    }
-    Path("tiny.yaml").write_text(yaml.safe_dump(config))
-    sizes = ["--data.num_envs=8", "--data.rollout_steps=4", "--data.total_steps=120"]
-    return ["fit", "--config=tiny.yaml", *sizes]
+    return write_config(lora_rank=2)
 
 
 def test_a_resumed_run_equals_an_unbroken_one_and_saves_no_frozen_weight(command):

@@ -9,6 +9,8 @@ import pytest
 import yaml
 from helpers import cli
 
+from ppo_lightning import PPOWarning
+
 NAME = "</script><img src=x onerror=console.error(1)> & <b>bold</b>"
 BROWSER = ["--headless", "--no-sandbox", "--disable-gpu", "--disable-quic", "--no-first-run"]
 BROWSER += ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
@@ -78,3 +80,30 @@ def test_bad_input_is_refused_and_overwrites_nothing(capsys):
         assert cli("report", *args) == 2
         assert message in capsys.readouterr().err
     assert not list(Path().rglob("*.html"))
+
+
+def test_sample_responses_stay_text_and_come_with_lengths_and_the_share_cut_off():
+    run = Path(write_run("run", "words", [0, 1, 2]))
+    header = "env_steps,episode/return,episode/length,info/finished"
+    (run / "metrics.csv").write_text(f"{header}\n100,0,4,0.5\n300,1,2.5,0.75\n")
+    samples = [
+        {"env_steps": 100, "prompt": "first", "response": "as released", "reward": 0.5},
+        {"env_steps": 200, "prompt": "between", "response": "", "reward": 0},
+        {"env_steps": 300, "prompt": NAME, "response": "{{ 7*7 }}\n" + NAME, "reward": None},
+    ]
+    samples[-1] |= {"length": 4, "finished": False}
+    lines = "".join(json.dumps(sample) + "\n" for sample in samples)
+    (run / "samples.jsonl").write_text(lines + '{"env_steps": 400, "pro')
+    assert cli("report", run, "--output=page.html") == 0
+    shown = re.search(r"<details.*</details>", Path("page.html").read_text(), re.S)[0]
+    text = " ".join(re.sub(r"<[^>]+>", " ", shown).split())
+    assert "average 2.5 tokens, and 25% were cut off" in text and "between" not in text
+    name = escape(NAME)
+    assert (
+        f"100 first as released 0.50 \N{EN DASH} 300 {name} {{{{ 7*7 }}}} {name} declined 4 cut off"
+        in text
+    )
+
+    (run / "samples.jsonl").write_text("[1]\n")
+    with pytest.warns(PPOWarning, match="samples.jsonl is damaged"):
+        assert cli("report", run, "--output=page.html") == 0

@@ -1,0 +1,174 @@
+"""Models as people have them: other architectures, adapters, and ways to save memory."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import cli, collect, fit, rows, small_ppo
+from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
+from tiny_language import save_model, small_agent, small_prompts, write_config
+from torch.testing import assert_close
+from transformers import AutoModelForCausalLM
+
+from ppo_lightning import Objective, PPOWarning, load_policy
+from ppo_lightning.errors import SettingError
+from ppo_lightning.language import logits, sharing, trunk
+
+ALIKE = ["the film was so", "the film was bad", "the film was good", "so"]
+
+
+def plain_log_probs(model, batch):
+    """transformers' own forward pass, on one unpadded text at a time."""
+    found = torch.zeros(batch.shape)
+    for at, row in enumerate(batch):
+        prompt, response = (row[key][row[key] >= 0] for key in ("observation", "action"))
+        scores = model(torch.cat([prompt, response])[None]).logits[0, len(prompt) - 1 : -1]
+        found[at, : len(response)] = scores.log_softmax(-1)[range(len(response)), response]
+    return found
+
+
+def gradients(model, log_probs):
+    model.zero_grad()
+    (log_probs * torch.linspace(-1, 1, log_probs.numel()).view_as(log_probs)).sum().backward()
+    return {name: each.grad for name, each in model.named_parameters()}
+
+
+def kept_for_backward(function):
+    """Its result, and the size of each tensor that autograd keeps."""
+    sizes = []
+
+    def note(tensor):
+        sizes.append(tensor.shape)
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        return function(), sizes
+
+
+@pytest.mark.parametrize(
+    ("kind", "logits_known"), [("gpt2", True), ("gemma2", True), ("gemma2", False), ("mamba", True)]
+)
+def test_shared_passes_give_the_plain_probabilities_and_gradients(kind, logits_known, monkeypatch):
+    monkeypatch.setattr(sharing, "CALL_ON_A_CPU", 0)
+    if not logits_known:  # as if it were an architecture with a last step that we do not know
+        monkeypatch.setattr(logits, "finish", lambda raw, _: raw)
+    folder = save_model(kind=kind)
+    agent, plain = small_agent(folder), AutoModelForCausalLM.from_pretrained(folder)
+    batch = collect(small_prompts(prompts=ALIKE, num_envs=24, responses_per_prompt=6), agent)
+    expected, found = plain_log_probs(plain, batch), agent(batch)["log_prob"]
+    assert agent.policy.scores_in_pieces == logits_known
+    assert_close(batch["old_log_prob"], expected)
+    assert_close(found, expected)
+    assert_close(gradients(agent.policy.network, found), gradients(plain, expected))
+
+
+def test_logits_are_made_in_pieces_for_response_tokens_alone(monkeypatch):
+    agent, made = small_agent(), []
+    batch = collect(small_prompts(num_envs=6), agent)
+    whole = gradients(agent, agent(batch)["log_prob"])
+    monkeypatch.setattr(logits, "LOGITS_PER_PIECE", 0)
+    monkeypatch.setattr(logits, "FEWEST_ROWS", 5)
+    head = agent.policy.network.get_output_embeddings()
+    head.register_forward_hook(lambda _, __, output: made.append(len(output)))
+    scored, kept = kept_for_backward(lambda: agent(batch))
+    assert max(made) == 5 and 10 < sum(made) <= batch["valid"].sum() < batch.numel()
+    assert {size[0] for size in kept if size[1:] == (8,)} == {made[-1], 16}  # 16: the weights
+    assert sum(size == (5, 8) for size in kept) <= 5  # those of one piece
+    assert_close(gradients(agent, scored["log_prob"]), whole)
+
+
+@pytest.mark.parametrize("switched_on", ["by the agent", "in the model"])
+def test_gradient_checkpointing_keeps_less_and_changes_nothing(switched_on):
+    folder = save_model(kind="opt")
+    plain = small_agent(folder)
+    saving = small_agent(folder, gradient_checkpointing=switched_on == "by the agent")
+    batch = collect(small_prompts(num_envs=32, responses_per_prompt=2), plain)
+    saving.build(small_prompts().spaces, critic=False)
+    if switched_on == "in the model":
+        trunk.switch_on_checkpointing(saving.policy.network)
+    found, numbers = [], []
+    for agent in (plain, saving):
+        scored, kept = kept_for_backward(lambda agent=agent: agent.eval()(batch))
+        found.append(gradients(agent.policy, scored["log_prob"]))
+        numbers.append(sum(size.numel() for size in kept))
+    assert_close(*found)
+    assert numbers[1] < numbers[0] / 2
+    assert not any(layer.training for layer in saving.modules())
+
+
+def test_clearing_valid_takes_a_token_out_of_the_loss_and_not_out_of_the_text():
+    agent = small_agent()
+    batch = collect(small_prompts(num_envs=16), agent)
+    batch["valid"][:, 1] = False
+    scored = agent(batch)
+    assert scored["valid"][:, 2:].any() and scored["log_ratio"].abs().max() < 1e-5
+
+
+def save_adapter(folder):
+    base = AutoModelForCausalLM.from_pretrained(folder)
+    config = LoraConfig(r=3, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+    config.task_type, config.lora_dropout = "CAUSAL_LM", 0.5
+    adapted = get_peft_model(base, config).eval()
+    adapted.save_pretrained("adapter")
+    return adapted
+
+
+@pytest.mark.parametrize("rank", [None, 2])
+def test_training_starts_from_an_adapter_which_stays_the_reference(rank, recwarn):
+    start = save_adapter(save_model(kind="llama"))
+    agent = small_agent("adapter", lora_rank=rank)
+    model = small_ppo(agent=agent, learning_rate=0.05)
+    fit(model, small_prompts())
+    said = [str(each.message) for each in recwarn if each.category is PPOWarning]
+    assert any("continues it as it is" in message for message in said) == (rank is not None)
+    agent.serve([Reader()])
+    with torch.no_grad():
+        batch = agent.annotate(next(iter(small_prompts().start(agent.eval(), 0))))
+        assert_close(batch["reference_log_prob"], plain_log_probs(start, batch))
+        assert_close(agent(batch)["log_prob"], batch["old_log_prob"])
+    assert (batch["old_log_prob"] - batch["reference_log_prob"]).abs().max() > 0.01
+
+
+@pytest.mark.parametrize("start", ["model", "adapter"])
+def test_the_adapter_and_the_merged_model_both_act_as_the_run_does(start, monkeypatch):
+    command = write_config(lora_rank=3)
+    save_adapter(save_model("model", "llama"))
+    assert cli(*command, f"--model.agent.model={start}", "--run_dir=run", "--report=false") == 0
+    assert abs(float(rows("run")[0]["reference_kl/per_response"])) < 1e-5
+    assert cli("export", "run", "--output=merged") == 0
+    assert cli("export", "run", "--output=small", "--adapter") == 0
+    assert not Path("small/model.safetensors").exists()
+    tokens = torch.tensor([[4, 5, 6]])
+    expected = load_policy("run").agent.policy.network(tokens).logits
+    monkeypatch.chdir("run")
+    assert_close(AutoModelForCausalLM.from_pretrained("../merged")(tokens).logits, expected)
+    assert_close(AutoPeftModelForCausalLM.from_pretrained("../small")(tokens).logits, expected)
+
+
+@pytest.mark.parametrize(
+    ("damaged", "message"),
+    [
+        ("adapter/adapter_config.json", "cannot read .*adapter_config.json"),
+        ("adapter/adapter_model.safetensors", "cannot load the adapter 'adapter'"),
+        ("tiny/config.json", "cannot load '.*tiny'"),
+    ],
+)
+def test_a_damaged_adapter_is_reported(damaged, message):
+    save_adapter(save_model(kind="llama"))
+    Path(damaged).write_text("{")
+    with pytest.raises(SettingError, match=message):
+        small_agent("adapter").build(small_prompts().spaces, critic=False)
+
+
+class Reader(Objective):
+    """A user's, as written before parts said what they need."""
+
+    def forward(self, batch):
+        return {"loss": (batch["log_prob"] - batch["reference_log_prob"]).square()}
+
+
+def test_a_users_part_gets_the_reference_even_when_it_joins_in_mid_run():
+    model, data = small_ppo(agent=small_agent()), small_prompts()
+    fit(model, data)
+    model.objectives["own"], data.total_steps = Reader(), model.env_steps + 1
+    assert fit(model, data)[0]["own/loss"] > 0
