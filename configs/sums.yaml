@@ -8,8 +8,10 @@ data:
     reward: ppo_lightning.language.answers.last_number
     num_envs: 64
     responses_per_prompt: 8
+    drop_equal_groups: true
+    max_refills: 2
     rollout_steps: 16
-    total_steps: 60_000
+    total_steps: 130_000
 model:
   agent:
     class_path: LanguageAgent
@@ -23,9 +25,10 @@ model:
   value_loss: null
   entropy: null
   normalize_advantages: false
-  learning_rate: 3e-4
+  learning_rate: 4e-4
   schedules:
     learning_rate: Linear
   update_epochs: 1
   minibatch_size: 1024  # the whole rollout: 64 responses of 16 tokens
+  accumulation: 2
   max_grad_norm: 1.0

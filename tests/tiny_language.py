@@ -65,6 +65,10 @@ def goodness(prompt, response):
     return response.split().count("good") / 4
 
 
+def brevity(prompt, response):
+    return None if prompt == "so" else -len(response.split())
+
+
 def small_agent(model=None, **settings):
     return LanguageAgent(model or save_model(), **settings)
 

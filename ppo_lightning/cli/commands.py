@@ -26,11 +26,27 @@ def evaluate(args: list[str]) -> None:
     summary = (
         "Mean return {mean_return:,.2f} (deviation {std_return:,.2f}) over {episodes} episodes."
     )
-    print(json.dumps(result) if as_json else summary.format(**result))
+    lines = [summary.format(**result), *_about_text(result)]
+    print(json.dumps(result) if as_json else "\n".join(lines))
+
+
+def _about_text(result: dict[str, Any]) -> Iterator[str]:
+    if "rewards" not in result:
+        return
+    for name, mean in result["rewards"].items():
+        share = result["declined"][name]
+        declined = f" ({share:.0%} declined)" if share else ""
+        yield f"  reward {name}: {'none' if mean is None else f'{mean:,.3f}'}{declined}"
+    yield "  length: {mean_length:,.1f} tokens; {share_cut:.0%} cut off".format(**result)
+    yield from (f"  {key}: {rate:.1%}" for key, rate in result.items() if key.startswith("pass@"))
 
 
 def export(args: list[str]) -> None:
-    settings = _parser(exporting.export).parse_args(args).as_dict()
+    parser = _parser(exporting.export, flags=["adapter"])
+    parser.add_argument(
+        "--adapter", action="store_true", help="Write a language model's LoRA adapter, unmerged."
+    )
+    settings = parser.parse_args(args).as_dict()
     names = exporting.export(**settings)
     print(f"Wrote {settings['output']}")
     for side, listed in names.items():

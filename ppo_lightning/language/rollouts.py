@@ -16,8 +16,9 @@ from ppo_lightning.language.fitting import LongPrompts
 from ppo_lightning.language.prompts import Prompt, load_prompts
 from ppo_lightning.language.responses import Group, as_batch, flattened
 from ppo_lightning.language.rewards import Reward, as_reward
-from ppo_lightning.language.summary import scores_of
+from ppo_lightning.language.summary import Passing, pass_rates, scores_of, summarize
 from ppo_lightning.language.tokens import TOKEN_SPACES
+from ppo_lightning.language.weighted_rewards import WeightedRewards
 from ppo_lightning.rollouts.base import Rollouts
 from ppo_lightning.spaces import Spaces
 
@@ -132,6 +133,23 @@ class TokenRollouts(Rollouts):
         self, agent: Acting, episodes: int, seed: int, sample: bool = False
     ) -> list[float]:
         return scores_of(self.respond(agent, episodes, seed, sample))
+
+    def assess(
+        self,
+        agent: Acting,
+        count: int,
+        seed: int,
+        sample: bool = False,
+        passing: Passing | None = None,
+    ) -> tuple[list[float], dict[str, Any]]:
+        """The returns on ``count`` evaluation prompts; and each reward, lengths and pass@k."""
+        names = list(WeightedRewards.of(self.reward).rewards)
+        if passing and passing.reward not in (None, *names):
+            raise SettingError(f"pass_reward='{passing.reward}' is not one of the rewards, {names}")
+        size = passing.responses if passing else 1
+        groups = self.respond_in_groups(agent, count, size, seed, sample or passing is not None)
+        returns = scores_of([response.as_sample() for response in flattened(groups)])
+        return returns, summarize(groups) | (pass_rates(groups, passing) if passing else {})
 
     def respond(
         self, agent: Acting, count: int, seed: int, sample: bool = False

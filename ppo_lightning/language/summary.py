@@ -3,10 +3,16 @@
 from collections.abc import Sequence
 from math import comb
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 from ppo_lightning.errors import SettingError
 from ppo_lightning.language.responses import Group, Response, flattened, reward_metrics
+
+
+class Passing(NamedTuple):
+    responses: int  #: sampled for each prompt
+    score: float = 1.0  #: with which one passes
+    reward: str | None = None  #: the one that decides; None for their weighted sum
 
 
 def scores_of(samples: Sequence[dict[str, Any]]) -> list[float]:
@@ -31,11 +37,12 @@ def summarize(groups: Sequence[Group]) -> dict[str, Any]:
     }
 
 
-def pass_rates(groups: Sequence[Group], score: float, reward: str | None) -> dict[str, float]:
-    """pass@k for k = 1, 2, 4, ... and the groups' size. A response passes by reaching ``score``.
+def pass_rates(groups: Sequence[Group], passing: Passing) -> dict[str, float]:
+    """pass@k for k = 1, 2, 4, ... and the groups' size.
 
     A prompt counts if the reward scored any response to it; one that it declined does not pass.
     """
+    size, score, reward = passing
 
     def score_of(response: Response) -> float | None:
         return response.score if reward is None else response.parts[reward]
@@ -44,7 +51,6 @@ def pass_rates(groups: Sequence[Group], score: float, reward: str | None) -> dic
     passes = [sum(each >= score for each in scores) for scores in scored if scores]
     if not passes:
         raise SettingError(f"the reward {reward} declined every response, so there is no pass@k")
-    size = len(groups[0])
     tries = sorted({size, *(2**power for power in range(size.bit_length()))})
     return {f"pass@{k}": fmean(pass_at(k, size, passed) for passed in passes) for k in tries}
 

@@ -7,6 +7,7 @@ from statistics import fmean, pstdev
 from typing import Any
 
 from ppo_lightning.errors import SettingError, missing_extra, require_range
+from ppo_lightning.language import summary
 from ppo_lightning.language.rewards import Reward
 from ppo_lightning.language.rollouts import TokenRollouts
 from ppo_lightning.rollouts.base import Rollouts
@@ -29,6 +30,9 @@ def evaluate(
     sample: bool = False,
     video: str | None = None,
     record: str | None = None,
+    pass_at: int | None = None,
+    pass_score: float = 1.0,
+    pass_reward: str | None = None,
 ) -> dict[str, Any]:
     """Play a saved policy, and report its raw returns.
 
@@ -42,23 +46,30 @@ def evaluate(
         sample: Sample actions instead of taking the likeliest.
         video: Also film the first episode into this .mp4 file.
         record: Also write the episodes into this .npz file, as demonstrations.
+        pass_at: For a language model, sample this many responses to each of ``episodes`` prompts,
+            and report pass@k up to it.
+        pass_score: The reward with which a response passes.
+        pass_reward: The name of the reward that decides it. By default, their weighted sum.
     """
     require_range("episodes", episodes, 1)
     require_range("seed", seed, 0, 2**31 - 2**20)
+    if pass_at is not None:
+        require_range("pass_at", pass_at, 1)
+    elif pass_reward is not None or pass_score != 1:
+        raise SettingError("--pass_score and --pass_reward need --pass_at")
     checkpoint = checkpoints.read_checkpoint(run)
     policy = policy_from(checkpoint)
     saved = checkpoint[checkpoints.KEY]["data"]
     if saved is None and isinstance(policy, TextPolicy):
         raise SettingError(
-            "this run's reward was passed as a Python object, which a checkpoint cannot hold; "
+            "this run's reward or prompts were Python objects that a checkpoint cannot hold; "
             "call TokenRollouts.evaluate with load_policy(run).agent"
         )
     data = _data(saved, env_id, env_kwargs)
     data.read_as(policy.spaces)
-    if prompts is not None:
-        if not isinstance(data, TokenRollouts):
-            raise SettingError("--prompts is for language models")
-        data.eval_prompts = prompts
+    for flag, given in (("--prompts", prompts), ("--pass_at", pass_at)):
+        if given is not None and not isinstance(data, TokenRollouts):
+            raise SettingError(f"{flag} is for language models")
     if video is not None:
         if importlib.util.find_spec("imageio_ffmpeg") is None:
             raise missing_extra("video", "--video")
@@ -67,7 +78,12 @@ def evaluate(
         data.env_kwargs["render_mode"] = "rgb_array"
         data.wrappers.append(record_first_episode(Path(video)))
     randomness.seed_globals(seed)
-    if record is None:
+    about_text: dict[str, Any] = {}
+    if record is None and isinstance(data, TokenRollouts):
+        data.eval_prompts = data.eval_prompts if prompts is None else prompts
+        passing = None if pass_at is None else summary.Passing(pass_at, pass_score, pass_reward)
+        returns, about_text = data.assess(policy.agent, episodes, seed, sample, passing)
+    elif record is None:
         returns = data.evaluate(policy.agent, episodes, seed, sample)
     elif not isinstance(data, GymRollouts):
         raise SettingError(f"--record needs GymRollouts, and this run has {type(data).__name__}")
@@ -80,6 +96,7 @@ def evaluate(
         "std_return": pstdev(returns),
         "returns": returns,
         "episodes": episodes,
+        **about_text,
     }
 
 

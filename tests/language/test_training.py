@@ -134,3 +134,33 @@ def test_the_export_evaluate_and_predict_agree(command, rank, capsys):
 def test_a_bad_setting_is_refused(command, flag, message, capsys):
     assert cli(*command, flag, "--run_dir=run") == 2
     assert message in capsys.readouterr().err
+
+
+def test_several_rewards_from_a_config_are_logged_and_evaluated_apart(command, capsys):
+    functions = {"good": "tiny_language.goodness", "brief": "tiny_language.brevity"}
+    reward = {"rewards": functions, "weights": {"good": 4, "brief": 0}}
+    flags = ["--data.reward=" + json.dumps({"class_path": "WeightedRewards", "init_args": reward})]
+    flags += ['--model.agent.stop=["bad", "\\n"]', "--data.total_steps=1", "--run_dir=run"]
+    assert cli(*command, *flags) == 0
+    (row,) = rows("run")
+    assert float(row["episode/return"]) == pytest.approx(4 * float(row["reward/good"]))
+    assert float(row["reward/brief"]) < 0 < float(row["declined/brief"])
+    assert "Sample responses" in Path("run/report.html").read_text()
+    assert load_policy("run").agent.policy.stop == ["bad", "\n"]
+
+    def evaluate(*more):
+        capsys.readouterr()
+        assert cli("evaluate", "run", "--episodes=3", "--pass_at=6", *more) == 0
+        return capsys.readouterr().out
+
+    found = json.loads(evaluate("--json"))
+    passed = torch.tensor(found["returns"]).view(3, 6) >= 1
+    assert found["pass@1"] == pytest.approx(float(passed.float().mean()))
+    assert found["pass@1"] < found["pass@2"] < found["pass@4"] <= found["pass@6"]
+    assert found["pass@6"] == pytest.approx(float(passed.any(1).float().mean()))
+    assert found["rewards"]["good"] == pytest.approx(found["mean_return"] / 4)
+    assert found["declined"] == {"good": 0, "brief": pytest.approx(1 / 3)}
+    text = evaluate("--pass_reward=brief", "--pass_score=-4")
+    assert "pass@1: 100.0%" in text and "(33% declined)" in text and "% cut off" in text
+    assert cli("evaluate", "run", "--pass_at=2", "--pass_reward=best") == 2
+    assert "['good', 'brief']" in capsys.readouterr().err

@@ -9,8 +9,6 @@ import pytest
 import yaml
 from helpers import cli
 
-from ppo_lightning import PPOWarning
-
 NAME = "</script><img src=x onerror=console.error(1)> & <b>bold</b>"
 BROWSER = ["--headless", "--no-sandbox", "--disable-gpu", "--disable-quic", "--no-first-run"]
 BROWSER += ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
@@ -82,7 +80,7 @@ def test_bad_input_is_refused_and_overwrites_nothing(capsys):
     assert not list(Path().rglob("*.html"))
 
 
-def test_sample_responses_stay_text_and_come_with_lengths_and_the_share_cut_off():
+def test_sample_responses_stay_text_and_come_with_lengths_and_the_share_cut_off(capsys):
     run = Path(write_run("run", "words", [0, 1, 2]))
     header = "env_steps,episode/return,episode/length,info/finished"
     (run / "metrics.csv").write_text(f"{header}\n100,0,4,0.5\n300,1,2.5,0.75\n")
@@ -105,5 +103,5 @@ def test_sample_responses_stay_text_and_come_with_lengths_and_the_share_cut_off(
     )
 
     (run / "samples.jsonl").write_text("[1]\n")
-    with pytest.warns(PPOWarning, match="samples.jsonl is damaged"):
-        assert cli("report", run, "--output=page.html") == 0
+    assert cli("report", run, "--output=page.html") == 0
+    assert "samples.jsonl is damaged" in capsys.readouterr().err
