@@ -108,9 +108,10 @@ def train_trl(steps: int, checkpointing: bool) -> list[tuple[float, int]]:
 
 
 def measure(variant: str, steps: int) -> dict:
-    command = [sys.executable, __file__, f"--steps={steps}", "--child", variant]
+    path = f"PYTHONPATH={os.environ.get('PYTHONPATH', '')}"  # where trl may lie
+    command = ["env", path, sys.executable, __file__, f"--steps={steps}", "--child", variant]
     with tempfile.TemporaryDirectory() as folder:
-        run = timed(command, Path(folder), PYTHONPATH=os.environ.get("PYTHONPATH", ""))
+        run = timed(command, Path(folder))
         (began, before), *_, (ended, after) = json.loads(Path(folder, "marks.json").read_text())
     return {
         "variant": variant,
