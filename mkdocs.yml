@@ -36,6 +36,8 @@ nav:
       - configuration.md
       - environments.md
       - simulators.md
+      - Streams: streams.md
+      - Demonstrations: imitation.md
       - Runs: runs.md
       - studies.md
       - language.md
@@ -43,6 +45,7 @@ nav:
       - Migrating: migrating.md
   - Extending:
       - components.md
+      - papers.md
       - algorithms.md
       - architecture.md
       - reference.md

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 from forked import Forked
 from lightning.pytorch import Callback, Trainer, seed_everything
+from lightning.pytorch.callbacks import LambdaCallback
 
 from ppo_lightning import PPO, ActorCritic, GymRollouts
 from ppo_lightning.cli import main
@@ -35,6 +36,13 @@ def fit(model, data, callbacks=(), ckpt_path=None, **settings):
     trainer = Trainer(callbacks=[history, *callbacks], **defaults | settings)
     trainer.fit(model, data, ckpt_path=ckpt_path)
     return history.rows
+
+
+def batches(model, data):
+    """Train, and return each batch as callbacks get it."""
+    seen = []
+    fit(model, data, [LambdaCallback(on_train_batch_end=lambda *given: seen.append(given[3]))])
+    return seen
 
 
 def small_data(env="CartPole-v1", rollouts=2, **settings):

@@ -16,20 +16,27 @@ from lightning.pytorch.callbacks import LambdaCallback
 from pretend_device import DEVICE, Generator, PretendDevice
 from tiny_language import small_agent, small_prompts
 from torchrl_modules import Actor, Critic
-from toy_envs import AnySpaces, Masked, Recall
+from toy_envs import AnySpaces, CostlyRecall, Masked, Recall, write_recall_episodes
 
 from ppo_lightning import (
     PPO,
+    RND,
     TRPO,
     ActorCritic,
     AdaptiveKLLoss,
+    Attention,
+    Cloning,
+    Constraint,
     Encoder,
     EntropyBonus,
+    GroupBaseline,
     GymRollouts,
     MonteCarlo,
+    NormalizedValue,
     NormalizeScores,
     ReferenceKL,
     ScaleRewards,
+    SequenceClipLoss,
     TorchRLAgent,
 )
 from ppo_lightning.callbacks import PeriodicEvaluation
@@ -58,6 +65,17 @@ def spaces(observation, action):
     return small_data(partial(AnySpaces, observation, action))
 
 
+def with_streams_and_imitation():
+    write_recall_episodes("recall.npz")
+    model = small_ppo(
+        agent=ActorCritic(memory=Attention(3), value_head=NormalizedValue()),
+        transforms=[RND(), Cloning("recall.npz", pretrain_steps=1)],
+        streams={"cost": Constraint(1)},
+        recompute_advantages=True,
+    )
+    return model, small_data(CostlyRecall, signals=["cost"])
+
+
 PENDULUM = partial(small_data, "Pendulum-v1", env_kwargs={"max_episode_steps": 9})
 FITS = {
     "discrete": lambda: (small_ppo(max_kl=1.0, recompute_advantages=True), small_data()),
@@ -68,6 +86,7 @@ FITS = {
     "squashed": lambda: (agent(continuous_head="squashed"), PENDULUM()),
     "beta": lambda: (agent(continuous_head="beta"), PENDULUM()),
     "memory": lambda: (agent(memory="lstm"), small_data(Recall, info_keys=["none"])),
+    "streams and imitation": with_streams_and_imitation,
     "a user's LSTM": lambda: (agent(encoders={"observation": Recurrent()}), small_data()),
     "pictures": lambda: (agent(), spaces(Box(0, 255, (36, 36, 1), np.uint8), Discrete(2))),
     "large numbers": lambda: (
@@ -90,6 +109,16 @@ FITS = {
     "language": lambda: (
         small_ppo(agent=small_agent(), transforms=[NormalizeScores(), ReferenceKL()]),
         small_prompts(),
+    ),
+    "groups": lambda: (
+        small_ppo(
+            agent=small_agent(stop=["bad film"]),
+            estimator=GroupBaseline(),
+            policy_loss=SequenceClipLoss(),
+            value_loss=None,
+            accumulation=2,
+        ),
+        small_prompts(responses_per_prompt=4),
     ),
     "lora": lambda: (small_ppo(agent=small_agent(lora_rank=2, shared=True)), small_prompts()),
 }
@@ -134,7 +163,9 @@ def test_on_the_pretend_device(name, pretend, caplog):
     with pretend, caplog.at_level(logging.INFO):
         rows = fit_and_resume(name, "mps")
     # A language model's minibatch is cut to its longest text, and transformers reads the mask.
-    excused = re.compile(r"inside an epoch: .*language/(tokens|text_model|trunk|logits)\.py")
+    excused = re.compile(
+        r"inside an epoch: .*language/(tokens|text_model|trunk|logits|sharing)\.py"
+    )
     assert sorted({fault for fault in pretend.faults if not excused.match(fault)}) == []
     assert len(rows) >= 2 and max(row["policy/first_ratio_error"] for row in rows) < 1e-3
     assert "GPU available: True (mps), used: True" in caplog.text

@@ -204,6 +204,21 @@ class Recall(gym.Env):
         return observation, reward * (self.left == 0), self.left == 0, False, info
 
 
+def write_recall_episodes(path, seed=0):
+    """Perfect play, in which each step's action names the cue."""
+    env, steps = Recall(), []
+    for episode in range(30):
+        (seen, _), done = env.reset(seed=100 * seed + episode), False
+        while not done:
+            action = {"door": 2 * env.cue + env.mask[1], "dial": np.float32([2 * env.cue - 1])}
+            step = {f"observations/{key}": value for key, value in seen.items()}
+            step |= {f"actions/{key}": value for key, value in action.items()}
+            step["action_masks"] = env.mask
+            seen, _, done, _, _ = env.step(action)
+            steps.append(step | {"terminations": done})
+    np.savez(path, **{key: [step[key] for step in steps] for key in steps[0]})
+
+
 class Toll(Counter):
     """Reports a cost on each episode's third step, and on no other."""
 

@@ -23,12 +23,12 @@ class Coefficients:
         part, buffer = self._owners[name]
         return part.get_buffer(buffer)
 
-    def follow(self, parts: Mapping[str, nn.Module], scheduled: Iterable[str]) -> None:
+    def follow(self, parts: Iterable[tuple[str, nn.Module]], scheduled: Iterable[str]) -> None:
         """Note the values of parts that are new, and refuse a schedule that has nothing to set."""
         known = self._owners
         self._owners = {
             f"{prefix}/{name}": (part, name)
-            for prefix, part in parts.items()
+            for prefix, part in parts
             for name, buffer in part.named_buffers(recurse=False)
             if buffer.ndim == 0
         }

@@ -154,6 +154,8 @@ class OnPolicy(LightningModule, metaclass=Recorded):
 
     def set_learning_rate(self, freeze_actor: bool = False) -> float:
         """Give the optimiser this rollout's learning rate, and return it."""
+        if self.transforms or self.streams:
+            self._check_parts()  # a new one has no weights until it is built
         self._changes.update_optimizer(self)
         scheduled = functools.partial(self.scheduled, LEARNING_RATE)
         optimizer, rate = self.trainer.optimizers[0], scheduled(self.learning_rate)
@@ -380,8 +382,7 @@ class OnPolicy(LightningModule, metaclass=Recorded):
         """Parts may be replaced at any time, so this runs before each rollout too."""
         building.require_critic(self)
         self._parts = parts.connect(self)
-        named = self.objectives | named_transforms(self.transforms) | self._parts.streams
-        self.coefficients.follow(named, self.schedules)
+        self.coefficients.follow(parts.by_prefix(self, self._parts.streams), self.schedules)
 
     def _passes(self) -> AbstractContextManager[None]:
         """Forward passes over a whole rollout are compiled if the update is."""

@@ -7,7 +7,6 @@ from torch import Tensor, nn
 
 from ppo_lightning.agents import Agent
 from ppo_lightning.algorithms.coefficients import named_transforms
-from ppo_lightning.algorithms.slots import RESERVED_NAMES
 from ppo_lightning.errors import SettingError, warn
 from ppo_lightning.objectives import Objective
 from ppo_lightning.runtime import processes
@@ -33,6 +32,17 @@ class TransformLoss(Objective):
         return self.transform.loss(batch)
 
 
+class HeldStream(Objective):
+    """A stream that is inside a ``TransformLoss``. Compiled code must meet each layer only once."""
+
+    def __init__(self, stream: Stream) -> None:
+        super().__init__()
+        vars(self)["stream"] = stream
+
+    def forward(self, batch: TensorDict) -> dict[str, Tensor]:
+        return vars(self)["stream"](batch)
+
+
 def streams(module: Any) -> dict[str, Stream]:
     """Those that transforms bring, unless the module has one of that name, and the module's."""
     found: dict[str, Stream] = {}
@@ -48,6 +58,15 @@ def transforms(module: Any) -> list[Any]:
     """The module's, and then each stream's."""
     inner = (part for stream in streams(module).values() for part in stream.transforms)
     return [*module.transforms, *inner]
+
+
+def by_prefix(module: Any, own: dict[str, Stream]) -> list[tuple[str, Any]]:
+    """Each part that may have coefficients, with the prefix of their names."""
+    inner = [
+        (f"{name}/value_loss", each.value_loss) for name, each in own.items() if each.value_loss
+    ]
+    named = module.objectives | named_transforms(module.transforms)
+    return [*named.items(), *own.items(), *inner]
 
 
 def adaptive(module: Any) -> list[Any]:
@@ -68,7 +87,8 @@ def schedule_states(module: Any) -> dict[str, dict[str, float]]:
 
 
 def stream_losses(module: Any) -> dict[str, Objective]:
-    return {name: each for name, each in streams(module).items() if each.value_loss is not None}
+    valued: dict[str, Any] = {k: v for k, v in streams(module).items() if v.value_loss is not None}
+    return {f"{name}/value_loss": each._as_objective for name, each in valued.items()}
 
 
 def transform_losses(module: Any) -> dict[str, Objective]:
@@ -79,16 +99,21 @@ def transform_losses(module: Any) -> dict[str, Objective]:
 def connect(module: Any) -> Connected:
     """Parts may be replaced at any time, so this runs before each rollout."""
     own = streams(module)
-    taken = [*module.extra_objectives, *named_transforms(module.transforms), *RESERVED_NAMES]
+    named = named_transforms(module.transforms)
     for name, stream in own.items():
-        if name in taken:
+        if name in module.extra_objectives or hasattr(named.get(name), "weight"):
             raise SettingError(f"a stream cannot be named '{name}', which prefixes other metrics")
         if sum(other is stream for other in own.values()) > 1:
             raise SettingError(f"the stream '{name}' has a second name; make one for each")
         if any(_defines(part, "loss") for part in stream.transforms):
             raise SettingError(f"a transform of '{name}' has a loss; put it in model.transforms")
         stream.name = name
-    for name, transform in named_transforms(module.transforms).items():
+        if "_as_objective" not in vars(stream):
+            held = any(
+                _defines(each, "loss") and stream in each.modules() for each in named.values()
+            )
+            vars(stream)["_as_objective"] = HeldStream(stream) if held else stream
+    for name, transform in named.items():
         if _defines(transform, "loss"):
             if name in module.objectives:
                 raise SettingError(f"an objective and a transform are both named '{name}'")

@@ -55,12 +55,12 @@ def apply_transforms(streams: Streams, batch: TensorDict) -> None:
 
 
 def add_advantages(streams: Streams, batch: TensorDict) -> None:
-    for name, stream in streams.items():
+    for stream in streams.values():
         view = estimating.estimated(stream.estimator, stream.view(batch))
         stream.keep(batch, estimating.finish_advantages(view, normalize=False))
         if "valid" in view.keys():
             batch["valid"] = valid_steps(batch) & view["valid"]
-        batch["advantage"] = batch["advantage"] + stream.weight * batch[name, "advantage"]
+        batch["advantage"] = batch["advantage"] + stream.weighted_advantage(batch)
 
 
 def before_update(streams: Streams, agent: Agent, batch: TensorDict) -> None:

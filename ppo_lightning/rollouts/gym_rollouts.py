@@ -28,6 +28,7 @@ from ppo_lightning.rollouts.collector import ArrayCollector, RolloutCollector
 from ppo_lightning.rollouts.environments import Environments
 from ppo_lightning.rollouts.making import EnvMaker, read_spaces, spaces_of
 from ppo_lightning.rollouts.playing import LONGEST_EVALUATION_EPISODE, play, record
+from ppo_lightning.rollouts.recording import Recording
 from ppo_lightning.rollouts.signals import Signals, signal_names
 from ppo_lightning.rollouts.spare import Spare
 from ppo_lightning.runtime import randomness
@@ -232,14 +233,14 @@ class GymRollouts(Rollouts):
         self, agent: Acting, episodes: int, seed: int, path: str | Path, sample: bool = False
     ) -> list[float]:
         """As ``evaluate``, and write the episodes into an ``.npz`` file that Cloning can read."""
-        with self._playing(agent, episodes, seed, sample) as collector:
+        with self._playing(Recording(agent), episodes, seed, sample) as collector:
             returns, played = record(collector, episodes)
         write_episodes(Path(path).expanduser(), played, self.spaces)
         return returns
 
     @contextmanager
     def _playing(
-        self, agent: Acting, episodes: int, seed: int, sample: bool
+        self, agent: Any, episodes: int, seed: int, sample: bool
     ) -> Iterator[RolloutCollector]:
         if built_for := getattr(agent, "built_for", None):
             self.read_as(built_for[0])

@@ -8,7 +8,7 @@ from tensordict import TensorDict
 from ppo_lightning.batch import valid_steps
 from ppo_lightning.errors import SimulatorError
 from ppo_lightning.rollouts.collector import RolloutCollector
-from ppo_lightning.rollouts.recording import SENT, Recording
+from ppo_lightning.rollouts.recording import SENT
 
 # A greedy policy can walk in circles for ever where the environment sets no time limit.
 LONGEST_EVALUATION_EPISODE = 30_000
@@ -48,9 +48,8 @@ def play(
 
 
 def record(collector: RolloutCollector, episodes: int) -> tuple[list[float], list[TensorDict]]:
-    """The returns that ``play`` gives, and the steps of each of those episodes."""
+    """The returns that ``play`` gives, and the steps of each episode of a ``Recording`` agent."""
     kept: list[TensorDict] = []
-    collector.agent = Recording(collector.agent)
     returns, by_row = play(collector, episodes, kept), []
     for row in torch.cat(kept, 1):
         steps = row[valid_steps(row)]

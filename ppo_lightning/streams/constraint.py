@@ -1,11 +1,13 @@
 import math
 from collections.abc import Mapping, Sequence
 
+import torch
 from tensordict import TensorDict
 from torch import Tensor
 
 from ppo_lightning.advantages import GAE, AdvantageEstimator
 from ppo_lightning.agents.value_heads import NormalizedValue, ValueHead
+from ppo_lightning.batch import valid_rows
 from ppo_lightning.errors import SettingError, require_range
 from ppo_lightning.objectives import Objective, ValueLoss
 from ppo_lightning.runtime import processes
@@ -13,8 +15,10 @@ from ppo_lightning.runtime.recorded import own_copy
 from ppo_lightning.streams.stream import Stream
 from ppo_lightning.transforms import Transform
 
-#: The multiplier rises from here, and below it is 0.
+#: The level rises from here, and below it is 0.
 SMALLEST, LARGEST = 1e-3, 1e9
+#: How many times the size of the other advantages its own may grow to.
+DROWNS = 10
 #: How many episodes an ``episode/`` metric is the mean of.
 WINDOW = 100
 
@@ -22,21 +26,28 @@ WINDOW = 100
 class Constraint(Stream):
     """PPO-Lagrangian (Ray et al., 2019): keeps a signal's sum over an episode under a limit.
 
-    ``weight = -multiplier``, and ``multiplier *= exp(rate * clamp(cost / limit - 1, -1, 3))``
+    ``level *= exp(rate * excess)``, and ``weight = -multiplier = -level * exp(reaction * excess)``
 
-    The multiplier moves by factors, so it finds its size whatever the rewards' scale. It starts
-    high, since a policy that has gone far past the limit may find no way back, and for the same
-    reason it waits while there is no cost at all.
+    The excess is ``cost / limit - 1``: at most 3, and halved if negative, so that the cost settles
+    below. ``reaction`` damps its swings, as in PID Lagrangian (Stooke et al., arXiv 2007.03964).
+
+    Moving by factors, the multiplier finds its size whatever the rewards' scale. It starts high,
+    and waits for the first cost, since a policy far past the limit may find no way back. It stops
+    rising once the cost's advantages drown the reward's, since more would change no update.
 
     Args:
         limit: The most that ``episode/NAME`` should be.
         multiplier: Its first value.
-        rate: Its step after a rollout that ends 100 episodes or more. Fewer move it less.
+        rate: The level's step after a rollout that ends 100 episodes or more. Fewer move it less.
+        reaction: How strongly the present excess alone moves it.
         estimator: How the cost's advantages are estimated.
         transforms: Changes to the cost that the estimator sees. The limit is on the raw cost.
         value_head: Reads the cost's value from the critic's features.
         value_loss: Fits that value.
     """
+
+    level: Tensor
+    has_seen_cost: Tensor
 
     def __init__(
         self,
@@ -44,6 +55,7 @@ class Constraint(Stream):
         *,
         multiplier: float = 1.0,
         rate: float = 0.2,
+        reaction: float = 2.0,
         estimator: AdvantageEstimator = GAE(),
         transforms: Sequence[Transform] = (),
         value_head: ValueHead = NormalizedValue(),
@@ -53,6 +65,7 @@ class Constraint(Stream):
             raise SettingError(f"limit={limit} is not a finite number")
         require_range("multiplier", multiplier, 0, LARGEST)
         require_range("rate", rate, 0, 10)
+        require_range("reaction", reaction, 0, 10)
         super().__init__(
             -multiplier,
             estimator=own_copy(Constraint, estimator),
@@ -62,21 +75,31 @@ class Constraint(Stream):
         )
         self.limit = limit
         self.rate = rate
-        self._ended = 0
+        self.reaction = reaction
+        self.register_buffer("level", torch.tensor(float(multiplier)))
+        self.register_buffer("has_seen_cost", torch.tensor([False]))
+        self._ended, self._drowning = 0, False
 
-    def annotate(self, batch: TensorDict, features: tuple[Tensor, Tensor] | None) -> None:
-        super().annotate(batch, features)
+    def weighted_advantage(self, batch: TensorDict) -> Tensor:
+        weighted = super().weighted_advantage(batch)
+        own, others = (valid_rows(each, batch).norm() for each in (weighted, batch["advantage"]))
+        self._drowning = bool(own > DROWNS * others)
         self._ended = int(batch["episode_length"].count_nonzero())
+        return weighted
 
     def adapt(self, metrics: Mapping[str, float]) -> None:
-        ended, cost = sum(processes.gather(self._ended)), metrics.get(f"episode/{self.name}", 0)
-        if not ended or cost == 0 <= self.limit:
-            return
+        ended, drowning = zip(*processes.gather((self._ended, self._drowning)), strict=True)
+        cost = metrics.get(f"episode/{self.name}", 0)
+        self.has_seen_cost |= cost != 0
         excess = min(max((cost - self.limit) / max(abs(self.limit), 1e-30), -1), 3)
+        if excess < 0:
+            excess = excess / 2 if self.has_seen_cost else 0
         # A mean that few episodes have renewed is mostly old news, to which it has reacted.
-        step = self.rate * math.sqrt(min(1, ended / WINDOW)) * excess
-        multiplier = min(max(-float(self.weight), SMALLEST) * math.exp(step), LARGEST)
-        self.weight.fill_(-multiplier if multiplier > SMALLEST else 0)
+        step = self.rate * math.sqrt(min(1, sum(ended) / WINDOW)) * excess
+        if not (step > 0 and all(drowning)):
+            level = min(max(float(self.level), SMALLEST) * math.exp(step), LARGEST)
+            self.level.fill_(level if level > SMALLEST else 0)
+        self.weight.fill_(-float(self.level) * math.exp(self.reaction * excess))
 
     def metrics(self) -> dict[str, float]:
         return super().metrics() | {"multiplier": abs(float(self.weight))}

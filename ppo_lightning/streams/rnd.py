@@ -10,7 +10,7 @@ from ppo_lightning.agents.encoders import default_encoder
 from ppo_lightning.agents.tower import Tower
 from ppo_lightning.batch import unpack, valid_rows
 from ppo_lightning.errors import require_range
-from ppo_lightning.runtime.moments import RunningMoments
+from ppo_lightning.runtime.moments import RunningMoments, pooled_moments
 from ppo_lightning.spaces import Entry, Spaces, require_entries
 from ppo_lightning.streams.stream import Stream
 from ppo_lightning.transforms import ScaleRewards, Transform
@@ -24,9 +24,9 @@ class RND(Transform):
 
     ``novelty = mean((predictor(next_observation) - target(next_observation))**2)``
 
-    The target is a fixed random network, which the predictor learns to copy. Novelty is the reward
-    of a stream of that name, whose return is scaled and ignores episodes' ends. A ``novelty`` among
-    the algorithm's own ``streams`` takes its place.
+    The target is a fixed random network, which the predictor learns to copy. Novelty, standardised
+    within each rollout, is the reward of a stream of that name, whose return is scaled and ignores
+    episodes' ends. A ``novelty`` among the algorithm's own ``streams`` takes its place.
 
     Args:
         weight: The stream's weight.
@@ -67,7 +67,10 @@ class RND(Transform):
         piece = max(1, NUMBERS_PER_PIECE // sum(v.shape[1:].numel() for v in observed.values()))
         for name, moments in zip(self.boxes, self.moments, strict=True):
             moments.update(observed[name])
-        batch[STREAM, "reward"] = in_pieces(self.novelty, steps, piece).reshape(batch.batch_size)
+        novelty = in_pieces(self.novelty, steps, piece).reshape(batch.batch_size)
+        # The raw error falls a hundredfold in a few updates, faster than a critic can follow.
+        _, mean, variance = pooled_moments(valid_rows(novelty, batch))
+        batch[STREAM, "reward"] = (novelty - float(mean)) / (float(variance.sqrt()) + 1e-12)
         return batch
 
     def loss(self, minibatch: TensorDict) -> dict[str, Tensor]:

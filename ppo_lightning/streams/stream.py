@@ -81,6 +81,10 @@ class Stream(Objective):
             _join_episodes(own, valid_steps(batch))
         batch[self.name] = batch[self.name].update(own) if self.name in batch.keys() else own
 
+    def weighted_advantage(self, batch: TensorDict) -> Tensor:
+        """What it adds to the batch's ``advantage``."""
+        return self.weight * batch[self.name, "advantage"]
+
     def forward(self, batch: TensorDict) -> dict[str, Tensor]:
         assert self.value_head is not None and self.value_loss is not None
         features, target = batch["critic_features"], batch[self.name, "value_target"]

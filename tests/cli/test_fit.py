@@ -39,8 +39,9 @@ def test_a_healthy_run_prints_no_warning_and_fills_its_folder():
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in SHIPPED.glob("*.yaml")))
 def test_shipped_configs_parse(name, capsys):
-    beneath = ["--config=sentiment"] if name == "reinforce_plus_plus" else []
-    written = yaml.safe_load((SHIPPED / f"{name}.yaml").read_text())
+    text = (SHIPPED / f"{name}.yaml").read_text()
+    beneath = [f"--config={base}" for base in ("sentiment", "sums") if f"{base} --config" in text]
+    written = yaml.safe_load(text)
     printed = printed_config(capsys, *beneath, "--config", name)
     for part in written.keys() & {"data", "model"}:
         given = written[part].get("init_args", written[part])

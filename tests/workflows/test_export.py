@@ -8,7 +8,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, flatten
 from helpers import cli, fit, small_data, small_ppo
 from toy_envs import AnySpaces, Recall
 
-from ppo_lightning import ActorCritic, load_policy
+from ppo_lightning import ActorCritic, Attention, NormalizedValue, load_policy
 
 MIXED = Dict(image=Box(0, 255, (6, 6, 3), np.uint8), inner=Dict(code=Discrete(2, start=5)))
 CASES = {
@@ -22,6 +22,11 @@ CASES = {
         Recall,
         {"memory": "lstm", "critic_only": ["secret"]},
         ["cue", "action_mask", "recurrent_state"],
+    ),
+    "attention": (
+        Recall,
+        {"memory": Attention(3), "value_head": NormalizedValue(), "shared": True},
+        ["cue", "secret", "action_mask", "recurrent_state"],
     ),
 }
 
@@ -50,7 +55,7 @@ def test_an_exported_policy_equals_predict(case, path):
     run, policy, env = runner(path), load_policy("saved.ckpt"), make()
     for rows in (1, 3):
         policy.reset()
-        state = np.zeros((rows, 128), np.float32)
+        state = np.zeros((rows, 3 * 65 if case == "attention" else 128), np.float32)
         for seed in range(5):
             observation, info = env.reset(seed=seed)
             mask = info.get("action_mask", {}).get("door")

@@ -1,0 +1,3 @@
+# ppo-lightning fit --config cartpole --config dual_clip.yaml
+model:
+  policy_loss: dual_clip.DualClipLoss

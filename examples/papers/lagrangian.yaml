@@ -1,0 +1,8 @@
+# ppo-lightning fit --config mujoco --config lagrangian.yaml
+data:
+  wrappers: [lagrangian.SpeedLimit]
+  signals: [cost]
+  total_steps: 2_000_000
+model:
+  streams:
+    cost: {class_path: Constraint, init_args: {limit: 25}}

@@ -1,0 +1,8 @@
+# ppo-lightning study lagrangian_study.yaml
+base: [mujoco, lagrangian.yaml]
+envs: [HalfCheetah-v5]
+seeds: [0, 1, 2]
+variants:
+  constrained: {}
+  plain:
+    model: {streams: null}

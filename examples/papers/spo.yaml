@@ -1,0 +1,3 @@
+# ppo-lightning fit --config cartpole --config spo.yaml
+model:
+  policy_loss: spo.SPOLoss

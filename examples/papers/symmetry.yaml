@@ -1,0 +1,3 @@
+# ppo-lightning fit --config pendulum --config symmetry.yaml
+model:
+  transforms+: [symmetry.Symmetry]

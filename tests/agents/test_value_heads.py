@@ -1,0 +1,60 @@
+from functools import partial
+
+import pytest
+import torch
+from helpers import batches, small_data, small_ppo
+from hypothesis import given
+from hypothesis import strategies as st
+from tensordict import TensorDict
+from torch.testing import assert_close
+from toy_envs import Counter
+
+from ppo_lightning import GAE, ActorCritic, NormalizedValue, ValueLoss
+
+
+@given(st.floats(-1e4, 1e4), st.floats(1e-2, 1e4), st.floats(0.01, 1))
+@torch.no_grad()
+def test_new_statistics_leave_every_value_as_it_was(mean, std, rate):
+    head, features = NormalizedValue(rate), torch.randn(5, 3)
+    head.build(3)
+    head.before_update(torch.tensor([1.0, 5]))
+    head.layer.reset_parameters()
+    before = head(features)
+    head.before_update(mean + std * torch.randn(9))
+    assert_close(head(features), before, rtol=0, atol=1e-5 * (1 + abs(mean) + std))
+
+
+@torch.no_grad()
+def test_the_statistics_are_those_of_a_mixture_and_the_error_is_in_their_units():
+    head = NormalizedValue(rate=0.5)
+    head.build(1)
+    for targets in ([0.0, 2], [4.0, 6]):
+        head.before_update(torch.tensor(targets))
+    assert (head.mean, head.std) == (3, pytest.approx(5**0.5))
+    assert head.error(torch.ones(1), torch.tensor(10.0)) == pytest.approx(100 / 5)
+
+
+class Rich(Counter):
+    def __init__(self, pay):
+        super().__init__(lengths=(4,))
+        self.pay = pay
+
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        return observation, self.pay, *rest
+
+
+@pytest.mark.parametrize("pay", [1e-6, 1e6])
+def test_returns_of_any_size_are_learned(pay):
+    agent = ActorCritic(value_head=NormalizedValue())
+    model = small_ppo(agent=agent, estimator=GAE(1, 1), update_epochs=20, learning_rate=0.01)
+    values = batches(model, small_data(partial(Rich, pay), rollouts=5))[-1]["old_value"][0, :4]
+    assert (values / pay).tolist() == pytest.approx([4, 3, 2, 1], abs=0.2)
+
+
+def test_clipping_stops_a_heads_gradient_where_it_stops_the_squares():
+    error = torch.tensor([5.0, 7], requires_grad=True)
+    steps = {"value": [0.1, 0.5], "old_value": [0.0, 0], "value_target": [1.0, 1]}
+    loss = ValueLoss(2, clip=0.2)(TensorDict(steps | {"value_error": error}, [2]))["loss"]
+    loss.sum().backward()
+    assert loss.tolist() == [10, 14] and error.grad.tolist() == [2, 0]

@@ -1,0 +1,153 @@
+"""Streams, learning transforms, value heads, memories and imitation, with each other and the rest.
+
+Each pair of features is in a run of its own, and then all of them at once meet the costly ones.
+"""
+
+import logging
+from itertools import combinations
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import checkpoint, cli, fit, small_data, small_ppo
+from lightning.pytorch.callbacks import LambdaCallback
+from torch.testing import assert_close
+from toy_envs import CostlyRecall, write_recall_episodes
+
+from ppo_lightning import (
+    PPO,
+    RND,
+    ActorCritic,
+    Attention,
+    Cloning,
+    Constraint,
+    Distillation,
+    NormalizedValue,
+    load_policy,
+)
+
+FEATURES = ["constraint", "rnd", "head", "attention", "lstm", "cloning", "teacher", "recompute"]
+ALL = [name for name in FEATURES if name != "lstm"]
+CONFIG = """
+data:
+  env_id: toy_envs:CostlyRecall-v0
+  signals: [cost]
+  num_envs: 2
+  rollout_steps: 8
+  total_steps: 48
+model:
+  agent:
+    hidden_sizes: [8]
+    sequence_length: 4
+    memory: {class_path: Attention, init_args: {window: 3}}
+    value_head: NormalizedValue
+  streams:
+    cost: {class_path: Constraint, init_args: {limit: 0.5, transforms: [ScaleRewards]}}
+  transforms:
+    - RND
+    - {class_path: Cloning, init_args: {source: recall.npz, pretrain_steps: 2}}
+    - {class_path: Distillation, init_args: {teacher: teacher.ckpt}}
+  schedules: {cloning/weight: Linear}
+  update_epochs: 2
+"""
+
+
+@pytest.fixture(autouse=True)
+def _sources():
+    write_recall_episodes("recall.npz")
+    teacher = small_ppo(agent=ActorCritic(memory="gru", hidden_sizes=[4]), update_epochs=1)
+    fit(teacher, small_data(CostlyRecall, rollouts=1))
+    teacher.trainer.save_checkpoint("teacher.ckpt")
+
+
+def model_with(features, **settings):
+    def pick(**choices):
+        return [choice for name, choice in choices.items() if name in features]
+
+    agent = ActorCritic(
+        hidden_sizes=[8],
+        sequence_length=4,
+        memory=next(iter(pick(attention=Attention(3), lstm="lstm")), None),
+        value_head=next(iter(pick(head=NormalizedValue())), None),
+    )
+    transforms = pick(
+        rnd=RND(features=8),
+        cloning=Cloning("recall.npz", pretrain_steps=2),
+        teacher=Distillation("teacher.ckpt"),
+    )
+    streams = dict(pick(constraint=("cost", Constraint(0.5))))
+    recompute = "recompute" in features
+    return small_ppo(
+        agent=agent,
+        transforms=transforms,
+        streams=streams,
+        recompute_advantages=recompute,
+        **settings,
+    )
+
+
+def run(model, rollouts, name, path=None, **settings):
+    save = LambdaCallback(on_train_epoch_end=lambda trainer, _: trainer.save_checkpoint(name))
+    data = small_data(CostlyRecall, rollouts, rollout_steps=8, signals=["cost"])
+    rows = fit(model, data, [save], path, **settings)
+    return torch.load(name, weights_only=True)["state_dict"], rows
+
+
+PAIRS = [pair for pair in combinations(FEATURES, 2) if pair != ("attention", "lstm")]
+
+
+@pytest.mark.parametrize("pair", PAIRS, ids="+".join)
+def test_each_pair_scores_as_it_acted_and_resumes_exactly(pair):
+    whole, rows = run(model_with(pair), 2, "whole.ckpt")
+    assert max(row["policy/first_ratio_error"] for row in rows) < 1e-4
+    run(model_with(pair), 1, "half.ckpt")
+    resumed, last = run(model_with(pair), 2, "end.ckpt", "half.ckpt")
+    assert_close(resumed, whole, rtol=0, atol=0)
+    assert last[0]["episode/cost"] == rows[1]["episode/cost"]
+
+
+def test_all_at_once_compile_and_equal_the_eager_update(traced_only):
+    compiled = model_with(ALL, compile=True)
+    weights, rows = run(compiled, 2, "compiled.ckpt")
+    assert compiled.update.description == "compiled step"
+    expected, eager_rows = run(model_with(ALL, compile=False), 2, "eager.ckpt")
+    assert_close(weights, expected, rtol=1e-3, atol=1e-4)
+    for name in ("cost/value_loss", "novelty/value_loss", "rnd", "cloning", "distillation"):
+        assert rows[1][f"{name}/loss"] == pytest.approx(eager_rows[1][f"{name}/loss"], rel=1e-3)
+
+
+def test_all_at_once_keep_two_processes_equal_and_resume_exactly():
+    def keep(trainer, model):
+        torch.save(model.state_dict(), f"rank{trainer.global_rank}.pt")
+
+    def both(rollouts, name, path=None):
+        model = model_with(ALL)
+        save = LambdaCallback(
+            on_train_epoch_end=lambda trainer, _: trainer.save_checkpoint(name), on_train_end=keep
+        )
+        data = small_data(CostlyRecall, 2 * rollouts, rollout_steps=8, signals=["cost"])
+        fit(model, data, [save], path, devices=2, strategy="ddp_fork")
+        first, second = (torch.load(f"rank{rank}.pt") for rank in range(2))
+        assert_close(first, second, rtol=0, atol=0)
+        return first
+
+    whole = both(2, "whole.ckpt")
+    both(1, "half.ckpt")
+    assert_close(both(2, "end.ckpt", "half.ckpt"), whole, rtol=0, atol=0)
+
+
+def test_all_at_once_work_from_yaml_and_open_without_their_sources(caplog):
+    Path("all.yaml").write_text(CONFIG)
+    flags = ["--config=all.yaml", "--seed_everything=1", "--report=false", "--run_dir=run"]
+    assert cli("fit", *flags, "--trainer.max_epochs=2", "--trainer.precision=bf16-mixed") == 0
+    with caplog.at_level(logging.INFO):
+        assert cli("fit", *flags, "--resume=auto", "--trainer.max_epochs=-1") == 0
+    assert "Resuming at 32 steps, exactly." in caplog.messages
+    assert cli("fit", "--init_from=run", "--run_dir=next", "--reset_critic", "--report=false") == 0
+
+    Path("recall.npz").unlink()
+    Path("teacher.ckpt").unlink()
+    loaded = PPO.load_from_checkpoint("run/checkpoints/last.ckpt")
+    assert_close(dict(loaded.state_dict()), dict(checkpoint("run")["state_dict"]))
+    assert loaded.streams["cost"].limit == 0.5
+    assert isinstance(load_policy("run").value({"cue": 0, "secret": [0.0]}), float)
