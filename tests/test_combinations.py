@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import checkpoint, cli, fit, small_data, small_ppo
+from helpers import SMALL, checkpoint, cli, fit, small_data, small_ppo
 from lightning.pytorch.callbacks import LambdaCallback
 from torch.testing import assert_close
 from toy_envs import CostlyRecall, write_recall_episodes
@@ -23,7 +23,13 @@ from ppo_lightning import (
     Constraint,
     Distillation,
     NormalizedValue,
+    PPOError,
+    PPOWarning,
+    Stream,
+    Transform,
+    ValueLoss,
     load_policy,
+    warm_start,
 )
 
 FEATURES = ["constraint", "rnd", "head", "attention", "lstm", "cloning", "teacher", "recompute"]
@@ -86,10 +92,10 @@ def model_with(features, **settings):
     )
 
 
-def run(model, rollouts, name, path=None, **settings):
+def run(model, rollouts, name, path=None, callbacks=(), **settings):
     save = LambdaCallback(on_train_epoch_end=lambda trainer, _: trainer.save_checkpoint(name))
     data = small_data(CostlyRecall, rollouts, rollout_steps=8, signals=["cost"])
-    rows = fit(model, data, [save], path, **settings)
+    rows = fit(model, data, [*callbacks, save], path, **settings)
     return torch.load(name, weights_only=True)["state_dict"], rows
 
 
@@ -151,3 +157,63 @@ def test_all_at_once_work_from_yaml_and_open_without_their_sources(caplog):
     assert_close(dict(loaded.state_dict()), dict(checkpoint("run")["state_dict"]))
     assert loaded.streams["cost"].limit == 0.5
     assert isinstance(load_policy("run").value({"cue": 0, "secret": [0.0]}), float)
+
+
+def test_a_command_that_appends_a_transform_can_be_run_again():
+    flags = [*SMALL, "--data.total_steps=64", "--model.transforms+=RND", "--report=false"]
+    assert cli("fit", *flags, "--run_dir=run", "--trainer.max_epochs=1") == 0
+    assert cli("fit", *flags, "--run_dir=run", "--resume=auto", "--trainer.max_epochs=-1") == 0
+    assert cli("fit", *flags, "--run_dir=next", "--init_from=run") == 0
+    assert Path("next/config.yaml").read_text().count("RND") == 1
+
+
+def add_parts(model):
+    model.transforms += [RND(features=8), Cloning("recall.npz"), Distillation("teacher.ckpt")]
+    model.streams["other"] = Stream()
+    model.transforms.append(Other())
+
+
+class Other(Transform):
+    def forward(self, batch, gamma):
+        return batch.set(("other", "reward"), -batch["reward"])
+
+
+def change_settings(model):
+    model.streams["cost"].estimator.gamma = model.transforms[0].gamma = 0.1
+    model.streams["cost"].value_head.rate = model.agent.critic_output.rate = 0.9
+    model.streams["cost"].multiplier, model.transforms[0].weight = 50, 0
+
+
+@pytest.mark.parametrize(
+    ("features", "change"), [([], add_parts), (["constraint", "rnd", "head"], change_settings)]
+)
+def test_changes_just_before_a_checkpoint_take_effect_and_survive_a_resume(features, change):
+    def train(rollouts, name, path=None):
+        model = model_with(features)
+        hook = LambdaCallback(on_train_batch_end=lambda t, *_: t.current_epoch or change(model))
+        return run(model, rollouts, name, path, [hook])
+
+    whole, rows = train(3, "whole.ckpt")
+    train(1, "half.ckpt")
+    assert_close(train(3, "end.ckpt", "half.ckpt")[0], whole, rtol=0, atol=0)
+    if change is add_parts:
+        assert whole["streams.other.value_head.layer.weight"].any() and "cloning/loss" in rows[1]
+    else:
+        assert (rows[1]["cost/multiplier"], rows[1]["novelty/weight"]) == (50, 0)
+
+
+def test_a_warm_start_takes_what_was_learned_and_keeps_the_new_settings():
+    trained, _ = run(model_with(["constraint", "cloning", "rnd"]), 1, "old.ckpt")
+    model = model_with(["head", "cloning", "rnd"], learning_rate=0)
+    model.streams["cost"] = Constraint(1, value_loss=ValueLoss(weight=5))
+    data = small_data(CostlyRecall, 1, rollout_steps=8, signals=["cost"])
+    with pytest.raises(PPOError, match="reset a critic"), pytest.warns(PPOWarning):
+        warm_start(model, data, "old.ckpt")
+    warm_start(model, data, "old.ckpt", reset_critic=True)
+    assert model.streams["cost"].value_loss.weight == 5
+    assert not model.streams["cost"].value_head.started
+    fit(model, data)
+    for key in ("agent.actor_output.weight", "transforms.0.target.body.0.weight"):
+        assert model.state_dict()[key].equal(trained[key])
+    with pytest.warns(PPOWarning, match="matched by their position"):
+        warm_start(model_with(["cloning"]), data, "old.ckpt")

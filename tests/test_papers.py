@@ -10,11 +10,12 @@ import torch
 from categorical_critic import CategoricalValue
 from coloured_noise import ColouredAgent, ColouredGaussian
 from dual_clip import DualClipLoss
-from helpers import ROOT, cli, collect, fit, rows, small_data, small_ppo
+from helpers import ROOT, batches, cli, collect, fit, rows, small_data, small_ppo
 from hypothesis import given
 from hypothesis import strategies as st
 from kl_learning_rate import FollowKL
 from lagrangian import SpeedLimit
+from rnd import SmallRND
 from scipy import signal, stats
 from shrink_and_perturb import ShrinkAndPerturb
 from spo import SPOLoss
@@ -22,10 +23,11 @@ from symmetry import Symmetry
 from tensordict import TensorDict
 from torch.nn.utils import parameters_to_vector
 from torch.testing import assert_close
+from toy_envs import Counter
 from v_trace import VTrace
 
 import ppo_lightning
-from ppo_lightning import GAE, RND, Spaces, testing
+from ppo_lightning import GAE, RND, Spaces, Stream, testing
 from ppo_lightning.envs import Pendulum
 
 PAPERS = ROOT / "examples/papers"
@@ -119,11 +121,19 @@ def test_rnd_explores_where_the_reward_gives_no_hint():
     def depth(transforms):
         agent = ppo_lightning.ActorCritic(value_head=ppo_lightning.ValueHead())
         model = small_ppo(agent=agent, transforms=transforms, minibatch_size=96, learning_rate=2e-3)
-        found = fit(model, small_data(Corridor, 20, rollout_steps=96, signals=["depth"]))
+        found = fit(model, small_data(Corridor, 24, rollout_steps=96, signals=["depth"]))
         return max(row["episode/depth"] for row in found[5:])
 
     # A policy that tosses a coin has a depth of about 1 on each of 12 steps.
     assert depth([]) < 14 < 25 < depth([RND(features=32)])
+
+
+def test_small_rnd_pays_less_for_what_it_has_trained_on():
+    model = small_ppo(transforms=[SmallRND()], streams={"novelty": Stream()}, update_epochs=30)
+    first, last = batches(model, small_data(Counter))
+    assert last["novelty", "reward"].max() < first["novelty", "reward"].min() / 10
+    unseen = model.transforms[0].loss({"next_observation": torch.tensor([-3.0])})["loss"]
+    assert unseen > 10 * last["novelty", "reward"].max()
 
 
 def test_the_categorical_critic_learns_a_gaussians_share_of_each_bin():

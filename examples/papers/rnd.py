@@ -1,22 +1,24 @@
-"""Random network distillation (Burda et al., arXiv 1810.12894), on MiniGrid.
+"""Random network distillation (Burda et al., arXiv 1810.12894), for vectors of about unit size.
 
-``RND`` is the method. This only gives it the grid without the mission's text.
+The shipped ``RND`` also reads pictures and choices, and standardises its inputs and its reward.
 """
 
-import gymnasium as gym
-import numpy as np
+from torch import nn
+
+from ppo_lightning import Transform
 
 
-class GridOnly(gym.ObservationWrapper):
-    """Each cell's object and its state, as flags."""
+class SmallRND(Transform):
+    def build(self, spaces):
+        def network():
+            return nn.Sequential(nn.Linear(size, 64), nn.ReLU(), nn.Linear(64, 64))
 
-    OBJECTS, STATES = np.eye(11, dtype=np.float32), np.eye(3, dtype=np.float32)
+        size = spaces.observation[0].size
+        self.target, self.predictor = network().requires_grad_(False), network()
 
-    def __init__(self, env: gym.Env) -> None:
-        super().__init__(env)
-        width, height, _ = env.observation_space["image"].shape
-        self.observation_space = gym.spaces.Box(0, 1, (width * height * 14,))
+    def forward(self, batch, gamma):
+        return batch.set(("novelty", "reward"), self.loss(batch)["loss"])
 
-    def observation(self, observation):
-        grid = observation["image"]
-        return np.concatenate([self.OBJECTS[grid[..., 0]], self.STATES[grid[..., 2]]], -1).ravel()
+    def loss(self, minibatch):
+        seen = minibatch["next_observation"]
+        return {"loss": (self.predictor(seen) - self.target(seen)).square().mean(-1)}

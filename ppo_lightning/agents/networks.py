@@ -178,6 +178,13 @@ class ActorCriticNetworks(Agent):
         for head in gaussians:
             nn.init.constant_(head.log_std, self.initial_log_std)
 
+    def _live_arguments(self) -> dict[str, object]:
+        head, tower = getattr(self, "critic_output", None), getattr(self, "actor_tower", None)
+        live: dict[str, object] = {"value_head": head} if isinstance(head, ValueHead) else {}
+        if tower is not None and isinstance(self.memory, Memory):
+            live["memory"] = tower.memory
+        return live
+
     def _value_output(self, features: int) -> nn.Linear | ValueHead:
         if self._value_head is None:
             return nn.Linear(features, 1)

@@ -17,12 +17,15 @@ class Changes:
         self.at_start: dict[str, Any] | None = None
         self.saved_groups: list[list[str | None]] | None = None
         self.offered: set[nn.Parameter] = set()
+        #: Parameters that were new when the checkpoint was saved, and so in none of its groups.
+        self.not_yet_offered: list[str] = []
         self.maker: Any = None
         self.learning_rate: float | None = None
 
     def start(self, module: Any) -> None:
         self.at_start = self.at_start or _situation(module)
-        self.offered = _trainable(module)
+        named = dict(module.named_parameters())
+        self.offered = _trainable(module) - {named.get(name) for name in self.not_yet_offered}
         self.maker = getattr(module, "optimizer", None)  # an OnPolicy need not have these
         self.learning_rate = getattr(module, "learning_rate", None)
 
@@ -40,7 +43,7 @@ class Changes:
             return
         _remove(optimizer, self.offered - set(module.parameters()))
         new = trainable - self.offered - set(optimizers.all_parameters(optimizer))
-        self.offered = trainable
+        self.offered, self.not_yet_offered = trainable, []
         if new and "role" not in optimizer.param_groups[0]:
             warn(
                 "Some parameters are new or thawed, and will not train: your configure_optimizers "
@@ -60,6 +63,7 @@ class Changes:
         groups = [group for each in module.trainer.optimizers for group in each.param_groups]
         return {
             "at_start": self.at_start,
+            "new": [names[each] for each in _trainable(module) - self.offered],
             "now": _situation(module),
             "groups": [[names.get(each) for each in group["params"]] for group in groups],
         }
@@ -79,6 +83,7 @@ class Changes:
             if name in toggled:
                 parameter.requires_grad_(name not in frozen)
         self.at_start, self.saved_groups = first, record["groups"]
+        self.not_yet_offered = record.get("new", [])
 
     def regroup(self, module: Any, optimizer: Optimizer) -> None:
         """Give a new optimiser the saved one's groups, so that the saved state fits it."""

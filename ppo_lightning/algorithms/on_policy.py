@@ -119,9 +119,11 @@ class OnPolicy(LightningModule, metaclass=Recorded):
         self._update: Update | None = None
         #: The rollout that Lightning's hooks get, and what estimating has made of it.
         self._batches: list[TensorDict] = []
+        self._begun: list[Transform] = []
         self._changes, self._losses = Changes(), LatestLosses()
         self._hyperparameters = hyperparameters.Hyperparameters()
         private.log_hyperparameters(self)
+        self.register_state_dict_pre_hook(parts.connect_if_any)
         self.register_state_dict_post_hook(loading.note_networks)
         self.register_load_state_dict_pre_hook(loading.build_as_noted)
         self._check_parts()
@@ -154,8 +156,7 @@ class OnPolicy(LightningModule, metaclass=Recorded):
 
     def set_learning_rate(self, freeze_actor: bool = False) -> float:
         """Give the optimiser this rollout's learning rate, and return it."""
-        if self.transforms or self.streams:
-            self._check_parts()  # a new one has no weights until it is built
+        parts.connect_if_any(self)
         self._changes.update_optimizer(self)
         scheduled = functools.partial(self.scheduled, LEARNING_RATE)
         optimizer, rate = self.trainer.optimizers[0], scheduled(self.learning_rate)
@@ -192,6 +193,7 @@ class OnPolicy(LightningModule, metaclass=Recorded):
     @torch.no_grad()
     def apply_transforms(self, batch: TensorDict) -> TensorDict:
         """Pass the batch through each transform in turn, and then each stream through its own."""
+        parts.begin(self, self._begun)
         batch = estimating.transformed(self, batch)
         streaming.apply_transforms(self._parts.streams, batch)
         return batch
@@ -462,9 +464,8 @@ class OnPolicy(LightningModule, metaclass=Recorded):
             self.data.require_evaluable()
         self._resume.restore(self)
         self.coefficients.reset_outdated()
-        for transform in parts.transforms(self):
-            if hasattr(transform, "before_training"):
-                transform.before_training(self.env_steps)
+        self._begun = []
+        parts.begin(self, self._begun)
         self._update = None
         if self._changes.at_start is None:  # configure_optimizers is a subclass's own
             self._changes.start(self)

@@ -1,5 +1,7 @@
 """The parts that an algorithm's slots hold between them, and making those that build late."""
 
+import functools
+import inspect
 from typing import Any, NamedTuple
 
 from tensordict import TensorDict
@@ -11,7 +13,11 @@ from ppo_lightning.errors import SettingError, warn
 from ppo_lightning.objectives import Objective
 from ppo_lightning.runtime import processes
 from ppo_lightning.schedules import Schedule
-from ppo_lightning.streams import Stream
+from ppo_lightning.streams import Constraint, Stream
+
+#: Those that are written after the streams have taken their places.
+BATCH_KEYS = {"advantage", "value_target", "value_error", "log_prob", "log_ratio", "kl"}
+BATCH_KEYS |= {"features", "critic_features", "distribution", "valid"}
 
 
 class Connected(NamedTuple):
@@ -103,6 +109,12 @@ def connect(module: Any) -> Connected:
     for name, stream in own.items():
         if name in module.extra_objectives or hasattr(named.get(name), "weight"):
             raise SettingError(f"a stream cannot be named '{name}', which prefixes other metrics")
+        if name in BATCH_KEYS:
+            raise SettingError(f"a stream cannot be named '{name}', which is a key of the batch")
+        if isinstance(stream, Constraint) and f"{name}/weight" in module.schedules:
+            raise SettingError(
+                f"schedules names '{name}/weight', which that constraint sets itself"
+            )
         if sum(other is stream for other in own.values()) > 1:
             raise SettingError(f"the stream '{name}' has a second name; make one for each")
         if any(_defines(part, "loss") for part in stream.transforms):
@@ -164,6 +176,20 @@ def _place(part: nn.Module, module: Any) -> None:
         part.load_state_dict(processes.gather(weights)[0])
 
 
+def begin(module: Any, begun: list[Any]) -> None:
+    """Call ``before_training`` of each transform that this fit has not had yet."""
+    for transform in transforms(module):
+        if transform not in begun and hasattr(transform, "before_training"):
+            begun.append(transform)
+            transform.before_training(module.env_steps)
+
+
+def connect_if_any(module: Any, *_: Any) -> None:
+    """A new transform or stream has no weights until it is built."""
+    if module.transforms or module.streams:
+        connect(module)
+
+
 def warn_of_untrained(module: Any) -> None:
     trained = set(module.optimized()[0].parameters())
     for transform in module.transforms:
@@ -176,4 +202,14 @@ def warn_of_untrained(module: Any) -> None:
 
 
 def _defines(part: Any, method: str) -> bool:
-    return callable(getattr(type(part), method, None))
+    return _takes_one_argument(getattr(type(part), method, None))
+
+
+@functools.cache
+def _takes_one_argument(method: Any) -> bool:
+    """A transform of the first release may have a helper of its own under the same name."""
+    try:
+        inspect.signature(method).bind("self", "argument")
+    except TypeError:
+        return False
+    return True

@@ -37,8 +37,11 @@ def begin(streams: Streams, agent: Agent, batch: TensorDict) -> None:
 def add_values(streams: Streams, agent: Agent, batch: TensorDict) -> None:
     valued = any(stream.value_head is not None for stream in streams.values())
     features = agent.features_for_values(batch) if valued else None
-    for stream in streams.values():
+    for name, stream in streams.items():
         stream.annotate(batch, features)
+        if stream.value_head is not None:
+            source = f"{type(stream.value_head).__name__}.forward"
+            require_keys(source, batch[name], ["old_value"], batch.batch_size)
 
 
 def apply_transforms(streams: Streams, batch: TensorDict) -> None:

@@ -1,6 +1,7 @@
 """``fit``: LightningCLI's parser and Trainer, with a run folder around them."""
 
 import os
+import re
 import secrets
 import shlex
 import shutil
@@ -26,7 +27,14 @@ from ppo_lightning.callbacks.saving import requeue_signal
 from ppo_lightning.callbacks.wandb_logger import RunWandbLogger
 from ppo_lightning.cli import placing
 from ppo_lightning.cli.parsing import Parser
-from ppo_lightning.cli.run_plan import PLACEMENT, RunPlan, plan_run, report_edits, require_resumable
+from ppo_lightning.cli.run_plan import (
+    PLACEMENT,
+    RunPlan,
+    drop_repeated_appends,
+    plan_run,
+    report_edits,
+    require_resumable,
+)
 from ppo_lightning.cli.values import as_plain
 from ppo_lightning.errors import DivergedError, PPOError, SettingError, require_range
 from ppo_lightning.rollouts.base import Rollouts
@@ -110,6 +118,10 @@ class FitCLI(LightningCLI):
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         self.config = parser.parse_args(self.plan.args)
+        if self.plan.inherits and any(
+            re.search(r"\w\+['\"]?([=:]|$)", arg) for arg in self.plan.args
+        ):
+            drop_repeated_appends(parser.parse_args(self.plan.args[:1]), self.config)
 
     def _set_seed(self) -> None:
         # Lightning's True means seed 0 and a warning. Here it draws one, which config.yaml keeps.

@@ -46,6 +46,7 @@ class RunPlan:
     may_exist: bool
     edited_config: dict[str, Any] | None = None  #: the run's config.yaml, where that differs
     alone: bool = False  #: it starts its own processes, whatever job it is in
+    inherits: bool = False  #: the first of ``args`` is an earlier run's config
 
 
 def plan_run(args: list[str]) -> RunPlan:
@@ -102,11 +103,21 @@ def plan_run(args: list[str]) -> RunPlan:
         may_exist,
         edited,
         lifeline.in_study(),
+        bool(base),
     )
 
 
 def as_flags(configs: Sequence[dict[str, Any] | None]) -> list[str]:
     return [f"--config={dump_yaml(config, one_line=True)}" for config in configs if config]
+
+
+def drop_repeated_appends(inherited: Any, config: Any) -> None:
+    """A command that appends to a list is run again on a resume, over the list that it made."""
+    for key, before in inherited.items():
+        now = config.get(key)
+        grew = isinstance(before, list) and isinstance(now, list) and len(now) > len(before)
+        if grew and now == before + before[len(before) - len(now) :]:
+            config[key] = before
 
 
 def report_edits(plan: RunPlan, config: dict[str, Any]) -> None:

@@ -49,8 +49,13 @@ class Cloning(Imitation):
     def before_training(self, env_steps: int) -> None:
         self.in_order = bool(self.agent.initial_state(1).numel())
         self.steps = read_demonstrations(self.sources, self.spaces, self.in_order)
+        known = int(self.checksum)
         self.note_source(" or ".join(self.sources), self.steps.values(True, True), env_steps)
-        if self.pretrain_steps and env_steps == 0:
+        if not self.pretrain_steps or env_steps:
+            return
+        if known == int(self.checksum):
+            rank_zero_info("These weights have learned from the recordings, so are not pretrained.")
+        else:
             self.pretrain()
 
     def forward(self, batch: TensorDict, gamma: float) -> TensorDict:

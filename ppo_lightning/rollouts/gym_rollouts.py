@@ -26,7 +26,7 @@ from ppo_lightning.rollouts.base import Rollouts
 from ppo_lightning.rollouts.batched.stepping import SteppingCollector
 from ppo_lightning.rollouts.collector import ArrayCollector, RolloutCollector
 from ppo_lightning.rollouts.environments import Environments
-from ppo_lightning.rollouts.making import EnvMaker, read_spaces, spaces_of
+from ppo_lightning.rollouts.making import EnvMaker, is_path, read_spaces, spaces_of
 from ppo_lightning.rollouts.playing import LONGEST_EVALUATION_EPISODE, play, record
 from ppo_lightning.rollouts.recording import Recording
 from ppo_lightning.rollouts.signals import Signals, signal_names
@@ -108,6 +108,15 @@ class GymRollouts(Rollouts):
         self.drop = [drop] if isinstance(drop, str) else list(drop)
         self.use_masks = use_masks
         self.signals = signal_names(signals, self.info_keys)
+        if (
+            self.signals
+            and backend == "torchrl"
+            and isinstance(env_id, str)
+            and not is_path(env_id)
+        ):
+            raise SettingError(
+                "TorchRL drops a Gymnasium environment's info; signals need backend=sync"
+            )
         #: Where a vector environment says that it runs; known once the spaces are read.
         self.simulator_device = "cpu"
         self._spare = Spare()

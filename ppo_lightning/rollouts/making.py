@@ -23,7 +23,6 @@ Env = gym.Env[Any, Any]
 EXTRAS = {
     "mujoco": "mujoco",
     "popgym": "memory",
-    "minigrid": "minigrid",
     "opencv": "atari",
     "ale_py": "atari",
 }

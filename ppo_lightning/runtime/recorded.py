@@ -44,7 +44,11 @@ def arguments_of(instance: Any) -> dict[str, Any]:
     """Its arguments, where a number or text that it keeps under its own name is as it is now."""
     attributes = vars(instance)
     now = {name: attributes.get(name) for name in attributes.get("_kept_as_given", ())}
-    return attributes.get("_arguments", {}) | {k: v for k, v in now.items() if type(v) in SCALARS}
+    arguments = attributes.get("_arguments", {})
+    changed = {name: value for name, value in now.items() if type(value) in SCALARS}
+    # A part that works with copies of the parts that it was given names those copies.
+    live = instance._live_arguments() if hasattr(type(instance), "_live_arguments") else {}
+    return arguments | changed | {name: live[name] for name in live.keys() & arguments.keys()}
 
 
 def own_copy(cls: type, part: Part) -> Part:

@@ -80,6 +80,16 @@ class Constraint(Stream):
         self.register_buffer("has_seen_cost", torch.tensor([False]))
         self._ended, self._drowning = 0, False
 
+    @property
+    def multiplier(self) -> float:
+        return abs(float(self.weight))
+
+    @multiplier.setter
+    def multiplier(self, value: float) -> None:
+        require_range("multiplier", value, 0, LARGEST)
+        self.level.fill_(value)
+        self.weight.fill_(-value)
+
     def weighted_advantage(self, batch: TensorDict) -> Tensor:
         weighted = super().weighted_advantage(batch)
         own, others = (valid_rows(each, batch).norm() for each in (weighted, batch["advantage"]))
@@ -102,4 +112,4 @@ class Constraint(Stream):
         self.weight.fill_(-float(self.level) * math.exp(self.reaction * excess))
 
     def metrics(self) -> dict[str, float]:
-        return super().metrics() | {"multiplier": abs(float(self.weight))}
+        return super().metrics() | {"multiplier": self.multiplier}

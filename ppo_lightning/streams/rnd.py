@@ -49,7 +49,26 @@ class RND(Transform):
         self.features = features
         self.entries = list(entries)
         stream = Stream(weight, estimator=GAE(gamma), transforms=[ScaleRewards()], episodic=False)
-        self.own_streams = nn.ModuleDict({STREAM: stream})
+        self.own_streams: Any = nn.ModuleDict({STREAM: stream})
+
+    @property
+    def weight(self) -> Tensor:
+        return self.own_streams[STREAM].weight
+
+    @weight.setter
+    def weight(self, value: float) -> None:
+        self.weight.fill_(value)
+
+    @property
+    def gamma(self) -> float:
+        return self.own_streams[STREAM].estimator.gamma
+
+    @gamma.setter
+    def gamma(self, value: float) -> None:
+        self.own_streams[STREAM].estimator.gamma = value
+
+    def _live_arguments(self) -> dict[str, object]:
+        return {"gamma": self.gamma}
 
     def build(self, spaces: Spaces) -> None:
         require_entries("entries", self.entries, [entry.name for entry in spaces.observation])

@@ -96,6 +96,11 @@ class Stream(Objective):
         """Logged under its name."""
         return {"weight": float(self.weight)}
 
+    def _live_arguments(self) -> dict[str, object]:
+        parts = {name: getattr(self, name) for name in ("estimator", "value_head", "value_loss")}
+        held = {name: part for name, part in parts.items() if part is not None}
+        return held | {"transforms": list(self.transforms)}
+
 
 def _join_episodes(own: TensorDict, valid: Tensor) -> None:
     """An episode's last step leads to the next one's first, past any filler between them."""

@@ -1,8 +1,10 @@
 """Starting a new run from another's weights and normalisers."""
 
 import os
+import re
 from typing import Any
 
+from ppo_lightning.agents.value_heads import ValueHead
 from ppo_lightning.algorithms import building
 from ppo_lightning.algorithms.on_policy import OnPolicy
 from ppo_lightning.errors import SettingError, warn
@@ -39,31 +41,35 @@ def warm_start(
         (recipe or {}).get("init_args", {})
         for recipe in (saved["agent"], recipe_or_none(model.agent))
     )
-    changed = [key for key in before.keys() - HARMLESS if now.get(key, before[key]) != before[key]]
+    harmless = HARMLESS | ({"value_head"} if reset_critic else set())
+    changed = [key for key in before.keys() - harmless if now.get(key, before[key]) != before[key]]
     if changed:
         warn(
             f"The agent's {', '.join(sorted(changed))} differ from those of {path}, so the loaded "
             "weights may no longer act as they did."
         )
 
-    critic = set(model.agent.critic_parameters()) if reset_critic or not saved["critic"] else set()
+    fresh = _of_the_critic(model) if reset_critic or not saved["critic"] else set()
     loaded = {}
     for name, own in model.state_dict(keep_vars=True).items():
         shape = getattr(own, "shape", None)
         fits = name in weights and getattr(weights[name], "shape", None) == shape
+        if id(own) in fresh:
+            continue
         if name.startswith("agent."):
-            if own in critic:
-                continue
             if not fits:
                 raise SettingError(
                     f"{path} has no weights of shape {list(own.shape)} for '{name}'; keep the "
-                    "agent's settings as they were in that run"
+                    "agent's settings as they were in that run, or reset a critic that differs"
                 )
             loaded[name] = weights[name]
-        elif reset_critic and ".value_head." in name:
-            continue
         elif fits and (getattr(own, "requires_grad", False) or _is_statistic(name, own)):
             loaded[name] = weights[name]
+    unplaced = weights.keys() - model.state_dict().keys()
+    for name in sorted(name for name in unplaced if name.startswith("transforms.")):
+        if weights[name].ndim > 1:
+            warn(f"'{name}' of {path} is left out: transforms are matched by their position.")
+            break
     # A normaliser's units are in a state dict only once they differ from 1.
     units = {
         f"{name.removesuffix('variance')}unit" for name in loaded if name.endswith(".variance")
@@ -77,8 +83,14 @@ def warm_start(
             raise SettingError(f"reset_noise: {error}; raise entropy.weight instead") from error
 
 
+def _of_the_critic(model: OnPolicy) -> set[int]:
+    heads = [part for part in model.modules() if isinstance(part, ValueHead)]
+    held = [value for head in heads for value in head.state_dict(keep_vars=True).values()]
+    return set(map(id, [*model.agent.critic_parameters(), *held]))
+
+
 def _is_statistic(name: str, value: Any) -> bool:
     """A transform's or a stream's buffer, unless it is its own scalar, and so a coefficient."""
-    coefficient = name.count(".") == 2 or name.endswith(".weight")
-    coefficient = coefficient and getattr(value, "ndim", None) == 0
+    own = re.search(r"(^|\.)((own_)?streams\.[^.]+(\.value_loss)?|transforms\.\d+)\.[^.]+$", name)
+    coefficient = own is not None and getattr(value, "ndim", None) == 0
     return name.startswith(("transforms.", "streams.")) and not coefficient

@@ -64,7 +64,14 @@ def test_a_misspelt_signal_is_reported():
         fit(small_ppo(), small_data(Toll, signals=["cots"]))
 
 
-@pytest.mark.parametrize("settings", [{"signals": ["return"]}, {"signals": "a", "info_keys": "a"}])
-def test_a_name_that_means_something_else_is_refused(settings):
-    with pytest.raises(PPOError, match=r"episode/return|in both"):
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"signals": ["return"]},
+        {"signals": "a", "info_keys": "a"},
+        {"signals": "a", "backend": "torchrl"},
+    ],
+)
+def test_a_signal_that_would_not_be_summed_is_refused(settings):
+    with pytest.raises(PPOError, match=r"episode/return|in both|TorchRL drops"):
         GymRollouts(**settings)
