@@ -85,7 +85,7 @@ def train_trl(steps: int, checkpointing: bool) -> list[tuple[float, int]]:
             marks.append((time.time(), sum(lengths)))
 
     settings = GRPOConfig(
-        "output",
+        "trained",
         model_init_kwargs={"dtype": "float32"},
         per_device_train_batch_size=RESPONSES,
         num_generations=GROUP,
@@ -109,7 +109,16 @@ def train_trl(steps: int, checkpointing: bool) -> list[tuple[float, int]]:
 
 def measure(variant: str, steps: int) -> dict:
     path = f"PYTHONPATH={os.environ.get('PYTHONPATH', '')}"  # where trl may lie
-    command = ["env", path, sys.executable, __file__, f"--steps={steps}", "--child", variant]
+    command = [
+        "env",
+        path,
+        "HF_HUB_DISABLE_TELEMETRY=1",
+        sys.executable,
+        __file__,
+        f"--steps={steps}",
+        "--child",
+        variant,
+    ]
     with tempfile.TemporaryDirectory() as folder:
         run = timed(command, Path(folder))
         (began, before), *_, (ended, after) = json.loads(Path(folder, "marks.json").read_text())
