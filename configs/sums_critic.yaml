@@ -1,6 +1,8 @@
-# The sums task by PPO with a critic, on as many tokens: --config sums --config sums_critic
+# The sums task by PPO with a critic, in about as much time.
+# Lay it over that task: --config sums --config sums_critic
 data:
   drop_equal_groups: false
+  total_steps: 80_000  # fewer than with groups, since every token is trained on
 model:
   agent:
     shared: true

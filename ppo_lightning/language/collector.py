@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from tensordict import TensorDict
 
-from ppo_lightning.errors import ContractError
+from ppo_lightning.errors import ContractError, warn
 from ppo_lightning.language.agent import LanguageAgent
 from ppo_lightning.language.fitting import LongPrompts, encode_prompts
 from ppo_lightning.language.prompts import Prompt
@@ -33,6 +33,8 @@ from ppo_lightning.rollouts.environments import CannotSnapshot
 DECLINED = -1
 #: If the first responses to this many prompts are all declined, the reward is taken to be broken.
 PROMPTS_TO_DOUBT = 8
+#: So many groups in a row with equal scores are worth a warning.
+EQUAL_GROUPS_TO_WARN = 100
 
 
 class TokenCollector(RolloutCollector):
@@ -67,6 +69,7 @@ class TokenCollector(RolloutCollector):
         self.group_size = responses_per_prompt
         self.drop_equal_groups = drop_equal_groups
         self.max_refills = max_refills if drop_equal_groups else 0
+        self.equal_in_a_row = 0
         #: All that the latest rollout generated, whether or not it was dropped.
         self.groups: list[Group] = []
         #: The same as text: ``prompt``, ``response``, ``reward`` and more for each response.
@@ -80,6 +83,7 @@ class TokenCollector(RolloutCollector):
                 self.groups += self.respond(missing)
         self.samples = [response.as_sample() for response in flattened(self.groups)]
         self._require_a_score()
+        self._warn_if_always_equal()
 
         # Where refilling fell short, dropped groups keep the batch's shape, and count in no loss.
         groups = sorted(self.groups, key=self._is_kept, reverse=True)[:wanted]
@@ -139,6 +143,16 @@ class TokenCollector(RolloutCollector):
                 f"the reward gave a finite number for none of the first {len(responses)} "
                 f"responses, and None for each, as for {quoted(first.prompt, first.text)}"
             )
+
+    def _warn_if_always_equal(self) -> None:
+        for group in self.groups if self.group_size > 1 else ():
+            self.equal_in_a_row = self.equal_in_a_row + 1 if is_equal(group) else 0
+            if self.equal_in_a_row == EQUAL_GROUPS_TO_WARN:
+                warn(
+                    f"In each of the last {EQUAL_GROUPS_TO_WARN} groups all scores were equal, so "
+                    "comparing responses teaches nothing. Unless the task is solved, check the "
+                    "reward, or raise rollout_steps or the temperature."
+                )
 
     def _next_prompt(self) -> int:
         passes, at = divmod(self.drawn, len(self.prompts))

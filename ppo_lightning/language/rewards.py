@@ -174,7 +174,9 @@ class FunctionReward(Reward):
 
     def _arguments_for(self, prompt: Prompt, response: str) -> dict[str, Any]:
         named = self.signature.parameters
-        columns = {k: v for k, v in prompt.columns.items() if self.takes_all or k in named}
+        # A spreadsheet's header may read "Answer".
+        columns = {str(k).lower(): v for k, v in prompt.columns.items() if str(k).lower() in named}
+        columns |= {k: v for k, v in prompt.columns.items() if self.takes_all or k in named}
         return columns | dict(zip(self.texts, (prompt.text, response), strict=True))
 
 

@@ -79,8 +79,9 @@ def evaluate(
         data.wrappers.append(record_first_episode(Path(video)))
     randomness.seed_globals(seed)
     about_text: dict[str, Any] = {}
-    if record is None and isinstance(data, TokenRollouts):
-        data.eval_prompts = data.eval_prompts if prompts is None else prompts
+    if isinstance(data, TokenRollouts) and prompts is not None:
+        data.eval_prompts = prompts
+    if isinstance(data, TokenRollouts) and record is None and (pass_at or _is_stock(data)):
         passing = None if pass_at is None else summary.Passing(pass_at, pass_score, pass_reward)
         returns, about_text = data.assess(policy.agent, episodes, seed, sample, passing)
     elif record is None:
@@ -98,6 +99,12 @@ def evaluate(
         "episodes": episodes,
         **about_text,
     }
+
+
+def _is_stock(data: TokenRollouts) -> bool:
+    """A subclass's own way to evaluate is kept, though it gives only returns."""
+    kind = type(data)
+    return (kind.evaluate, kind.respond) == (TokenRollouts.evaluate, TokenRollouts.respond)
 
 
 def _data(saved: Any, env_id: str | None, env_kwargs: dict[str, Any] | None) -> Rollouts:

@@ -87,6 +87,12 @@ def test_refilling_gives_up_and_the_run_goes_on():
     assert len(samples) == 3 * 8 and row["groups/missing"] == 2 and not rollout["valid"].any()
 
 
+def test_a_reward_that_never_tells_responses_apart_is_reported():
+    with pytest.warns(PPOWarning, match="last 100 groups all scores were equal"):
+        agent = small_agent()
+        collect(small_prompts(1, flat_for_so, ["so"], num_envs=200, responses_per_prompt=2), agent)
+
+
 def test_a_declined_response_is_in_no_loss_no_baseline_and_no_return():
     def reward(prompts, responses):
         return [10, None, 12, 14] * 2

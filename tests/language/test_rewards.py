@@ -12,7 +12,7 @@ from ppo_lightning.language.answers import last_number
 from ppo_lightning.language.prompts import load_prompts
 from ppo_lightning.language.summary import pass_at
 
-PROMPTS = load_prompts([{"prompt": "one", "answer": 1}, {"prompt": "two", "answer": 2}])
+PROMPTS = load_prompts([{"prompt": "one", "answer": 1}, {"prompt": "two", "Answer": 2}])
 RESPONSES = ["a", "bbb"]
 
 
@@ -100,6 +100,7 @@ def test_bad_settings_are_refused(make, message):
         ("119", "19", 0),
         ("19.5", "19", 0),
         ("it is $1,200.00", 1200, 1),
+        ("1200", "1.2E+03", 1),
         ("1,2,3", "3", 1),
         ("3 - 8 = -5", -5, 1),
         ("10-5", "5", 1),

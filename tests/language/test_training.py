@@ -106,6 +106,7 @@ def test_the_export_evaluate_and_predict_agree(command, rank, capsys):
     assert cli(*command, f"--model.agent.lora_rank={rank}", "--run_dir=run") == 0
     assert cli("export", "run", "--output=tuned") == 0
     assert not list(Path("tuned").glob("adapter*"))
+    assert cli("export", "run", "--output=small", "--adapter") == (2 if rank == "null" else 0)
     tuned, before = map(AutoModelForCausalLM.from_pretrained, ("tuned", "tiny"))
     tokenizer, policy = AutoTokenizer.from_pretrained("tuned"), load_policy("run")
     tokens = tokenizer("the film was", return_tensors="pt")["input_ids"]
