@@ -1,5 +1,9 @@
-"""Draw the docs' plots from the CSV files in benchmarks/results. It needs the plots extra."""
+"""Draw the docs' plots from the CSV files in benchmarks/results. It needs the plots extra.
 
+python benchmarks/plot.py [NAME ...]
+"""
+
+import sys
 from collections import defaultdict
 from statistics import median
 
@@ -30,12 +34,17 @@ def panels(count: int) -> tuple[plt.Figure, np.ndarray]:
 def curves(study: str) -> None:
     """A thin line for each seed, and a thick one for their mean."""
     tasks = grouped(read_rows(RESULTS / f"{study}_curves.csv"), "env_id")
-    figure, axes = panels(len(tasks))
+    shown = [
+        (task, key) for task, rows in tasks.items() for key in ("return", "cost") if key in rows[0]
+    ]
+    figure, axes = panels(len(shown))
     colors, lines = defaultdict(lambda: f"C{len(colors)}"), {}
-    for axis, (env_id, rows) in zip(axes, tasks.items(), strict=True):
-        for variant, own in grouped(rows, "variant").items():
+    for axis, (env_id, key) in zip(axes, shown, strict=True):
+        if key == "cost":
+            axis.set(ylabel="episode/cost", yscale="symlog")
+        for variant, own in grouped(tasks[env_id], "variant").items():
             runs = [
-                (column(run, "env_steps"), column(run, "return"))
+                (column(run, "env_steps"), column(run, key))
                 for run in grouped(own, "seed").values()
             ]
             for run in runs:
@@ -65,6 +74,9 @@ def speed() -> None:
 
 
 if __name__ == "__main__":
-    for path in sorted(RESULTS.glob("*_curves.csv")):
-        curves(path.name.removesuffix("_curves.csv"))
-    speed()
+    studies = [path.name.removesuffix("_curves.csv") for path in RESULTS.glob("*_curves.csv")]
+    for name in sys.argv[1:] or [*studies, "speed"]:
+        if name == "speed":
+            speed()
+        else:
+            curves(name)

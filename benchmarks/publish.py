@@ -16,6 +16,7 @@ from ppo_lightning.reports.runs import RETURN, read_runs
 RESULTS = HERE / "results"
 KEY = ("variant", "env_id", "seed")
 POINTS = 25
+COST = "episode/cost"
 
 
 def replace_rows(path: Path, rows: list[dict]) -> None:
@@ -37,11 +38,14 @@ def main() -> None:
             continue
         name = {column: getattr(run, column) for column in KEY}
         outcome = {"final_return": round(run.final_return, 2), "status": run.status}
+        costs = {"cost": run.metrics[COST]} if COST in run.metrics else {}
+        outcome |= {f"final_{key}": round(values[-1], 2) for key, values in costs.items()}
         finals.append(name | outcome | {"random_return": round(run.random_return, 2)})
         known = np.flatnonzero(np.isfinite(run.metrics[RETURN]))
         for row in np.unique(known[np.linspace(0, len(known) - 1, POINTS).round().astype(int)]):
             steps, value = run.metrics["env_steps"][row], run.metrics[RETURN][row]
-            curves.append(name | {"env_steps": int(steps), "return": round(value, 1)})
+            point = {"env_steps": int(steps), "return": round(value, 2)}
+            curves.append(name | point | {k: round(v[row], 1) for k, v in costs.items()})
     if not finals:
         raise SystemExit(f"no run in {folder} has ended")
     replace_rows(RESULTS / f"{folder.name}.csv", finals)

@@ -2,7 +2,7 @@
 data:
   wrappers: [lagrangian.SpeedLimit]
   signals: [cost]
-  total_steps: 2_000_000
+  total_steps: 3_000_000
 model:
   streams:
     cost: {class_path: Constraint, init_args: {limit: 25}}

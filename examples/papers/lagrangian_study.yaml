@@ -5,4 +5,5 @@ seeds: [0, 1, 2]
 variants:
   constrained: {}
   plain:
+    data: {total_steps: 2_000_000}
     model: {streams: null}
