@@ -11,6 +11,7 @@ from .advantages import (
 from .agents import CNN, ActorCritic, Agent, Encoder, Flatten, OneHot
 from .agents.heads import Gaussian, Head
 from .agents.memory import Attention, Memory
+from .agents.teams import Teams
 from .agents.value_heads import NormalizedValue, ValueHead
 from .algorithms.on_policy import OnPolicy
 from .algorithms.ppo import PPO
@@ -18,6 +19,8 @@ from .algorithms.trpo import TRPO
 from .callbacks.evaluation import PeriodicEvaluation
 from .callbacks.folder import run_folder
 from .errors import PPOError, PPOWarning
+from .games.rollouts import PettingZooRollouts
+from .games.self_play import Opponent, SelfPlay
 from .imitation import Cloning, Distillation
 from .interop.torchrl_agent import TorchRLAgent
 from .language.agent import LanguageAgent
@@ -93,9 +96,11 @@ __all__ = [
     "Objective",
     "OnPolicy",
     "OneHot",
+    "Opponent",
     "PPOError",
     "PPOWarning",
     "PeriodicEvaluation",
+    "PettingZooRollouts",
     "Policy",
     "ReferenceKL",
     "ReferenceKLLoss",
@@ -103,9 +108,11 @@ __all__ = [
     "Rollouts",
     "ScaleRewards",
     "Schedule",
+    "SelfPlay",
     "SequenceClipLoss",
     "Spaces",
     "Stream",
+    "Teams",
     "TensorEnv",
     "TokenRollouts",
     "TorchRLAgent",

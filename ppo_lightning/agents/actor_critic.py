@@ -14,7 +14,7 @@ from ppo_lightning.agents.base import NUMBERS_PER_PIECE, in_pieces, run_pass
 from ppo_lightning.agents.encoders import Flatten
 from ppo_lightning.agents.networks import ActorCriticNetworks
 from ppo_lightning.agents.value_heads import ValueHead
-from ppo_lightning.batch import pack, unpack, valid_rows
+from ppo_lightning.batch import pack, unpack, valid_rows, valid_steps
 from ppo_lightning.runtime import private, processes
 
 
@@ -208,7 +208,13 @@ class ActorCritic(ActorCriticNetworks):
         observation = self.normalize(unpack(batch["observation"], "observation"))
         _, after = self.critic_tower(observation, start, batch["is_init"])
         batch["critic_state"] = torch.cat([start[:, None], after[:, :-1]], 1)
-        self.local_state["critic_state"] = after[:, -1].clone()
+        # The next rollout goes on from the row's last real step, whatever filler follows it.
+        valid = valid_steps(batch)
+        steps = valid.shape[1] - (~valid).flip(1).cumprod(1).sum(1)
+        states = torch.cat([start[:, None], after], 1)
+        self.local_state["critic_state"] = states[
+            torch.arange(len(steps), device=steps.device), steps
+        ]
 
     def _move_batch_norms(self, batch: TensorDict) -> None:
         norms = [m for m in private.modules_in(self) if isinstance(m, private.BatchNorm)]

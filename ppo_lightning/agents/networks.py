@@ -126,8 +126,9 @@ class ActorCriticNetworks(Agent):
         self.names = [entry.name for entry in entries]
         require_entries("encoders", self.encoders, self.names)
         require_entries("critic_only", self.critic_only, self.names)
-        public = [entry for entry in entries if not entry.within(self.critic_only)]
-        private = [entry for entry in entries if entry.within(self.critic_only)]
+        hidden = [*self.critic_only, *spaces.critic_only]
+        public = [entry for entry in entries if not entry.within(hidden)]
+        private = [entry for entry in entries if entry.within(hidden)]
         if not public:
             raise SettingError(
                 f"critic_only={self.critic_only} leaves the actor nothing to observe"

@@ -6,6 +6,7 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch import nn
 
 from ppo_lightning.agents import Agent
+from ppo_lightning.agents.teams import Teams
 from ppo_lightning.batch import require_whole_sequences
 from ppo_lightning.errors import SettingError, warn
 from ppo_lightning.rollouts.base import Rollouts
@@ -17,6 +18,8 @@ from ppo_lightning.storage.recipes import recipe_or_none
 
 def build_networks(module: Any, spaces: Spaces, critic: bool) -> None:
     """An agent that another module has trained, or that was loaded, keeps its weights."""
+    if len(spaces.teams) > 1 and not isinstance(module.agent, Teams):
+        module.agent = Teams(module.agent)
     agent, name = module.agent, type(module.agent).__name__
     built_for = getattr(agent, "built_for", None)
     if built_for is not None and built_for[0].matches(spaces) and built_for[1] >= critic:
@@ -82,7 +85,7 @@ def require_fitting(module: Any, data: Rollouts) -> None:
     length = module.agent.sequence_length
     require_whole_sequences("rollout_steps", data.rollout_steps, length or 1)
     minibatch_size = getattr(module, "minibatch_size", None)
-    if minibatch_size is not None and minibatch_size < data.num_envs * data.rollout_steps:
+    if minibatch_size is not None and minibatch_size < data.rows * data.rollout_steps:
         require_whole_sequences("minibatch_size", minibatch_size, length or data.rollout_steps)
 
 

@@ -250,7 +250,7 @@ class OnPolicy(LightningModule, metaclass=Recorded):
         if self._update is None:
             steered = LEARNING_RATE in self.schedules or self.critic_warmup_steps > 0
             optimizers.require_usable_optimizer(self.trainer, steered)
-            steps = self.data.num_envs * self.data.rollout_steps
+            steps = self.data.rows * self.data.rollout_steps
             rollouts = self.data.total_steps // (steps * self.trainer.world_size)
             self._update = cast(Update, Following(self, rollouts * steps_per_update(self)))
         return self._update

@@ -66,7 +66,7 @@ class HealthChecks(Callback):
                 "has stopped. Unless the task is solved, lower learning_rate or raise "
                 "entropy.weight.",
             )
-        steps_each = pl_module.env_steps // (data.num_envs * trainer.world_size)
+        steps_each = pl_module.env_steps // (data.rows * trainer.world_size)
         finished = pl_module.env_steps >= data.total_steps
         if "episode/return" not in metrics and (finished or steps_each >= STEPS_WITHOUT_AN_EPISODE):
             self._warn(

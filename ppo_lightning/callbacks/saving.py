@@ -66,7 +66,7 @@ class RunCheckpoints(Checkpoint):
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         self.saved_at, self.saved_steps = -math.inf, pl_module.env_steps
-        key = "eval/return" if periodic_evaluations(trainer) else "episode/return"
+        key = "eval/return" if periodic_evaluations(trainer) else pl_module.data.score_key
         if key != self.best_key or not (self.folder / names.BEST).exists():
             self.best_key, self.best_return = key, -math.inf
         if threading.current_thread() is threading.main_thread():

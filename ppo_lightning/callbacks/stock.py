@@ -85,7 +85,7 @@ def require_supported_callbacks(trainer: Trainer, module: Any) -> None:
 
 def steps_per_update(module: Any) -> int:
     """The optimiser's steps on a whole rollout, unless ``max_kl`` ends the update early."""
-    steps = module.data.num_envs * module.data.rollout_steps
+    steps = module.data.rows * module.data.rollout_steps
     minibatches = math.ceil(steps / getattr(module, "minibatch_size", steps))
     return int(getattr(module, "update_epochs", 1) * minibatches)
 

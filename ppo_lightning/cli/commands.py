@@ -27,6 +27,8 @@ def evaluate(args: list[str]) -> None:
         "Mean return {mean_return:,.2f} (deviation {std_return:,.2f}) over {episodes} episodes."
     )
     lines = [summary.format(**result), *_about_text(result)]
+    if "won" in result:
+        lines.append("  won {won:.1%}, lost {lost:.1%}".format(**result))
     print(json.dumps(result) if as_json else "\n".join(lines))
 
 

@@ -37,6 +37,7 @@ from ppo_lightning.cli.run_plan import (
 )
 from ppo_lightning.cli.values import as_plain
 from ppo_lightning.errors import DivergedError, PPOError, SettingError, require_range
+from ppo_lightning.games.rollouts import PettingZooRollouts
 from ppo_lightning.rollouts.base import Rollouts
 from ppo_lightning.rollouts.gym_rollouts import GymRollouts
 from ppo_lightning.runtime import private, slurm
@@ -176,6 +177,9 @@ class FitCLI(LightningCLI):
     def _stays_on_cpu(self) -> bool:
         """A copy to an accelerator and back at every step costs more than a small network does."""
         data = self.datamodule
+        if isinstance(data, PettingZooRollouts) and not data.is_batched:
+            self.build()
+            return _is_small(self.model)
         if not isinstance(data, GymRollouts) or data.backend in ("torchrl", "tensor"):
             return False
         self.build()

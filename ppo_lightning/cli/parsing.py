@@ -16,7 +16,16 @@ MODE = "ppo_lightning"
 jsonargparse.set_loader(MODE, parse_value, exceptions=(yaml.YAMLError,))
 jsonargparse.set_dumper(MODE, dump_yaml)
 #: Flags whose values are names and paths, however much they look like numbers.
-TEXT_FLAGS = ("--variant", "--prompts", "--video", "--record", "--output", "--env_id")
+TEXT_FLAGS = (
+    "--variant",
+    "--prompts",
+    "--video",
+    "--record",
+    "--against",
+    "--team",
+    "--output",
+    "--env_id",
+)
 #: For the dots in ``--env_kwargs.a.b=1``, at which jsonargparse would drop the rest of ``a``.
 STEP = "\0"
 # Lines in which jsonargparse only lists the alternatives that it tried.

@@ -63,6 +63,16 @@ class Rollouts(LightningDataModule, metaclass=Recorded):
     ) -> list[float]:
         """The raw returns of whole episodes, played apart from the training environments."""
 
+    @property
+    def rows(self) -> int:
+        """How many rows a rollout has."""
+        return self.num_envs
+
+    @property
+    def score_key(self) -> str:
+        """The metric that picks ``best.ckpt`` in a run with no evaluations."""
+        return "episode/return"
+
     def require_suitable(self, agent: Acting) -> None:
         """Refuse an agent that these rollouts cannot train, before its networks are made."""
 

@@ -56,19 +56,17 @@ class RolloutCollector(Reachable, BaseCollector):
 
     def iterator(self) -> Iterator[TensorDict]:
         while True:
-            with torch.no_grad(), self._announced():
+            with torch.no_grad(), self._announced(self.steps):
                 batch = self.rollout()
                 if self.signals.names:
                     self._add_signals(batch)
             self.steps_taken += self.steps
             yield batch
 
-    def _announced(self) -> AbstractContextManager[None]:
+    def _announced(self, steps: int) -> AbstractContextManager[None]:
         if not hasattr(self.agent, "in_rollout"):
             return nullcontext()
-        return self.agent.in_rollout(
-            self.num_envs, self.steps, None if self.greedy else self.generator
-        )
+        return self.agent.in_rollout(self.num_envs, steps, None if self.greedy else self.generator)
 
     def _add_signals(self, batch: TensorDict) -> None:
         self.signals.add_totals(batch)

@@ -94,7 +94,11 @@ class EnvMaker:
         kwargs = self.arguments(self.env_id, row)
         mujoco_warnings.send_to_logging(self.env_id)
         if not isinstance(self.env_id, str):
-            env = self.env_id(**kwargs)
+            env = None if inspect.ismodule(self.env_id) else self.env_id(**kwargs)
+            if hasattr(self.env_id, "raw_env") or hasattr(env, "possible_agents"):
+                raise SettingError(
+                    f"'{self.name}' is a game with many agents; use PettingZooRollouts"
+                )
             if not isinstance(env, gym.Env) or getattr(env.unwrapped, "is_vector_env", False):
                 raise SettingError(
                     f"{self.name} returned a {type(env).__name__}, not a single gymnasium.Env; "
@@ -104,7 +108,8 @@ class EnvMaker:
         if is_path(self.env_id) and self.env_id not in gym.registry:
             raise SettingError(
                 f"'{self.env_id}' is no Gymnasium id, such as my_file:Task-v0; a class path needs "
-                "backend=tensor or backend=torchrl"
+                "backend=tensor or backend=torchrl, and a PettingZoo game needs "
+                "--data=PettingZooRollouts"
             )
         if is_atari(self.env_id):
             load_atari()

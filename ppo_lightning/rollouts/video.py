@@ -14,15 +14,10 @@ from ppo_lightning.spaces.reading import as_array
 
 class Film(gym.Wrapper[Any, Any, Any, Any]):
     def __init__(self, env: Env, path: Path) -> None:
-        import imageio
-
         super().__init__(env)
-        path.parent.mkdir(parents=True, exist_ok=True)
         self.keeper = find_wrapper(env, Scorekeeper)
         self.game: int | None = None
-        self.writer: Any = imageio.get_writer(
-            path, fps=env.metadata.get("render_fps", 30), macro_block_size=2
-        )
+        self.writer = open_writer(path, env)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         result = self.env.reset(seed=seed, options=options)
@@ -37,20 +32,35 @@ class Film(gym.Wrapper[Any, Any, Any, Any]):
 
     def _capture(self) -> None:
         if self.keeper.games == self.game:
-            frame = self.env.render()
-            if frame is None or isinstance(frame, str):
-                raise SettingError(
-                    "--video needs pictures, and render gave none under render_mode='rgb_array'"
-                )
-            self.writer.append_data(as_array(frame))
+            add_frame(self.writer, self.env)
 
     def close(self) -> None:
         self.writer.close()
         super().close()
 
 
-def record_first_episode(path: Path) -> Any:
+def open_writer(path: Path, env: Any) -> Any:
+    import imageio
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return imageio.get_writer(path, fps=env.metadata.get("render_fps", 30), macro_block_size=2)
+
+
+def add_frame(writer: Any, env: Any) -> None:
+    frame = env.render()
+    if frame is None or isinstance(frame, str):
+        raise SettingError(
+            "--video needs pictures, and render gave none under render_mode='rgb_array'"
+        )
+    writer.append_data(as_array(frame))
+
+
+def require_mp4(path: Path) -> None:
     if path.suffix != ".mp4":
         raise SettingError(f"the video's name must end in .mp4, and is '{path.name}'")
+
+
+def record_first_episode(path: Path) -> Any:
+    require_mp4(path)
     wrapper: Callable[[Env], Env] = partial(Film, path=path)
     return wrapper

@@ -5,6 +5,15 @@ value as a dict of arrays under those names.
 """
 
 from ppo_lightning.spaces.entry import Entry, require_entries
-from ppo_lightning.spaces.nested import MASK, MAX_DEPTH, Arrays, MaskSource, Spaces
+from ppo_lightning.spaces.nested import MASK, MAX_DEPTH, Arrays, MaskSource, Spaces, Team
 
-__all__ = ["MASK", "MAX_DEPTH", "Arrays", "Entry", "MaskSource", "Spaces", "require_entries"]
+__all__ = [
+    "MASK",
+    "MAX_DEPTH",
+    "Arrays",
+    "Entry",
+    "MaskSource",
+    "Spaces",
+    "Team",
+    "require_entries",
+]

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from gymnasium import spaces as gym
@@ -20,6 +20,14 @@ MASK = "action_mask"
 MAX_DEPTH = 32
 
 
+class Team(NamedTuple):
+    """Agents of a game that share one policy."""
+
+    name: str
+    agents: tuple[str, ...]
+    spaces: "Spaces"
+
+
 @dataclass(frozen=True, eq=False)
 class Spaces:
     """What an agent needs to know about its environment."""
@@ -28,6 +36,8 @@ class Spaces:
     action: tuple[Entry, ...]
     action_layout: Any  #: entry names, nested in dicts and tuples as the action space is
     mask_source: MaskSource | None = None
+    critic_only: tuple[str, ...] = ()  #: entries that a saved policy has to do without
+    teams: tuple[Team, ...] = ()  #: in a game with many agents
 
     @classmethod
     def from_gymnasium(
@@ -133,7 +143,9 @@ class Spaces:
         observation, action = (
             "; ".join(map(str, part)) for part in (self.observation, self.action)
         )
-        return f"observes ({observation}), acts ({action}){', masked' if self.mask_source else ''}"
+        masked = ", masked" if self.mask_source else ""
+        agents = f", as {[list(team.agents) for team in self.teams]}" if self.teams else ""
+        return f"observes ({observation}), acts ({action}){masked}{agents}"
 
     def to_plain(self) -> dict[str, Any]:
         return {
@@ -141,6 +153,10 @@ class Spaces:
             "action": [entry.to_plain() for entry in self.action],
             "action_layout": keys.map_keys(self.action_layout, keys.to_plain),
             "mask_source": self.mask_source,
+            "critic_only": list(self.critic_only),
+            "teams": [
+                [team.name, list(team.agents), team.spaces.to_plain()] for team in self.teams
+            ],
         }
 
     @classmethod
@@ -150,6 +166,11 @@ class Spaces:
             tuple(map(Entry.from_plain, plain["action"])),
             keys.map_keys(plain["action_layout"], keys.from_plain),
             plain["mask_source"],
+            tuple(plain.get("critic_only", ())),
+            tuple(
+                Team(name, tuple(agents), cls.from_plain(spaces))
+                for name, agents, spaces in plain.get("teams", ())
+            ),
         )
 
 

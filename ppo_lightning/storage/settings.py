@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 #: Settings whose keys are the user's own, so that a new key is a change and not a new default.
-OPEN_ENDED = ("env_kwargs", "extra_objectives", "encoders", "streams")
+OPEN_ENDED = ("env_kwargs", "extra_objectives", "encoders", "streams", "teams")
 
 
 def flatten(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:

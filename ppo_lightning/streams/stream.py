@@ -106,5 +106,8 @@ def _join_episodes(own: TensorDict, valid: Tensor) -> None:
     """An episode's last step leads to the next one's first, past any filler between them."""
     following = torch.cat([own["old_value"][:, 1:], own["next_value"][:, -1:]], 1)
     before_filler = pad(~valid[:, 1:], (0, 1))
-    own["next_value"] = torch.where(before_filler, following.roll(-1, 1), following)
+    beyond = torch.where(
+        pad(valid[:, 2:], (0, 2))[:, : valid.shape[1]], following.roll(-1, 1), own["next_value"]
+    )
+    own["next_value"] = torch.where(before_filler, beyond, following)
     own["done"], own["terminated"] = before_filler, torch.zeros_like(before_filler)

@@ -30,6 +30,7 @@ def evaluate(
     sample: bool = False,
     video: str | None = None,
     record: str | None = None,
+    against: str | None = None,
     pass_at: int | None = None,
     pass_score: float = 1.0,
     pass_reward: str | None = None,
@@ -46,6 +47,7 @@ def evaluate(
         sample: Sample actions instead of taking the likeliest.
         video: Also film the first episode into this .mp4 file.
         record: Also write the episodes into this .npz file, as demonstrations.
+        against: In a game, the opponent: random, a run folder or a checkpoint.
         pass_at: For a language model, sample this many responses to each of ``episodes`` prompts,
             and report pass@k up to it.
         pass_score: The reward with which a response passes.
@@ -70,20 +72,22 @@ def evaluate(
     for flag, given in (("--prompts", prompts), ("--pass_at", pass_at)):
         if given is not None and not isinstance(data, TokenRollouts):
             raise SettingError(f"{flag} is for language models")
-    if video is not None:
-        if importlib.util.find_spec("imageio_ffmpeg") is None:
-            raise missing_extra("video", "--video")
-        if not isinstance(data, GymRollouts) or data.backend not in ("sync", "async"):
-            raise SettingError("--video needs the sync or async back end")
-        data.env_kwargs["render_mode"] = "rgb_array"
-        data.wrappers.append(record_first_episode(Path(video)))
+    if video is not None and importlib.util.find_spec("imageio_ffmpeg") is None:
+        raise missing_extra("video", "--video")
+    if against is not None and not policy.spaces.teams:
+        raise SettingError("--against is for games with many agents")
+    if video is not None and not policy.spaces.teams:
+        _add_film(data, Path(video))
     randomness.seed_globals(seed)
-    about_text: dict[str, Any] = {}
+    details: dict[str, Any] = {}
     if isinstance(data, TokenRollouts) and prompts is not None:
         data.eval_prompts = prompts
     if isinstance(data, TokenRollouts) and record is None and (pass_at or _is_stock(data)):
         passing = None if pass_at is None else summary.Passing(pass_at, pass_score, pass_reward)
-        returns, about_text = data.assess(policy.agent, episodes, seed, sample, passing)
+        returns, details = data.assess(policy.agent, episodes, seed, sample, passing)
+    elif record is None and policy.spaces.teams:
+        details = data.match(policy.agent, episodes, seed, sample, against, video)  # type: ignore[attr-defined]
+        returns = details.pop("returns")
     elif record is None:
         returns = data.evaluate(policy.agent, episodes, seed, sample)
     elif not isinstance(data, GymRollouts):
@@ -97,7 +101,7 @@ def evaluate(
         "std_return": pstdev(returns),
         "returns": returns,
         "episodes": episodes,
-        **about_text,
+        **details,
     }
 
 
@@ -105,6 +109,13 @@ def _is_stock(data: TokenRollouts) -> bool:
     """A subclass's own way to evaluate is kept, though it gives only returns."""
     kind = type(data)
     return (kind.evaluate, kind.respond) == (TokenRollouts.evaluate, TokenRollouts.respond)
+
+
+def _add_film(data: Rollouts, path: Path) -> None:
+    if not isinstance(data, GymRollouts) or data.backend not in ("sync", "async"):
+        raise SettingError("--video needs the sync or async back end")
+    data.env_kwargs["render_mode"] = "rgb_array"
+    data.wrappers.append(record_first_episode(path))
 
 
 def _data(saved: Any, env_id: str | None, env_kwargs: dict[str, Any] | None) -> Rollouts:
@@ -117,7 +128,7 @@ def _data(saved: Any, env_id: str | None, env_kwargs: dict[str, Any] | None) -> 
         saved["init_args"]["env_id"] = env_id
         saved["init_args"].pop("env_kwargs", None)
     data: Rollouts = from_recipe(saved, Rollouts, (*Rollouts.argument_classes, Reward))
-    if isinstance(data, GymRollouts):
+    if hasattr(data, "env_id") and hasattr(data, "env_kwargs"):
         data.env_id = env_id or data.env_id
         data.env_kwargs |= env_kwargs or {}
     elif env_id or env_kwargs:

@@ -14,6 +14,7 @@ from ppo_lightning.errors import SettingError, missing_extra
 from ppo_lightning.spaces import MASK, Entry
 from ppo_lightning.spaces.reading import as_stored
 from ppo_lightning.storage.files import write_atomically, write_folder
+from ppo_lightning.workflows.game_policy import GamePolicy
 from ppo_lightning.workflows.policy import Policy, TextPolicy, load_policy
 
 STATE, NEXT_STATE = "recurrent_state", "next_recurrent_state"
@@ -60,7 +61,7 @@ def _input_dtype(entry: Entry) -> torch.dtype:
 
 
 def export(
-    run: str | os.PathLike[str], *, output: str, adapter: bool = False
+    run: str | os.PathLike[str], *, output: str, adapter: bool = False, team: str | None = None
 ) -> dict[str, list[str]]:
     """Write the policy for deployment, and return the names of a file's inputs and outputs.
 
@@ -68,6 +69,7 @@ def export(
         run: A run folder or a checkpoint.
         output: A file ending in .onnx, or in .pt2 for torch.export. For a language model, a folder.
         adapter: For a language model, write its LoRA adapter in place of the merged model.
+        team: In a game with several teams, whose networks to write.
     """
     path, policy = Path(output).expanduser(), load_policy(run)
     if isinstance(policy, TextPolicy):
@@ -77,6 +79,10 @@ def export(
         return {}
     if adapter:
         raise SettingError("--adapter is for language models")
+    if isinstance(policy, GamePolicy):
+        policy = policy.of_team(team)
+    elif team is not None:
+        raise SettingError("--team is for games with many agents")
     if path.suffix not in (".onnx", ".pt2"):
         raise SettingError(f"--output must end in .onnx or .pt2, and is '{path.name}'")
     if path.suffix == ".onnx" and importlib.util.find_spec("onnxscript") is None:

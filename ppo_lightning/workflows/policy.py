@@ -223,4 +223,8 @@ def policy_from(checkpoint: dict[str, Any], agent: Agent | None = None) -> Polic
         ) from error
     if isinstance(agent, LanguageAgent):
         return TextPolicy(agent, spaces, saved["rollout_steps"])
+    if spaces.teams:
+        from ppo_lightning.workflows.game_policy import GamePolicy  # which imports this module
+
+        return GamePolicy(agent, spaces)
     return Policy(agent, spaces)

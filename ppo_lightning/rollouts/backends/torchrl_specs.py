@@ -38,8 +38,8 @@ def read_spaces(make: EnvMaker, drop: Sequence[str], use_masks: bool) -> Spaces:
     """Both spaces are ``Dict``s under TorchRL's keys, unless they hold only the usual key."""
     env = make_torchrl_env(make)
     try:
-        observation: Any = _space(env.full_observation_spec_unbatched)
-        action: Any = _space(env.full_action_spec_unbatched)
+        observation: Any = as_space(env.full_observation_spec_unbatched)
+        action: Any = as_space(env.full_action_spec_unbatched)
     finally:
         env.close(raise_if_closed=False)
     masked = use_masks and MASK in observation.spaces
@@ -51,9 +51,9 @@ def read_spaces(make: EnvMaker, drop: Sequence[str], use_masks: bool) -> Spaces:
     )
 
 
-def _space(spec: Any) -> gym.Space[Any]:
+def as_space(spec: Any) -> gym.Space[Any]:
     if isinstance(spec, data.Composite):
-        return gym.Dict({key: _space(inner) for key, inner in spec.items() if inner is not None})
+        return gym.Dict({key: as_space(inner) for key, inner in spec.items() if inner is not None})
     shape = tuple(spec.shape)
     if isinstance(spec, data.Binary):
         return gym.MultiBinary(shape or 1)

@@ -7,7 +7,7 @@ import signal
 import sys
 import threading
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
@@ -57,15 +57,19 @@ class Workers(Environments):
         info_keys: Sequence[str],
         num_workers: int,
         timeout: float,
+        local: Callable[..., Any] = InProcess,
+        rows_each: int = 1,
     ) -> None:
-        super().__init__(spaces, num_envs, info_keys)
+        """Each worker runs a ``local``, whose environments may each fill several rows."""
+        super().__init__(spaces, num_envs * rows_each, info_keys)
+        self.rows_each = rows_each
         self.timeout = timeout
         self.workers: list[Worker] = []
         # At exit, multiprocessing waits for its children.
         self.stop = Finalize(self, _stop, (self.workers,), exitpriority=0)
         for number, rows in enumerate(np.array_split(range(num_envs), min(num_workers, num_envs))):
             first, (ours, theirs) = int(rows[0]), multiprocessing.Pipe()
-            arguments: Any = (make, spaces, len(rows), info_keys, first)
+            arguments: Any = (local, make, spaces, len(rows), info_keys, first)
             if CONTEXT.get_start_method() != "fork":  # pickling would copy the script's classes
                 arguments = cloudpickle.dumps(arguments)
             # Not a daemon, which could have no children of its own.
@@ -81,7 +85,9 @@ class Workers(Environments):
         self._call("reset", [seed] * len(self.workers))
 
     def step(self, actions: Arrays) -> list[Ending]:
-        shares = [{name: value[w.rows] for name, value in actions.items()} for w in self.workers]
+        shares = [
+            {name: value[self._rows(w)] for name, value in actions.items()} for w in self.workers
+        ]
         return [ending for endings in self._call("step", shares) for ending in endings]
 
     def snapshot(self) -> list[Any]:
@@ -100,12 +106,15 @@ class Workers(Environments):
         return [result for share in shares for result in pickle.loads(share)]
 
     def set_attr(self, name: str, values: Any) -> None:
-        each = one_each(values, self.num_envs)
+        each = one_each(values, self.num_envs // self.rows_each)
         self._call("set_attr", [_pickled(name, (name, each[w.rows])) for w in self.workers])
 
     def close(self) -> None:
         self.stop()
         self.workers = []
+
+    def _rows(self, worker: Worker) -> slice:
+        return slice(worker.rows.start * self.rows_each, worker.rows.stop * self.rows_each)
 
     def _call(self, command: str, arguments: Sequence[Any]) -> list[Any]:
         for worker, argument in zip(self.workers, arguments, strict=True):
@@ -141,11 +150,12 @@ class Workers(Environments):
         if arrays is None:
             message, trace = result
             raise SimulatorError(f"{worker}: {message}") from RuntimeError(trace)
-        observation, mask, self.reward[worker.rows], self.info[worker.rows] = arrays
+        rows = self._rows(worker)
+        observation, mask, self.reward[rows], self.info[rows] = arrays
         for name, values in observation.items():
-            self.observation[name][worker.rows] = values
+            self.observation[name][rows] = values
         if self.mask is not None:
-            self.mask[worker.rows] = mask
+            self.mask[rows] = mask
         return result
 
 
@@ -177,8 +187,8 @@ def _serve(pipe: Connection, arguments: Any) -> None:
         signals.handle(number, lambda *_: None)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     try:
-        arguments = pickle.loads(arguments) if isinstance(arguments, bytes) else arguments
-        with closing(InProcess(*arguments)) as envs:
+        local, *arguments = pickle.loads(arguments) if isinstance(arguments, bytes) else arguments
+        with closing(local(*arguments)) as envs:
             result = None
             while True:
                 arrays = (envs.observation, envs.mask, envs.reward, envs.info)

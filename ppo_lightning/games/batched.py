@@ -1,0 +1,159 @@
+"""TorchRL's multi-agent environments, VMAS among them, whose tensors stay on their device."""
+
+import importlib.util
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchrl import data
+from torchrl.envs import EnvBase, StepCounter, TransformedEnv
+
+from ppo_lightning.errors import SettingError, SimulatorError, missing_extra
+from ppo_lightning.games.making import Declared, TeamPatterns, spaces_of
+from ppo_lightning.rollouts.backends.torchrl_specs import as_space
+from ppo_lightning.rollouts.batched import attributes, values
+from ppo_lightning.rollouts.batched.stepping import Batched
+from ppo_lightning.rollouts.batched.values import Tensors
+from ppo_lightning.rollouts.making import EnvMaker, naming_failures
+from ppo_lightning.spaces import MASK, Spaces
+from ppo_lightning.spaces.teams import TEAM, seats, with_identity
+
+VMAS = "vmas:"
+
+
+def make_vmas(make: EnvMaker, games: int, device: Any) -> EnvBase:
+    if importlib.util.find_spec("vmas") is None:
+        raise missing_extra("vmas", make.name)
+    from torchrl.envs import VmasEnv
+
+    arguments = {"device": device, **make.env_kwargs}
+    limit = arguments.pop("max_steps", None)  # VMAS would report its own as a termination
+    with naming_failures(make):
+        env = VmasEnv(make.env_id.removeprefix(VMAS), num_envs=games, **arguments)
+    return env if limit is None else TransformedEnv(env, StepCounter(limit))
+
+
+def read_spaces(env: Any, teams: TeamPatterns, use_state: bool, use_masks: bool) -> Spaces:
+    if len(env.batch_size) != 1 or not getattr(env, "group_map", None):
+        raise SettingError(
+            "a TorchRL game needs one batch dimension, and a group_map of its agents"
+        )
+    observed, acted, declared = (
+        env.full_observation_spec_unbatched,
+        env.full_action_spec_unbatched,
+        {},
+    )
+    for group, agents in env.group_map.items():
+        if "mask" in observed[group].keys():
+            raise SettingError("this game's agents come and go; give the PettingZoo game itself")
+        for index, agent in enumerate(agents):
+            masked = use_masks and MASK in observed[group].keys()
+            own = (
+                as_space(spec[index])
+                for spec in (observed[group, "observation"], acted[group, "action"])
+            )
+            declared[agent] = Declared(next(own), next(own), "info" if masked else None)
+    if use_state and "state" not in observed.keys():
+        raise SettingError("use_state needs a 'state' in the game's observation_spec")
+    return spaces_of(declared, teams, as_space(observed["state"]) if use_state else None)
+
+
+class BatchedGames(Batched):
+    """Every agent of every game acts on each step, and a game's agents end together."""
+
+    kind = "batched games"
+
+    def __init__(self, env: Any, spaces: Spaces, info_keys: Sequence[str] = ()) -> None:
+        self.env, self.spaces, self.info_keys = env, spaces, info_keys
+        self.games, self.seats = env.batch_size[0], seats(spaces)
+        self.num_envs = self.games * len(self.seats)
+        #: Each agent's group, and its place in it.
+        self.found = {
+            str(a): (g, at) for g, agents in env.group_map.items() for at, a in enumerate(agents)
+        }
+
+    def reset(self, seed: int) -> None:
+        self.env.set_seed(seed)
+        self.current = self.env.reset()
+        self.is_init = torch.ones_like(self._for_all(self.current["done"]))
+        self.ended_alone = ~self.is_init
+        self.observation, self.mask = self._observe(self.current), self._mask(self.current)
+
+    def step(self, actions: Tensors) -> dict[str, Any]:
+        by_seat = {name: value.unflatten(0, (self.games, -1)) for name, value in actions.items()}
+        chosen = {}
+        for seat, (agent, (place, _)) in enumerate(self.seats.items()):
+            (chosen[agent],) = (value[:, seat] for value in place.own(by_seat).values())
+        for group, agents in self.env.group_map.items():
+            spec, action = (
+                self.env.full_action_spec[group, "action"],
+                torch.stack([chosen[str(a)] for a in agents], 1),
+            )
+            if isinstance(spec, data.OneHot):
+                action = torch.nn.functional.one_hot(action, spec.n)
+            self.current[group, "action"] = action.reshape(spec.shape).to(spec.dtype)
+        stepped, self.current = self.env.step_and_maybe_reset(self.current)
+        after = stepped["next"]
+        self.is_init = self._for_all(after["done"])
+        if (own := self._rows(after, "done")) is not None:
+            self.ended_alone = self.ended_alone | (own.flatten() & ~self.is_init)
+        self.observation, self.mask = self._observe(self.current), self._mask(self.current)
+        reward = self._rows(after, "reward")
+        info = {key: self._rows(after, "info", key) for key in self.info_keys}
+        return {
+            "reward": (
+                self._for_all(after["reward"]) if reward is None else reward.flatten()
+            ).float(),
+            "terminated": self._for_all(after["terminated"]),
+            "done": self.is_init,
+            "next_observation": self._observe(after),
+            "info": {key: found for key, found in info.items() if found is not None},
+        }
+
+    def after_rollout(self) -> None:
+        if self.ended_alone.any():
+            raise SimulatorError(
+                "an agent was done before its game, which a batched game cannot have"
+            )
+
+    def _for_all(self, value: Tensor) -> Tensor:
+        return value.reshape(self.games).repeat_interleave(len(self.seats))
+
+    def _rows(self, step: Any, *key: str) -> Tensor | None:
+        found = [(step.get((self.found[a][0], *key), None), self.found[a][1]) for a in self.seats]
+        if any(group is None for group, _ in found):
+            return None
+        return torch.stack([group[:, at] for group, at in found], 1).flatten(0, 1)
+
+    def _observe(self, step: Any) -> Tensors:
+        zero, each = torch.zeros_like(step["done"].reshape(self.games), dtype=torch.long), []
+        for agent, (place, index) in self.seats.items():
+            group, at = self.found[agent]
+            state = step["state"] if place.spaces.critic_only else None
+            seen = with_identity(step[group, "observation"][:, at], zero + index, state)
+            own = place.named(values.read_observation(place.spaces, seen, self.games))
+            each.append({TEAM: zero + place.number} | own if place.prefix else own)
+        rows = {}
+        for entry in self.spaces.observation:
+            blank = next(own[entry.name] for own in each if entry.name in own)
+            rows[entry.name] = torch.stack([own.get(entry.name, blank) for own in each], 1).flatten(
+                0, 1
+            )
+        return rows
+
+    def _mask(self, step: Any) -> Tensor | None:
+        if not self.spaces.mask_source:
+            return None
+        mask = step["done"].new_ones(self.games, len(self.seats), self.spaces.mask_size)
+        for seat, (agent, (place, _)) in enumerate(self.seats.items()):
+            if place.spaces.mask_source:
+                group, at = self.found[agent]
+                mask[:, seat, place.flags] = step[group, MASK][:, at].flatten(1)
+        return mask.flatten(0, 1)
+
+    def call(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        return attributes.call(self.env, self.games, name, args, kwargs)
+
+    def close(self) -> None:
+        self.env.close(raise_if_closed=False)

@@ -1,0 +1,173 @@
+"""The collector for games in which agents move at different times."""
+
+from collections import OrderedDict
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+
+from ppo_lightning.acting import Acting
+from ppo_lightning.batch import pack, unpack
+from ppo_lightning.games.league import League
+from ppo_lightning.games.seating import Seating
+from ppo_lightning.games.tables import MOVING, RESULT, TURN
+from ppo_lightning.games.tape import Tape
+from ppo_lightning.rollouts.collector import ArrayCollector, entry_key
+from ppo_lightning.rollouts.environments import Environments, PartlyRestored
+from ppo_lightning.rollouts.snapshots import trial
+from ppo_lightning.spaces import MASK, Arrays
+from ppo_lightning.spaces.teams import seats
+
+
+class GameCollector(ArrayCollector):
+    """Each game goes on until one of its rows is full, and is to move again.
+
+    A move whose outcome is still open then begins its row in the next rollout. There it is recorded
+    again by the new weights, since its values and its ratio have to start from those.
+    """
+
+    def __init__(
+        self,
+        envs: Environments,
+        agent: Acting,
+        steps: int,
+        league: League | None,
+        greedy: bool = False,
+    ) -> None:
+        super().__init__(envs, agent, steps, greedy)
+        self.info, self.size = {}, len(seats(envs.spaces))
+        self.seating = Seating(league, self.num_envs // self.size, self.size)
+        #: Enough for each row to fill, where agents move one at a time and sit half the games out.
+        self.most_moves = 2 * steps * self.size
+        #: For each game that ended in the latest rollout: its number, and each side's return.
+        self.results: list[tuple[int, float, float]] = []
+        self.all_returns: list[dict[int, float]] = []
+
+    def restart(self, seed: int) -> None:
+        super().restart(seed)
+        self.seating.restart(seed)
+        #: Each row's open move, with the memory from before it.
+        self.waiting: TensorDict | None = None
+        self.before = self.state
+
+    def _announced(self, steps: int) -> AbstractContextManager[None]:
+        return super()._announced(self.most_moves)
+
+    def rollout(self) -> TensorDict:
+        envs, tape = self.envs, Tape(self.envs, self.steps, self.signals.names)
+        tried = trial.Trial(envs, self.steps) if self.needs_trial else None
+        records, self.results, self.all_returns = self._reopen(tape), [], []
+        if self.seating.league is not None:
+            self.seating.league.before_rollout()
+        for move in range(self.most_moves + 1):
+            turn = np.array([TURN in info for info in envs.info])
+            learner = self.seating.players == 0
+            tape.close(turn)
+            full = (turn & learner & (tape.count == self.steps)).reshape(-1, self.size).any(1)
+            moving = turn & ~full.repeat(self.size)
+            if move == self.most_moves or not moving.any():
+                break
+            self._require_playable(moving, move)
+            tape.open(moving & learner, len(records), envs.observation, envs.mask, self.is_init)
+            actions, record = self._act(moving, moving & learner)
+            records.append(record)
+            self.is_init = self.is_init & ~moving
+            in_trial = tried and tried.first_step <= move < self.steps
+            self._note(tape, (tried if in_trial else envs).step(actions))  # type: ignore[union-attr]
+        if tried:
+            self.trial_record, self.needs_trial = tried.record(), False
+        return self._batch(tape, records)
+
+    def _act(self, moving: np.ndarray, learning: np.ndarray) -> tuple[Arrays, TensorDict]:
+        """The agent acts in every row, so that shapes stay fixed; only a mover's memory moves."""
+        envs, device = self.envs, self.state.device
+        observation = {name: torch.tensor(v, device=device) for name, v in envs.observation.items()}
+        mask = None if envs.mask is None else torch.tensor(envs.mask, device=device)
+        is_init, moves = (torch.tensor(flags, device=device) for flags in (self.is_init, learning))
+        state = torch.where(is_init[:, None], self.agent.initial_state(self.num_envs), self.state)
+        actions, record, after = self.agent.act(
+            observation, mask, state, None if self.greedy else self.generator
+        )
+        self.before = torch.where(moves[:, None], state, self.before)
+        self.state = torch.where(moves[:, None], after, self.state)
+        self.seating.act(moving, is_init, observation, mask, actions, self.generator, self.greedy)
+        sent = {e.name: actions[e.name].cpu().numpy().astype(e.dtype) for e in envs.spaces.action}
+        return sent | {MOVING: moving}, TensorDict(record, [self.num_envs])
+
+    def _note(self, tape: Tape, endings: Any) -> None:
+        tape.credit()
+        for row, info in enumerate(self.envs.info):
+            for name in self.signals.names:
+                if name in info:
+                    value = self.signals.read(name, info[name])
+                    if tape.is_open[row]:
+                        tape.info[name][row, tape.count[row] - 1] = value
+            if RESULT in info:
+                game = row // self.size
+                self.results.append((game, *self.seating.conclude(game, info[RESULT])))
+                self.all_returns.append(info[RESULT])
+        for ending in endings:
+            tape.end(ending)
+            self.is_init[ending.env] = True
+
+    def _require_playable(self, moving: np.ndarray, move: int) -> None:
+        if self.envs.mask is not None:
+            self.require_choices(self.envs.spaces, self.envs.mask | ~moving[:, None], move)
+
+    def _reopen(self, tape: Tape) -> list[TensorDict]:
+        if self.waiting is None:
+            return []
+        step, rows = self.waiting.to(self.state.device), self.waiting["valid"].numpy()
+        observation, mask = unpack(step["observation"], "observation"), step.get(MASK, None)
+        _, record, after = self.agent.act(observation, mask, self.before, None)
+        self.state = torch.where(step["valid"][:, None], after, self.state)
+        arrays = {name: values.cpu().numpy() for name, values in observation.items()}
+        allowed = None if mask is None else mask.cpu().numpy()
+        tape.open(rows, 0, arrays, allowed, self.waiting["is_init"].numpy())
+        return [TensorDict(record | {"action": step["action"]}, [self.num_envs])]
+
+    def _batch(self, tape: Tape, records: list[TensorDict]) -> TensorDict:
+        tape.cut()
+        for key, arrays in (
+            ("observation", tape.observation),
+            ("next_observation", tape.following),
+        ):
+            for entry in self.envs.spaces.observation:
+                unused = ~tape.arrays["valid"] | tape.arrays["terminated"]
+                self.require_in_space(entry_key(key, entry.name), entry, arrays[entry.name], unused)
+        self.require_finite("reward", tape.arrays["reward"])
+        device = self.state.device
+        rows = torch.arange(self.num_envs, device=device)
+        batch = TensorDict.stack(records, 1)[rows[:, None], torch.from_numpy(tape.call).to(device)]
+        batch.update(self._tensors(tape.arrays))
+        batch["observation"] = pack(self._tensors(tape.observation), "observation", tape.shape)
+        batch["next_observation"] = pack(self._tensors(tape.following), "observation", tape.shape)
+        if tape.info:
+            batch["info"] = TensorDict(self._tensors(tape.info), tape.shape)
+        self.waiting = None
+        if tape.is_open.any():
+            latest = torch.from_numpy(np.maximum(tape.count - 1, 0)).to(device)
+            kept = batch.select("observation", "action", "is_init", MASK, strict=False)
+            self.waiting = kept[rows, latest].cpu().set("valid", torch.from_numpy(tape.is_open))
+        return batch
+
+    def state_dict(self) -> OrderedDict[str, Any]:
+        state = super().state_dict()
+        state["seating"], state["before"] = self.seating.state_dict(), self.before.cpu()
+        state["waiting"] = None if self.waiting is None else self.waiting.to_dict()
+        return state
+
+    def load_state_dict(self, state_dict: OrderedDict[str, Any]) -> None:
+        try:
+            super().load_state_dict(state_dict)
+        except PartlyRestored:
+            self._load_own(state_dict)
+            raise
+        self._load_own(state_dict)
+
+    def _load_own(self, state: OrderedDict[str, Any]) -> None:
+        self.seating.load_state_dict(state["seating"], self.state.device)
+        self.before = state["before"].to(self.state.device)
+        self.waiting = state["waiting"] and TensorDict(state["waiting"], [self.num_envs])

@@ -1,0 +1,267 @@
+"""The data module for games with many agents."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import replace
+from functools import cached_property, partial
+from pathlib import Path
+from statistics import fmean
+from typing import Any, Literal
+
+from tensordict import TensorDict
+from torchrl.envs import EnvBase
+
+from ppo_lightning.acting import Acting
+from ppo_lightning.errors import SettingError, SimulatorError, require_positive, require_range, warn
+from ppo_lightning.games import batched, making
+from ppo_lightning.games.collector import GameCollector
+from ppo_lightning.games.filming import filmed
+from ppo_lightning.games.league import League, summary
+from ppo_lightning.games.self_play import SelfPlay
+from ppo_lightning.games.tables import Tables
+from ppo_lightning.rollouts.backends.workers import Workers
+from ppo_lightning.rollouts.base import Rollouts
+from ppo_lightning.rollouts.batched.stepping import SteppingCollector
+from ppo_lightning.rollouts.collector import RolloutCollector
+from ppo_lightning.rollouts.playing import LONGEST_EVALUATION_EPISODE, play
+from ppo_lightning.rollouts.signals import Signals, signal_names
+from ppo_lightning.runtime import processes, randomness
+from ppo_lightning.runtime.capacity import require_memory, usable_cores
+from ppo_lightning.spaces import Spaces
+from ppo_lightning.spaces.teams import seats
+
+EVALUATION_STEPS = 16
+#: How many of each agent's or team's latest episodes its return is the mean of.
+EPISODES = 100
+
+
+class PettingZooRollouts(Rollouts):
+    """Rollouts from games with many agents. Each row is one agent in one game.
+
+    Args:
+        env_id: What makes a parallel or a turn-based game: a module's path such as
+            ``mpe2.simple_spread_v4``, or a function or a class, or its path. Also
+            ``vmas:SCENARIO``, or what makes a batched TorchRL game.
+        env_kwargs: Arguments for the game.
+        num_envs: Games in each training process.
+        rollout_steps: The most steps that an agent takes between updates.
+        total_steps: Training stops at the first rollout that reaches this many of the learner's
+            actions, over all agents and processes.
+        teams: For each team's name, its agents' names, or patterns such as ``adversary_*``. Each
+            team has networks of its own. By default all agents share one policy.
+        use_state: The critic also reads the game's ``state()``, as in MAPPO.
+        opponents: Whom the learner plays. By default it plays every agent.
+        backend: ``sync`` (this process) or ``async`` (workers).
+        num_workers: Worker processes. By default one for each usable core.
+        worker_timeout: Seconds after which a silent worker counts as hung.
+        signals: Entries of each agent's ``info`` that count at each step, such as a cost.
+        use_masks: Obey the game's action masks, if it has any.
+    """
+
+    argument_classes = (object,)  # a game's class may come from any library
+
+    def __init__(
+        self,
+        env_id: str | Callable[..., Any],
+        *,
+        env_kwargs: dict[str, Any] | None = None,
+        num_envs: int = 8,
+        rollout_steps: int = 128,
+        total_steps: int = 100_000,
+        teams: dict[str, list[str] | str] | None = None,
+        use_state: bool = False,
+        opponents: SelfPlay | None = None,
+        backend: Literal["sync", "async"] = "sync",
+        num_workers: int | None = None,
+        worker_timeout: float = 60.0,
+        signals: Sequence[str] = (),
+        use_masks: bool = True,
+    ) -> None:
+        super().__init__(num_envs, rollout_steps, total_steps)
+        if backend not in ("sync", "async"):
+            raise SettingError(f"backend={backend!r} is not one of ['sync', 'async']")
+        if num_workers is not None:
+            require_range("num_workers", num_workers, 1)
+        require_positive("worker_timeout", worker_timeout)
+        self.env_id = env_id
+        self.env_kwargs = dict(env_kwargs or {})
+        self.teams = teams
+        self.use_state = use_state
+        self.opponents = opponents
+        self.backend = backend
+        self.num_workers = num_workers
+        self.worker_timeout = worker_timeout
+        self.signals = signal_names(signals, ())
+        self.use_masks = use_masks
+        self.league: League | None = None
+        self._saved_league: dict[str, Any] | None = None
+        self._returns: dict[str, deque[float]] = {}
+        self._told_of_zero_sum = False
+
+    @property
+    def make_env(self) -> making.GameMaker:
+        first = self.trainer.global_rank * self.num_envs if self.trainer else 0
+        return making.GameMaker(self.env_id, self.env_kwargs, first_index=first)
+
+    @property
+    def rows(self) -> int:
+        return self.num_envs * len(seats(self.spaces))
+
+    @property
+    def score_key(self) -> str:
+        return "episode/return" if self.opponents is None else "versus/fixed/return"
+
+    @cached_property
+    def is_batched(self) -> bool:
+        """Known once the spaces are read."""
+        return self.spaces is not None and self._is_batched
+
+    def read_spaces(self) -> Spaces:
+        settings = self.teams, self.use_state, self.use_masks
+        with randomness.undisturbed(), closing(self._make("cpu", self.num_envs)) as game:
+            self._is_batched = isinstance(game, EnvBase)
+            if not self._is_batched:
+                spaces = making.read_spaces(game, self.make_env.name, *settings)
+            elif self.opponents is not None or self.backend != "sync":
+                raise SettingError("a batched game takes neither opponents nor workers")
+            else:
+                spaces = batched.read_spaces(game, *settings)
+                if game.batch_size[0] != self.num_envs:
+                    raise SettingError(
+                        f"the game is a batch of {game.batch_size[0]}; set num_envs to that"
+                    )
+        step = (
+            sum(2 * entry.size * entry.stored_dtype.itemsize for entry in spaces.observation) + 128
+        )
+        require_memory(
+            self.num_envs * len(seats(spaces)) * self.rollout_steps * step,
+            f"a rollout of num_envs={self.num_envs} x rollout_steps={self.rollout_steps}",
+            "lower either",
+        )
+        return spaces
+
+    def _make(self, device: Any, games: int) -> Any:
+        if isinstance(self.env_id, str) and self.env_id.startswith(batched.VMAS):
+            return batched.make_vmas(self.make_env, games, device)
+        return self.make_env()
+
+    def make_collector(self, agent: Acting) -> RolloutCollector:
+        collector: RolloutCollector
+        if self.is_batched:
+            game = self._make(agent.initial_state(1).device, self.num_envs)
+            collector = SteppingCollector(
+                batched.BatchedGames(game, self.spaces, self.signals), agent, self.rollout_steps
+            )
+        else:
+            saved = self._saved_league or (self.league and self.league.state_dict())
+            self._saved_league = None
+            self.league = self.opponents and League(self.opponents, agent, self.spaces)
+            if self.league and saved:
+                self.league.load_state_dict(saved)
+            arguments = (self.make_env, self.spaces, self.num_envs, self.signals)
+            workers = partial(Workers, local=Tables, rows_each=self.rows // self.num_envs)
+            envs = (
+                Tables(*arguments)
+                if self.backend == "sync"
+                else workers(*arguments, self.num_workers or usable_cores(), self.worker_timeout)
+            )
+            collector = GameCollector(envs, agent, self.rollout_steps, self.league)
+        collector.signals = Signals(self.signals)
+        return collector
+
+    def played(self, rollout: TensorDict) -> TensorDict:
+        """It notes each agent's or team's returns on the way."""
+        names = [
+            f"team/{place.team.name}" if self.teams else f"agent/{agent}"
+            for agent, (place, _) in seats(self.spaces).items()
+        ]
+        step, row = rollout["episode_length"].T.nonzero(as_tuple=True)
+        for at, value in zip(
+            row.tolist(), rollout["episode_return"][row, step].tolist(), strict=True
+        ):
+            self._returns.setdefault(names[at % len(names)], deque(maxlen=EPISODES)).append(value)
+        self._notice_zero_sum()
+        return rollout
+
+    def _notice_zero_sum(self) -> None:
+        games = [list(game.values()) for game in getattr(self.collector, "all_returns", ())]
+        decided = [game for game in games if any(game)]
+        if self.opponents is None and not self._told_of_zero_sum and len(decided) >= 4:
+            self._told_of_zero_sum = True
+            if not any(abs(sum(game)) > 1e-6 for game in decided):
+                warn(
+                    "This game's returns add up to 0, so episode/return and best.ckpt show no "
+                    "progress. Add --data.opponents=SelfPlay, which measures it against others."
+                )
+
+    def rollout_metrics(self) -> dict[str, float]:
+        returns = {
+            f"{name}/return": fmean(values) for name, values in sorted(self._returns.items())
+        }
+        return returns | (self.league.metrics() if self.league else {})
+
+    def state_dict(self) -> dict[str, Any]:
+        returns = processes.gather({name: list(values) for name, values in self._returns.items()})
+        return {"returns": returns} | ({"league": self.league.state_dict()} if self.league else {})
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._saved_league, shares = state_dict.get("league"), state_dict["returns"]
+        own = shares[(self.trainer.global_rank if self.trainer else 0) % len(shares)]
+        self._returns = {name: deque(values, EPISODES) for name, values in own.items()}
+
+    def evaluate(
+        self, agent: Acting, episodes: int, seed: int, sample: bool = False
+    ) -> list[float]:
+        """Each game's mean return over the agents that ``agent`` plays. See ``match``."""
+        return self.match(agent, episodes, seed, sample)["returns"]
+
+    def match(
+        self,
+        agent: Any,
+        episodes: int,
+        seed: int,
+        sample: bool = False,
+        against: str | None = None,
+        video: str | None = None,
+    ) -> dict[str, Any]:
+        """``returns`` of whole games, and with an opponent the shares ``won`` and ``lost``.
+
+        ``against`` is ``random``, a run or a checkpoint; by default, any fixed opponents.
+        """
+        if self.is_batched:
+            if against or video:
+                raise SettingError("a batched game takes neither --against nor --video")
+            return {"returns": self._play_batched(agent, episodes, seed, sample)}
+        fixed = [against] if against else self.opponents and self.opponents.fixed
+        league = League(SelfPlay(fixed, 1, 0, 0), agent, self.spaces) if fixed else None
+        make = replace(
+            self.make_env,
+            first_index=self.num_envs * (self.trainer.world_size if self.trainer else 1),
+        )
+        envs = Tables(filmed(make, Path(video)) if video else make, self.spaces, 1)
+        collector, results = GameCollector(envs, agent, EVALUATION_STEPS, league, not sample), []
+        try:
+            collector.set_seed(seed)
+            for _ in collector:
+                results += [(own, others) for _, own, others in collector.results]
+                if len(results) >= episodes:
+                    break
+                if collector.steps_taken > (len(results) + 1) * LONGEST_EVALUATION_EPISODE:
+                    raise SimulatorError("an evaluation game does not end; give it a time limit")
+        finally:
+            collector.shutdown()
+        shares = summary(results[:episodes])
+        outcome = {key: shares[key] for key in ("won", "lost")} if league else {}
+        return {"returns": [own for own, _ in results[:episodes]]} | outcome
+
+    def _play_batched(self, agent: Acting, episodes: int, seed: int, sample: bool) -> list[float]:
+        game = self._make(agent.initial_state(1).device, min(episodes, self.num_envs))
+        envs, size = batched.BatchedGames(game, self.spaces), len(seats(self.spaces))
+        collector = SteppingCollector(envs, agent, EVALUATION_STEPS, not sample)
+        try:
+            collector.set_seed(seed)
+            returns = play(collector, episodes * size)
+        finally:
+            collector.shutdown()
+        return [fmean(returns[start : start + size]) for start in range(0, len(returns), size)]

@@ -1,0 +1,191 @@
+"""PettingZoo games stepped one after another, with a row for each of their agents."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ppo_lightning.errors import SettingError
+from ppo_lightning.games.making import is_turn_based
+from ppo_lightning.games.turns import Parallel, Report, TurnBased
+from ppo_lightning.rollouts import snapshots
+from ppo_lightning.rollouts.environments import (
+    CannotSnapshot,
+    Ending,
+    Environments,
+    failure,
+    no_attribute,
+    one_each,
+)
+from ppo_lightning.rollouts.making import EnvMaker
+from ppo_lightning.spaces import MASK, Arrays, Spaces, reading
+from ppo_lightning.spaces.teams import TEAM, seats, with_identity
+
+#: Among the actions: the rows that move. A game in which none does stays as it is.
+MOVING = "%moving"
+#: In a row's info: it is to move next; and in a game's first row, each agent's return as it ends.
+TURN, RESULT = "%turn", "%result"
+
+
+class Tables(Environments):
+    """A row's reward and info come on the step that brings its next turn, or its end."""
+
+    def __init__(
+        self,
+        make: EnvMaker,
+        spaces: Spaces,
+        games: int,
+        info_keys: Sequence[str] = (),
+        first: int = 0,
+    ) -> None:
+        self.seats = list(seats(spaces).values())
+        self.numbers = {name: number for number, name in enumerate(seats(spaces))}
+        super().__init__(spaces, games * len(self.seats), info_keys)
+        self.first = first
+        self.envs = [make(first + number) for number in range(games)]
+        if len({id(env.unwrapped) for env in self.envs}) < games:
+            raise SettingError(f"{make.name} gave the same game twice; make a new one in each call")
+        self.parts = snapshots.Parts(self.envs, [make.env_id])
+        kind = TurnBased if is_turn_based(self.envs[0], make.name) else Parallel
+        self.games: list[Any] = [kind(env) for env in self.envs]
+        self.readers = [
+            [(reading.reader(e), self.observation[p.prefix + e.name]) for e in p.spaces.observation]
+            for p, _ in self.seats
+        ]
+        self.has_state = bool(spaces.teams[0].spaces.critic_only)
+        if len(spaces.teams) > 1:
+            self.observation[TEAM][:] = [place.number for place, _ in self.seats] * games
+
+    def reset(self, seed: int) -> None:
+        self.info = [{} for _ in range(self.num_envs)]
+        #: For each game: who is to move, each agent's episode so far, and its return in the game.
+        self.movers: list[list[Any]] = [[] for _ in self.games]
+        self.episodes: list[dict[int, list[float]]] = [{} for _ in self.games]
+        self.results: list[dict[int, float]] = [{} for _ in self.games]
+        for number in range(len(self.games)):
+            try:
+                self._begin(number, seed + self.first + number)
+            except Exception as error:
+                raise failure(f"game {self.first + number} failed in reset", error) from error
+
+    def step(self, actions: Arrays) -> list[Ending]:
+        size, endings = len(self.seats), []
+        by_team = {place.number: place.own(actions) for place, _ in self.seats}
+        self.reward[:] = 0
+        for number, moves in enumerate(actions[MOVING].reshape(-1, size).any(1)):
+            rows = slice(number * size, (number + 1) * size)
+            self.info[rows] = [
+                {TURN: True} if not moves and TURN in i else {} for i in self.info[rows]
+            ]
+            if not moves:
+                continue
+            try:
+                chosen = {}
+                for agent in self.movers[number]:
+                    seat = self.numbers[str(agent)]
+                    place = self.seats[seat][0]
+                    chosen[agent] = place.spaces.nest_action(
+                        by_team[place.number], rows.start + seat
+                    )
+                    self.episodes[number][seat][1] += 1
+                endings += self._take(number, self.games[number].step(chosen))
+                if not self.movers[number]:
+                    self.info[rows.start][RESULT], self.results[number] = self.results[number], {}
+                    self._begin(number, None)
+            except Exception as error:
+                raise failure(f"game {self.first + number} failed in step", error) from error
+        return endings
+
+    def _begin(self, number: int, seed: int | None) -> None:
+        self._take(number, self.games[number].reset(seed))
+        if not self.movers[number]:
+            raise ValueError("no agent is to move after reset")
+
+    def _take(self, number: int, reports: Iterable[Report]) -> list[Ending]:
+        self.movers[number], endings, state = [], [], None
+        for report in reports:
+            seat = self.numbers.get(str(report.agent))
+            if seat is None:
+                raise ValueError(f"'{report.agent}' is not among possible_agents")
+            row, episode = (
+                number * len(self.seats) + seat,
+                self.episodes[number].setdefault(seat, [0, 0]),
+            )
+            episode[0] += report.reward
+            self.results[number][seat] = self.results[number].get(seat, 0) + report.reward
+            if episode[1]:  # what comes before its first move belongs to no step
+                self.reward[row] = report.reward
+                self.info[row] |= {
+                    k: np.array(reading.as_array(report.info[k]))
+                    for k in self.info_keys
+                    if k in report.info
+                }
+            if report.observation is not None or not report.terminated:
+                if self.has_state and state is None:
+                    state = self.envs[number].state()
+                self._observe(row, seat, report, state)
+            if not report.done:
+                self.movers[number].append(report.agent)
+                self.info[row][TURN] = True
+                continue
+            raw_return, length = self.episodes[number].pop(seat)
+            if length:
+                final = {name: np.array(values[row]) for name, values in self.observation.items()}
+                score = (raw_return, int(length))
+                endings.append(
+                    Ending(self.first * len(self.seats) + row, report.terminated, final, score)
+                )
+        return endings
+
+    def _observe(self, row: int, seat: int, report: Report, state: Any) -> None:
+        place, index = self.seats[seat]
+        observation = with_identity(report.observation, index, state)
+        for read, target in self.readers[seat]:
+            target[row] = read(observation)
+        if self.mask is not None and place.spaces.mask_source and not report.done:
+            holder = report.info if place.spaces.mask_source == "info" else observation
+            if MASK not in holder:
+                raise ValueError(f"'{report.agent}' is to move, and has no {MASK}")
+            self.mask[row, place.flags] = place.spaces.flatten_mask(holder[MASK])
+
+    def call(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        found = (getattr(_owner(env, name), name) for env in self.envs)
+        return [value(*args, **kwargs) if callable(value) else value for value in found]
+
+    def set_attr(self, name: str, values: Any) -> None:
+        for env, value in zip(self.envs, one_each(values, len(self.envs)), strict=True):
+            setattr(_owner(env, name), name, value)
+
+    def snapshot(self) -> dict[str, Any]:
+        own = (
+            self.games,
+            self.observation,
+            self.mask,
+            self.info,
+            self.movers,
+            self.episodes,
+            self.results,
+        )
+        return snapshots.dump(self.envs, own, self.parts)
+
+    def restore(self, snapshot: Any) -> None:
+        if not isinstance(snapshot, dict):
+            raise CannotSnapshot("the checkpoint was saved by another back end")
+        self.envs, own = snapshots.load(snapshot, self.envs, self.parts)
+        self.games, observation, mask, self.info, self.movers, self.episodes, self.results = own
+        for name, values in observation.items():
+            self.observation[name][:] = values
+        if self.mask is not None:
+            self.mask[:] = mask
+
+    def close(self) -> None:
+        for env in self.envs:
+            env.close()
+
+
+def _owner(game: Any, name: str) -> Any:
+    """The game itself first, since a wrapper passes reads on, and keeps what is written."""
+    for layer in (game.unwrapped, game):
+        if hasattr(layer, name):
+            return layer
+    raise no_attribute(name)

@@ -1,0 +1,90 @@
+"""A game's agents, in teams that each share one policy, as the spaces of one row."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces as gym
+
+from ppo_lightning.errors import SettingError
+from ppo_lightning.spaces.entry import Entry
+from ppo_lightning.spaces.nested import MaskSource, Spaces, Team
+
+#: The entries that are added to what an agent observes.
+INDEX, STATE, TEAM = "agent_index", "game_state", "team"
+
+
+def team_spaces(
+    observation: gym.Space[Any],
+    action: gym.Space[Any],
+    size: int,
+    state: gym.Space[Any] | None,
+    mask_source: MaskSource | None,
+) -> Spaces:
+    own = (
+        dict(observation.spaces)
+        if isinstance(observation, gym.Dict)
+        else {"observation": observation}
+    )
+    for name in own.keys() & {INDEX, STATE}:
+        raise SettingError(f"the game's observations have a key '{name}', which is reserved")
+    added = {INDEX: gym.Discrete(size)} | ({} if state is None else {STATE: state})
+    spaces = Spaces.from_gymnasium(
+        gym.Dict([*own.items(), *added.items()]), action, mask_source=mask_source
+    )
+    spaces = spaces if spaces.mask_size else replace(spaces, mask_source=None)
+    return replace(spaces, critic_only=() if state is None else (STATE,))
+
+
+def with_identity(observation: Any, index: Any, state: Any = None) -> dict[Any, Any]:
+    """What an agent observes, as ``team_spaces`` lays it out."""
+    own = observation if isinstance(observation, Mapping) else {"observation": observation}
+    return {**own, INDEX: index} if state is None else {**own, INDEX: index, STATE: state}
+
+
+def joined(teams: Sequence[Team]) -> Spaces:
+    """With several teams a row has the entries of all, under their names, and uses its own."""
+    if len(teams) == 1:
+        return replace(teams[0].spaces, teams=tuple(teams))
+
+    def named(team: Team, entries: Sequence[Entry]) -> list[Entry]:
+        return [
+            replace(e, name=f"{team.name}/{e.name}", path=(team.name, *e.path)) for e in entries
+        ]
+
+    which = Entry(TEAM, (TEAM,), True, np.array(0), np.array(len(teams) - 1))
+    observation = [entry for team in teams for entry in named(team, team.spaces.observation)]
+    action = [entry for team in teams for entry in named(team, team.spaces.action)]
+    return Spaces(
+        (which, *observation),
+        tuple(action),
+        {entry.name: entry.name for entry in action},
+        next(filter(None, (team.spaces.mask_source for team in teams)), None),
+        teams=tuple(teams),
+    )
+
+
+class Place:
+    """Where one team's entries and mask lie among a row's."""
+
+    def __init__(self, spaces: Spaces, number: int) -> None:
+        self.number, self.team = number, spaces.teams[number]
+        self.spaces = self.team.spaces
+        self.prefix = f"{self.team.name}/" if len(spaces.teams) > 1 else ""
+        start = sum(team.spaces.mask_size for team in spaces.teams[:number])
+        self.flags = slice(start, start + self.spaces.mask_size)
+
+    def own(self, entries: Mapping[str, Any]) -> dict[str, Any]:
+        return {
+            k.removeprefix(self.prefix): v for k, v in entries.items() if k.startswith(self.prefix)
+        }
+
+    def named(self, entries: Mapping[str, Any]) -> dict[str, Any]:
+        return {self.prefix + name: value for name, value in entries.items()}
+
+
+def seats(spaces: Spaces) -> dict[str, tuple[Place, int]]:
+    """Each agent's team and index in it, in the order of a game's rows."""
+    places = [Place(spaces, number) for number in range(len(spaces.teams))]
+    return {name: (p, index) for p in places for index, name in enumerate(p.team.agents)}

@@ -1,0 +1,119 @@
+"""Games that are small enough to work out by hand."""
+
+import numpy as np
+from gymnasium.spaces import Box, Discrete
+from pettingzoo import AECEnv, ParallelEnv
+
+
+class Race(AECEnv):
+    """Moves go a, b, a, whatever is played. Move n pays the other player n; a's last wins 10."""
+
+    metadata = {}  # noqa: RUF012
+    possible_agents = ("a", "b")
+
+    def __init__(self, forgetful=False):
+        self.forgetful = forgetful
+
+    def observation_space(self, agent):
+        return Discrete(4)
+
+    def action_space(self, agent):
+        return Discrete(2)
+
+    def reset(self, seed=None, options=None):
+        self.agents, self.agent_selection, self.moves = ["a", "b"], "a", 0
+        self.rewards, self._cumulative_rewards = {"a": 0, "b": 0}, {"a": 0, "b": 0}
+        self.terminations, self.truncations = {"a": False, "b": False}, {"a": False, "b": False}
+        self.infos = {"a": {}, "b": {}}
+
+    def observe(self, agent):
+        return self.moves
+
+    def step(self, action):
+        mover, other = ("a", "b") if self.agent_selection == "a" else ("b", "a")
+        if self.terminations[mover]:
+            return self._was_dead_step(action)
+        self.moves += 1
+        self.rewards = {mover: 0, other: self.moves}
+        if not self.forgetful:
+            self._cumulative_rewards[mover] = 0
+        if self.moves == 3:
+            self.rewards, self.terminations = {"a": 10, "b": -10}, {"a": True, "b": True}
+        self._accumulate_rewards()
+        self.agent_selection = other
+
+
+class Shifts(ParallelEnv):
+    """Four steps. ``early`` is terminated by the second, and ``late`` joins for the last."""
+
+    metadata = {}  # noqa: RUF012
+    possible_agents = ("all_day", "early", "late")
+    state_space = Box(0, 99, (1,))
+
+    def __init__(self, fault=None):
+        self.fault = fault
+
+    def observation_space(self, agent):
+        return Box(0, 9, (1,))
+
+    def action_space(self, agent):
+        return Box(-1, 1, (1,))
+
+    def state(self):
+        return np.float32([10 * self.time])
+
+    def reset(self, seed=None, options=None):
+        self.agents, self.time = ["all_day", "early"], 0
+        observations = {agent: np.float32([0]) for agent in self.agents}
+        return observations if self.fault == "reset" else (observations, {})
+
+    def step(self, actions):
+        assert sorted(actions) == self.agents
+        self.time += 1
+        present = self.agents + ["late"] * (self.time == 3)
+        terminated = {agent: agent == "early" and self.time == 2 for agent in present}
+        truncated = dict.fromkeys(present, self.time == 4)
+        self.agents = [agent for agent in present if not (terminated[agent] or truncated[agent])]
+        observations = {agent: np.float32([self.time]) for agent in present}
+        rewards = dict.fromkeys(actions, np.nan if self.fault == "nan" else self.time)
+        if self.fault == "stays":
+            self.agents = present
+        if self.fault == "vanishes":
+            terminated = {}
+        if self.fault == "blind":
+            del observations["all_day"]
+        infos = {agent: {"cost": 1} for agent in actions}
+        result = observations, rewards, terminated, truncated, infos
+        return result[:4] if self.fault == "four" else result
+
+
+class Parts(ParallelEnv):
+    """One step. Each is paid for its own thing: ``left`` for 0, ``right`` for 1, ``dial`` for 1."""
+
+    metadata = {}  # noqa: RUF012
+    possible_agents = ("left", "dial", "right")
+
+    def observation_space(self, agent):
+        return Box(0, 1, (2,)) if agent == "dial" else Discrete(2)
+
+    def action_space(self, agent):
+        return Box(-1, 1, (1,)) if agent == "dial" else Discrete(3)
+
+    def reset(self, seed=None, options=None):
+        self.agents = list(self.possible_agents)
+        infos = {agent: {"action_mask": np.int8([1, 1, 0])} for agent in ("left", "right")}
+        return {"left": 0, "dial": np.float32([0, 1]), "right": 0}, infos
+
+    def step(self, actions):
+        assert all(self.action_space(agent).contains(action) for agent, action in actions.items())
+        assert max(actions["left"], actions["right"]) < 2
+        rewards = {
+            "left": 1 - actions["left"],
+            "right": actions["right"],
+            "dial": actions["dial"][0],
+        }
+        self.agents = []
+        return {}, rewards, dict.fromkeys(actions, True), {}, {}
+
+
+TEAMS = {"pair": ["left", "right"], "single": "d*"}
