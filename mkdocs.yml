@@ -40,6 +40,7 @@ nav:
       - Demonstrations: imitation.md
       - Runs: runs.md
       - studies.md
+      - Games: games.md
       - language.md
       - Lightning: lightning.md
       - Migrating: migrating.md

@@ -17,6 +17,7 @@ from pretend_device import DEVICE, Generator, PretendDevice
 from tiny_language import small_agent, small_prompts
 from torchrl_modules import Actor, Critic
 from toy_envs import AnySpaces, CostlyRecall, Masked, Recall, write_recall_episodes
+from toy_games import TEAMS, Choir, Parts, Race
 
 from ppo_lightning import (
     PPO,
@@ -34,8 +35,10 @@ from ppo_lightning import (
     MonteCarlo,
     NormalizedValue,
     NormalizeScores,
+    PettingZooRollouts,
     ReferenceKL,
     ScaleRewards,
+    SelfPlay,
     SequenceClipLoss,
     TorchRLAgent,
 )
@@ -76,6 +79,7 @@ def with_streams_and_imitation():
     return model, small_data(CostlyRecall, signals=["cost"])
 
 
+games = partial(PettingZooRollouts, num_envs=2, rollout_steps=4, total_steps=40)
 PENDULUM = partial(small_data, "Pendulum-v1", env_kwargs={"max_episode_steps": 9})
 FITS = {
     "discrete": lambda: (small_ppo(max_kl=1.0, recompute_advantages=True), small_data()),
@@ -104,6 +108,9 @@ FITS = {
     "envpool": lambda: (small_ppo(), small_data(backend="envpool")),
     "torchrl": lambda: (small_ppo(), small_data("InvertedPendulum-v5", backend="torchrl")),
     "tensor": lambda: (small_ppo(compile=True), small_data(Doors)),
+    "turns": lambda: (agent(memory="gru", sequence_length=4), games(Race, opponents=SelfPlay())),
+    "teams": lambda: (small_ppo(), games(Parts, teams=TEAMS)),
+    "batched games": lambda: (small_ppo(), games(Choir)),
     "vector": lambda: (small_ppo(), small_data(backend="vector")),
     "torchrl modules": lambda: (small_ppo(agent=TorchRLAgent(Actor, Critic)), small_data()),
     "language": lambda: (

@@ -1,8 +1,12 @@
 """Games that are small enough to work out by hand."""
 
 import numpy as np
+import torch
 from gymnasium.spaces import Box, Discrete
 from pettingzoo import AECEnv, ParallelEnv
+from tensordict import TensorDict
+from torchrl.data import Binary, Categorical, Composite, Unbounded
+from torchrl.envs import EnvBase
 
 
 class Race(AECEnv):
@@ -117,3 +121,40 @@ class Parts(ParallelEnv):
 
 
 TEAMS = {"pair": ["left", "right"], "single": "d*"}
+
+
+class Choir(EnvBase):
+    """A TorchRL game of two steps for two singers. Each may sing only its own number, or rest."""
+
+    group_map = {"singers": ["low", "high"]}  # noqa: RUF012
+
+    def __init__(self, device="cpu"):
+        super().__init__(batch_size=[2], device=device)
+        own = {
+            "observation": Unbounded((2, 2, 1)),
+            "action_mask": Binary(3, (2, 2, 3), dtype=torch.bool),
+        }
+        self.observation_spec = Composite(
+            singers=Composite(own, shape=(2, 2)), state=Unbounded((2, 1)), shape=(2,)
+        )
+        self.action_spec = Composite(
+            singers=Composite(action=Categorical(3, (2, 2)), shape=(2, 2)), shape=(2,)
+        )
+
+    def _at(self, time):
+        mask = torch.tensor([[[1, 0, 1], [0, 1, 1]]] * 2, device=self.device).bool()
+        own = TensorDict(
+            observation=time[:, None].repeat(1, 2, 1), action_mask=mask, batch_size=[2, 2]
+        )
+        return TensorDict(singers=own, state=-time, batch_size=[2])
+
+    def _reset(self, tensordict):
+        return self._at(torch.zeros(2, 1, device=self.device))
+
+    def _step(self, tensordict):
+        time = 1 - tensordict["state"]
+        reward = (tensordict["singers", "action"] < 2).sum(1, keepdim=True).float()
+        return self._at(time).update({"reward": reward, "done": time == 2, "terminated": time == 2})
+
+    def _set_seed(self, seed):
+        pass

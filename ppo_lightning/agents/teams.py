@@ -33,11 +33,14 @@ class Teams(Agent):
         by_team: Other agents, for the teams that are named.
     """
 
+    members: Any
+
     def __init__(
         self, agent: Agent = ActorCritic(), by_team: dict[str, Agent] | None = None
     ) -> None:
         super().__init__()
-        self.templates = {None: agent, **(by_team or {})}
+        self.templates: dict[Any, Agent] = {**(by_team or {})}
+        self.templates[None] = agent
 
     def build(self, spaces: Spaces, *, critic: bool) -> None:
         names = [team.name for team in spaces.teams]
@@ -46,15 +49,16 @@ class Teams(Agent):
             raise SettingError(f"Teams needs a game with teams {named}, and the teams are {names}")
         self.places = [Place(spaces, number) for number in range(len(names))]
         made = (copy.deepcopy(self.templates.get(name, self.templates[None])) for name in names)
-        self.members: Any = nn.ModuleList(made)
+        self.members = nn.ModuleList(made)
         for place, member in self._each():
             member.build(place.spaces, critic=critic)
-        lengths = {member.sequence_length for member in self.members} - {1}
+        members = [member for _, member in self._each()]
+        lengths = {member.sequence_length for member in members} - {1}
         if len(lengths) > 1:
             raise SettingError(f"the teams' agents differ in sequence_length: {lengths}")
         self.sequence_length = lengths.pop() if lengths else 1
-        self.state_sizes = [member.initial_state(1).shape[1] for member in self.members]
-        counts = [member.critic_feature_count for member in self.members]
+        self.state_sizes = [member.initial_state(1).shape[1] for member in members]
+        counts = [member.critic_feature_count or 0 for member in members]
         self.critic_feature_count = sum(counts) if all(counts) else None
 
     def act(
@@ -64,7 +68,9 @@ class Teams(Agent):
         state: Tensor,
         generator: torch.Generator | None,
     ) -> Decision:
-        sent, kept, records, states = {}, {}, {}, []
+        sent: dict[str, Tensor] = {}
+        kept: dict[str, Tensor] = {}
+        records, states = {}, []
         for (place, member), own in zip(
             self._each(), state.split(self.state_sizes, 1), strict=True
         ):
@@ -92,8 +98,9 @@ class Teams(Agent):
 
     def score(self, batch: TensorDict) -> TensorDict:
         views = [member.score(self._view(place, batch)) for place, member in self._each()]
+        has_head = any("value_error" in view.keys() for view in views)
         for place, view in zip(self.places, views, strict=True):
-            if "value" in view.keys() and "value_error" not in view.keys() and self._any(views):
+            if has_head and "value_error" not in view.keys():
                 view["value_error"] = (view["value"] - view["value_target"]).square()
             batch[KEY, place.team.name] = view
         if self.critic_feature_count and "critic_features" in views[0].keys():
@@ -143,9 +150,6 @@ class Teams(Agent):
 
     def _each(self) -> Iterator[tuple[Place, Agent]]:
         return zip(self.places, self.members, strict=True)
-
-    def _any(self, views: Sequence[TensorDict]) -> bool:
-        return any("value_error" in view.keys() for view in views)
 
     def _view(self, place: Place, batch: TensorDict) -> TensorDict:
         """The batch as this team's agent would have it alone. Other teams' rows are not valid."""

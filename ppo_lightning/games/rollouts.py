@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any, Literal
@@ -112,10 +112,11 @@ class PettingZooRollouts(Rollouts):
     def score_key(self) -> str:
         return "episode/return" if self.opponents is None else "versus/fixed/return"
 
-    @cached_property
+    @property
     def is_batched(self) -> bool:
-        """Known once the spaces are read."""
-        return self.spaces is not None and self._is_batched
+        """Reading the spaces makes one game, which tells."""
+        _ = self.spaces
+        return self._is_batched
 
     def read_spaces(self) -> Spaces:
         settings = self.teams, self.use_state, self.use_masks
@@ -156,7 +157,7 @@ class PettingZooRollouts(Rollouts):
         else:
             saved = self._saved_league or (self.league and self.league.state_dict())
             self._saved_league = None
-            self.league = self.opponents and League(self.opponents, agent, self.spaces)
+            self.league = League(self.opponents, agent, self.spaces) if self.opponents else None
             if self.league and saved:
                 self.league.load_state_dict(saved)
             arguments = (self.make_env, self.spaces, self.num_envs, self.signals)

@@ -42,7 +42,7 @@ class Tables(Environments):
         self.numbers = {name: number for number, name in enumerate(seats(spaces))}
         super().__init__(spaces, games * len(self.seats), info_keys)
         self.first = first
-        self.envs = [make(first + number) for number in range(games)]
+        self.envs: list[Any] = [make(first + number) for number in range(games)]
         if len({id(env.unwrapped) for env in self.envs}) < games:
             raise SettingError(f"{make.name} gave the same game twice; make a new one in each call")
         self.parts = snapshots.Parts(self.envs, [make.env_id])
@@ -72,7 +72,7 @@ class Tables(Environments):
         size, endings = len(self.seats), []
         by_team = {place.number: place.own(actions) for place, _ in self.seats}
         self.reward[:] = 0
-        for number, moves in enumerate(actions[MOVING].reshape(-1, size).any(1)):
+        for number, moves in enumerate(map(any, actions[MOVING].reshape(-1, size).tolist())):
             rows = slice(number * size, (number + 1) * size)
             self.info[rows] = [
                 {TURN: True} if not moves and TURN in i else {} for i in self.info[rows]

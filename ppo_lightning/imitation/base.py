@@ -10,7 +10,7 @@ from torch import Tensor
 from ppo_lightning.agents import Agent
 from ppo_lightning.agents.base import NUMBERS_PER_PIECE, in_pieces
 from ppo_lightning.batch import unpack
-from ppo_lightning.errors import require_range, warn
+from ppo_lightning.errors import SettingError, require_range, warn
 from ppo_lightning.spaces import MASK, Spaces
 from ppo_lightning.transforms import Transform
 
@@ -29,6 +29,8 @@ class Imitation(Transform):
         self.register_buffer("checksum", torch.tensor([-1]))
 
     def build(self, spaces: Spaces) -> None:
+        if spaces.teams:
+            raise SettingError(f"{type(self).__name__} does not work on games with many agents")
         self.spaces = spaces
 
     def note_source(self, name: object, contents: Iterable[Tensor], env_steps: int) -> None:

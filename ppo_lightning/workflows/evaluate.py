@@ -15,7 +15,7 @@ from ppo_lightning.rollouts.gym_rollouts import GymRollouts
 from ppo_lightning.rollouts.video import record_first_episode
 from ppo_lightning.runtime import randomness
 from ppo_lightning.storage import checkpoints
-from ppo_lightning.storage.recipes import from_recipe
+from ppo_lightning.storage.recipes import from_recipe, import_subclass
 from ppo_lightning.workflows.policy import TextPolicy, policy_from
 
 
@@ -127,7 +127,8 @@ def _data(saved: Any, env_id: str | None, env_kwargs: dict[str, Any] | None) -> 
     if env_id is not None and saved["init_args"].get("env_id", env_id) != env_id:
         saved["init_args"]["env_id"] = env_id
         saved["init_args"].pop("env_kwargs", None)
-    data: Rollouts = from_recipe(saved, Rollouts, (*Rollouts.argument_classes, Reward))
+    allowed = import_subclass(saved["class_path"], Rollouts).argument_classes
+    data: Rollouts = from_recipe(saved, Rollouts, (*allowed, Reward))
     if hasattr(data, "env_id") and hasattr(data, "env_kwargs"):
         data.env_id = env_id or data.env_id
         data.env_kwargs |= env_kwargs or {}

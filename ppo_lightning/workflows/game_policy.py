@@ -29,11 +29,11 @@ class GamePolicy(Policy):
         for policy in self.policies.values():
             policy.reset()
 
-    def predict(self, observation: Any, *, agent: Any = None, **settings: Any) -> Any:  # type: ignore[override]
+    def predict(self, observation: Any, *, agent: Any = None, **settings: Any) -> Any:
         policy, index = self._seat(agent)
         return policy.predict(with_identity(observation, index), **settings)
 
-    def predict_batch(self, observations: Any, *, agent: Any = None, **settings: Any) -> Any:  # type: ignore[override]
+    def predict_batch(self, observations: Any, *, agent: Any = None, **settings: Any) -> Any:
         policy, index = self._seat(agent)
         if isinstance(observations, list):
             return policy.predict_batch(
@@ -46,7 +46,7 @@ class GamePolicy(Policy):
             with_identity(observations, np.full(len(some), index)), **settings
         )
 
-    def action_probabilities(self, observation: Any, *, agent: Any = None, **settings: Any) -> Any:  # type: ignore[override]
+    def action_probabilities(self, observation: Any, *, agent: Any = None, **settings: Any) -> Any:
         policy, index = self._seat(agent)
         return policy.action_probabilities(with_identity(observation, index), **settings)
 

@@ -11,7 +11,7 @@ import torch
 from helpers import ROOT, assert_same_run, checkpoint, cli, collect, fit, rows, small_ppo
 from lightning.pytorch.callbacks import LambdaCallback
 from torch.testing import assert_close
-from toy_games import TEAMS, Parts, Race, Shifts
+from toy_games import TEAMS, Choir, Parts, Race, Shifts
 
 from ppo_lightning import (
     PPO,
@@ -194,3 +194,11 @@ def test_a_person_can_play_the_shipped_configs_policy(monkeypatch, capsys):
     runpy.run_path(str(ROOT / "examples/games/play_tictactoe.py"), run_name="__main__")
     printed = capsys.readouterr().out
     assert "free cell" in printed and printed.endswith(("You win.\n", "A draw.\n", "You lose.\n"))
+
+
+def test_a_torchrl_game_brings_its_masks_its_state_and_one_reward_for_all():
+    batch = collect(data(Choir, 1, use_state=True))
+    assert [set(row.tolist()) for row in batch["action"]] == [{0, 2}, {1, 2}] * 2
+    sung = (batch["action"] < 2).unflatten(0, (2, 2)).sum(1)
+    assert batch["reward"].equal(sung.repeat_interleave(2, 0).float())
+    assert batch["next_observation", "game_state"][0, :4, 0].tolist() == [-1, -2, -1, -2]

@@ -37,6 +37,8 @@ def kind_of(value: Any) -> Kind | None:
         return TENSOR
     if isinstance(value, torch.nn.Module):
         return NETWORK
+    if cls.__module__.startswith("pygame") and cls.__name__ in ("Surface", "Font", "Clock"):
+        return FIXED  # they do not pickle; if the new one's will not do, the trial shows it
     if cls.__name__ in BY_NAME:
         return BY_NAME[cls.__name__]
     if isinstance(value, type | types.FunctionType):
