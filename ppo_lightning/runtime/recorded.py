@@ -51,9 +51,9 @@ def arguments_of(instance: Any) -> dict[str, Any]:
     return arguments | changed | {name: live[name] for name in live.keys() & arguments.keys()}
 
 
-def own_copy(cls: type, part: Part) -> Part:
+def own_copy(module: type, part: Part) -> Part:
     """Defaults stand in the signature for the command line to read; each instance gets a copy."""
-    for parameter in inspect.signature(cls).parameters.values():
+    for parameter in inspect.signature(module).parameters.values():
         if part is parameter.default:
             return copy.deepcopy(part)
     return part
