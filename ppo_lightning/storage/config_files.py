@@ -1,5 +1,6 @@
 """Finding and reading config files."""
 
+import difflib
 from pathlib import Path
 from typing import Any
 
@@ -27,8 +28,11 @@ def find_config(name: str, shipped_only: bool = False) -> Path:
     if path := own or file_at(SHIPPED, f"{name}.yaml"):
         return path
     names = (path.relative_to(SHIPPED).with_suffix("") for path in SHIPPED.rglob("*.yaml"))
-    shipped = ", ".join(sorted(name.as_posix() for name in names))
-    raise SettingError(f"the config '{name:.200}' is neither a file nor one of: {shipped}")
+    shipped = sorted(each.as_posix() for each in names)
+    nearest = ", ".join(difflib.get_close_matches(name[:200], shipped, n=5, cutoff=0))
+    raise SettingError(
+        f"the config '{name:.200}' is neither a file nor a shipped one; the nearest are {nearest}"
+    )
 
 
 def read_config(name: str) -> dict[str, Any]:
