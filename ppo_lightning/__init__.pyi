@@ -44,7 +44,7 @@ from .rollouts.environments import Ending, Environments
 from .rollouts.gym_rollouts import GymRollouts
 from .rollouts.making import EnvMaker
 from .rollouts.tensor_env import TensorEnv
-from .schedules import Constant, Cosine, Linear, Schedule
+from .schedules import Constant, Cosine, KLTarget, Linear, Schedule
 from .spaces import Entry, Spaces
 from .streams import RND, Constraint, Stream
 from .transforms import ClipRewards, ScaleRewards, Transform
@@ -85,6 +85,7 @@ __all__ = [
     "GroupBaseline",
     "GymRollouts",
     "Head",
+    "KLTarget",
     "LanguageAgent",
     "LengthAdaptiveGAE",
     "Linear",

@@ -58,3 +58,37 @@ class Cosine(Linear):
 
     def remaining(self, progress: float) -> float:
         return (1 + math.cos(math.pi * progress)) / 2
+
+
+class KLTarget(Schedule):
+    """A learning rate that is steered, after each update, so that ``policy/kl`` meets a target.
+
+    One rate moves the policy too far on one task and too little on another; one KL does not.
+
+    Args:
+        target: The KL of an update at the start of the run.
+        end: That at its end. In between, the target falls in a straight line.
+        most: The rate rises to at most this many times its configured value.
+    """
+
+    #: The rate changes by this power of target / KL, which smooths the noise of one update.
+    GAIN = 0.25
+    LEAST = 1e-3
+
+    def __init__(self, target: float = 0.03, end: float = 0.003, most: float = 3.0) -> None:
+        require_positive("target", target)
+        require_positive("end", end)
+        require_range("most", most, 1)
+        self.target = target
+        self.end = end
+        self.most = most
+
+    def value(self, start: float, progress: float) -> float:
+        self.state["wanted"] = Linear(self.end).value(self.target, progress)
+        return start * self.state.get("factor", 1.0)
+
+    def adapt(self, metrics: Mapping[str, float]) -> None:
+        wanted = self.state["wanted"]
+        kl = min(max(metrics["policy/kl"], wanted / 4), wanted * 16)
+        factor = self.state.get("factor", 1.0) * (wanted / kl) ** self.GAIN
+        self.state["factor"] = min(max(factor, self.LEAST), self.most)

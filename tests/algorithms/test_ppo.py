@@ -14,6 +14,7 @@ from ppo_lightning import (
     AdaptiveKLLoss,
     Cosine,
     GymRollouts,
+    KLTarget,
     Linear,
     MonteCarlo,
     Transform,
@@ -77,6 +78,22 @@ def test_schedules_follow_env_steps():
     assert abs(history[-1]["policy/kl"]) < 1e-7 < history[0]["policy/kl"]
     with pytest.raises(SettingError, match="policy_loss/epsilon"):
         PPO(schedules={"epsilon": Linear()})
+
+
+def test_a_kl_target_moves_the_rate_by_the_fourth_root_of_the_miss_within_bounds():
+    schedule, rates = KLTarget(target=0.03, end=0.01, most=1.5), []
+    for kl in (0.32, 0.02, 1e9, *[0] * 9):
+        rates.append(schedule.value(8, progress=0.5))
+        schedule.adapt({"policy/kl": kl})
+    assert rates[:6] == pytest.approx([8, 4, 4, 2, 2 * 2**0.5, 4]) and rates[-1] == 12
+
+
+@pytest.mark.parametrize("rate", [1e-3, 1e-1])
+def test_a_kl_target_is_met_from_a_rate_that_is_too_low_or_too_high(rate):
+    schedules = {"learning_rate": KLTarget(target=0.002, end=0.002, most=100)}
+    history = fit(small_ppo(learning_rate=rate, schedules=schedules), small_data(rollouts=30))
+    first, *_, late = torch.tensor([row["policy/kl"] for row in history]).split([1, 14, 15])
+    assert 0.001 < late.median() < 0.004 and not 0.001 < first < 0.004
 
 
 def test_a_high_kl_ends_the_update_early():
