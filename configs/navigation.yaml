@@ -1,9 +1,11 @@
 # VMAS's navigation: three agents each go to a goal of their own, in 256 games at once.
+# The critic sees all that they observe.
 data:
   class_path: PettingZooRollouts
   init_args:
     env_id: vmas:navigation
     env_kwargs: {n_agents: 3, max_steps: 100}
+    use_state: true
     num_envs: 256
     rollout_steps: 32
     total_steps: 1_200_000

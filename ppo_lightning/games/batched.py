@@ -1,10 +1,12 @@
 """TorchRL's multi-agent environments, VMAS among them, whose tensors stay on their device."""
 
 import importlib.util
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from gymnasium.spaces import Box, Space
 from torch import Tensor
 from torchrl import data
 from torchrl.envs import EnvBase, StepCounter, TransformedEnv
@@ -54,9 +56,27 @@ def read_spaces(env: Any, teams: TeamPatterns, use_state: bool, use_masks: bool)
                 for spec in (observed[group, "observation"], acted[group, "action"])
             )
             declared[agent] = Declared(next(own), next(own), "info" if masked else None)
-    if use_state and "state" not in observed.keys():
-        raise SettingError("use_state needs a 'state' in the game's observation_spec")
-    return spaces_of(declared, teams, as_space(observed["state"]) if use_state else None)
+    return spaces_of(declared, teams, _state_space(env) if use_state else None)
+
+
+def _state_space(env: Any) -> Space[Any]:
+    observed = env.full_observation_spec_unbatched
+    if "state" in observed.keys():
+        return as_space(observed["state"])
+    specs = [observed[group, "observation"] for group in env.group_map]
+    if any(isinstance(spec, data.Composite) or -1 in spec.shape for spec in specs):
+        raise SettingError(
+            "use_state needs a 'state' in the game's observation_spec, or observations that are "
+            "arrays of one shape within each group"
+        )
+    return Box(-math.inf, math.inf, [sum(spec.shape.numel() for spec in specs)])
+
+
+def _state(env: Any, step: Any) -> Any:
+    """The game's own, or else all that its agents observe, side by side."""
+    if "state" in step.keys():
+        return step["state"]
+    return torch.cat([step[group, "observation"].flatten(1).float() for group in env.group_map], 1)
 
 
 class BatchedGames(Batched):
@@ -128,9 +148,9 @@ class BatchedGames(Batched):
 
     def _observe(self, step: Any) -> Tensors:
         zero, each = torch.zeros_like(step["done"].reshape(self.games), dtype=torch.long), []
+        state = _state(self.env, step) if self.spaces.critic_only else None
         for agent, (place, index) in self.seats.items():
             group, at = self.found[agent]
-            state = step["state"] if place.spaces.critic_only else None
             seen = with_identity(step[group, "observation"][:, at], zero + index, state)
             own = place.named(values.read_observation(place.spaces, seen, self.games))
             each.append({TEAM: zero + place.number} | own if place.prefix else own)

@@ -175,6 +175,13 @@ def test_vmas_rows_are_its_agents_and_its_time_limit_truncates():
     assert len(rollouts.evaluate(model.agent, 3, 0)) == 3
 
 
+def test_the_state_of_a_game_that_has_none_is_all_that_its_agents_observe():
+    batch = collect(data("vmas:navigation", 1, env_kwargs={"n_agents": 2}, use_state=True))
+    for when in ("observation", "next_observation"):
+        seen, state = batch[when, "observation"], batch[when, "game_state"]
+        assert state[2].equal(torch.cat([seen[2], seen[3]], -1)) and state[3].equal(state[2])
+
+
 def test_vmas_agents_that_differ_train_in_teams():
     teams = {"hunters": "adversary*", "prey": "agent*"}
     rollouts = data("vmas:simple_tag", 1, rollout_steps=4, env_kwargs={"max_steps": 3}, teams=teams)
