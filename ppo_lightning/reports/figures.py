@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from plotly.colors import hex_to_rgb, qualitative
 
+from ppo_lightning.reports import plotted
 from ppo_lightning.reports.runs import Run
 
-POINTS = 120
 AXES = {"env_steps": "environment steps", "time/elapsed": "seconds of training"}
 Figure = dict[str, Any]
 
@@ -20,25 +20,18 @@ def colors(runs: Sequence[Run]) -> dict[str, str]:
     return dict(zip(names, cycle([*qualitative.D3, *qualitative.Dark24]), strict=False))
 
 
-def curves(runs: Sequence[Run], key: str, by: str, palette: Mapping[str, str]) -> Figure | None:
+def curves(
+    runs: Sequence[Run], key: str, by: str, palette: Mapping[str, str], better: int = 0
+) -> Figure | None:
     """The mean and range of each variant's finished runs. Any other run is drawn alone, dotted."""
-    traces: list[Figure] = []
-    for variant, color in palette.items():
-        own = [
-            (run, line) for run in runs if run.variant == variant and (line := _xy(run, by, key))
-        ]
-        if finished := [line for run, line in own if run.status == "finished"]:
-            traces += _band(finished, variant, color)
-        for run, line in own:
-            if run.status != "finished":
-                (alone,) = _band([line], f"{variant}, seed {run.seed}: {run.status}", color)
-                alone["line"]["dash"] = "dot"
-                traces.append(alone)
-    if not traces:
+    drawn = list(plotted.curves(runs, key, by))
+    if not drawn:
         return None
-    # Beta doubles and halves, and KL differs between objectives by factors of a thousand.
-    scale = "log" if key.endswith(("/beta", "policy/kl")) else "linear"
-    return _figure(traces, {"title": {"text": AXES[by]}}, {"type": scale}, 240)
+    traces = [trace for curve in drawn for trace in _band(curve, palette[curve.variant])]
+    x, y = {"title": {"text": AXES[by]}}, {"type": plotted.scale_of(key)}
+    return _narrowed(
+        _figure(traces, x, y, 240), "yaxis", plotted.view_of_curves(drawn, key, better)
+    )
 
 
 def intervals(estimates: Mapping[str, Any], palette: Mapping[str, str]) -> Figure:
@@ -51,44 +44,36 @@ def intervals(estimates: Mapping[str, Any], palette: Mapping[str, str]) -> Figur
         traces.append(trace)
     rows = {"tickvals": list(range(len(traces))), "ticktext": [_text(name) for name in estimates]}
     rows_down = {"range": [len(traces) - 0.5, -0.5], "zeroline": False}
-    return _figure(traces, {}, rows | rows_down, 70 + 28 * len(traces))
+    figure = _figure(traces, {}, rows | rows_down, 70 + 28 * len(traces))
+    return _narrowed(figure, "xaxis", plotted.view_of_intervals(estimates.values()))
 
 
-def _xy(run: Run, by: str, key: str) -> tuple[np.ndarray, np.ndarray] | None:
-    if by not in run.metrics or key not in run.metrics:
-        return None
-    x, y = run.metrics[by], run.metrics[key]
-    known = np.isfinite(x) & np.isfinite(y)
-    x, y = x[known], y[known]
-    if len(x) > 2 * POINTS:  # means of neighbours, between the true first and last points
-        x, y = (
-            np.array([v[0], *map(np.mean, np.array_split(v[1:-1], POINTS)), v[-1]]) for v in (x, y)
-        )
-    return (x, y) if len(x) else None
-
-
-def _band(lines: list[tuple[np.ndarray, np.ndarray]], name: str, color: str) -> Iterator[Figure]:
-    """From when every run has a value. One that ends sooner keeps its last."""
-    start, end = max(x[0] for x, _ in lines), max(x[-1] for x, _ in lines)
-    grid = lines[0][0] if len(lines) == 1 else np.unique(np.linspace(start, end, POINTS))
-    values = np.array([np.interp(grid, x, y) for x, y in lines])
-    if len(lines) > 1:
+def _band(curve: plotted.Curve, color: str) -> Iterator[Figure]:
+    name, x, y, _, run = curve
+    if len(y) > 1:
         yield {
-            "x": _short(np.r_[grid, grid[::-1]]),
-            "y": _short(np.r_[values.min(0), values.max(0)[::-1]]),
+            "x": _short(np.r_[x, x[::-1]]),
+            "y": _short(np.r_[y.min(0), y.max(0)[::-1]]),
             "fill": "toself",
             "fillcolor": "rgba({}, {}, {}, 0.15)".format(*hex_to_rgb(color)),
             "mode": "none",
             "hoverinfo": "skip",
         }
     yield {
-        "x": _short(grid),
-        "y": _short(values.mean(0)),
-        "name": _text(name),
-        "mode": "lines" if len(grid) > 1 else "markers",
-        "line": {"color": color, "width": 1.8},
+        "x": _short(x),
+        "y": _short(y.mean(0)),
+        "name": _text(f"{name}, seed {run.seed}: {run.status}" if run else name),
+        "mode": "lines" if len(x) > 1 else "markers",
+        "line": {"color": color, "width": 1.8, "dash": "dot" if run else "solid"},
         "marker": {"color": color},
     }
+
+
+def _narrowed(figure: Figure, axis: str, view: plotted.View | None) -> Figure:
+    if view:
+        figure["layout"][axis]["range"] = [view.low, view.high]
+        figure["note"] = view.note
+    return figure
 
 
 def _figure(traces: list[Figure], x: Figure, y: Figure, height: int) -> Figure:

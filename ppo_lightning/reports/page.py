@@ -3,13 +3,13 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 import jinja2
 from plotly.offline import get_plotlyjs
 
-from ppo_lightning.reports import figures
+from ppo_lightning.reports import figures, summary
+from ppo_lightning.reports.metric import BY_RETURN, Metric
 from ppo_lightning.reports.runs import RETURN, Run, latest
 from ppo_lightning.storage.files import write_atomically
 
@@ -22,7 +22,7 @@ DIAGNOSTICS = (
 )
 
 
-def write_report(runs: Sequence[Run], path: Path, title: str) -> None:
+def write_report(runs: Sequence[Run], path: Path, title: str, metric: Metric = BY_RETURN) -> None:
     palette = figures.colors(runs)
     envs = list(dict.fromkeys(run.env_id for run in runs))
     templates = jinja2.Environment(
@@ -35,9 +35,11 @@ def write_report(runs: Sequence[Run], path: Path, title: str) -> None:
         runs=runs,
         palette=palette,
         envs=envs,
-        returns={name: [_returns(runs, name, env) for env in envs] for name in palette},
-        comparison=_comparison(runs, palette) if len(runs) > 1 else None,
-        sections={env: list(_sections(runs, env, palette)) for env in envs},
+        metric=metric,
+        number=summary.number,
+        finals=summary.cells(runs, metric),
+        comparison=_comparison(runs, palette, metric) if len(runs) > 1 else None,
+        sections={env: list(_sections(runs, env, palette, metric)) for env in envs},
         responses=[_responses(run) for run in runs if run.samples],
         settings=_settings(runs, palette),
         plotly=get_plotlyjs(),
@@ -46,44 +48,36 @@ def write_report(runs: Sequence[Run], path: Path, title: str) -> None:
     write_atomically(path, lambda partial: page.dump(str(partial), "utf-8", "backslashreplace"))
 
 
-def _returns(runs: Sequence[Run], variant: str, env_id: str) -> dict[str, Any]:
-    own = [run for run in runs if (run.variant, run.env_id) == (variant, env_id)]
-    values: list[Any] = [run.final_return for run in own if run.counts]
-    return {"mean": fmean(values) if values else None, "counted": len(values), "all": len(own)}
-
-
-def _comparison(runs: Sequence[Run], palette: Mapping[str, str]) -> dict[str, Any]:
+def _comparison(runs: Sequence[Run], palette: Mapping[str, str], metric: Metric) -> dict[str, Any]:
     from ppo_lightning.reports import scores  # SciPy, which one run's page need not load
 
-    table = scores.normalized(runs)
-    first, scored = next(iter(table)), {name: own for name, own in table.items() if own}
-    gaps = {name: scores.difference(scored[name], table[first]) for name in scored if name != first}
-    columns = {
-        "Normalised score": {name: scores.mean_score(own) for name, own in scored.items()},
-        "Interquartile mean": {name: scores.interquartile_mean(s) for name, s in scored.items()},
-        f"Difference from {first}": {name: gap for name, gap in gaps.items() if gap},
-    }
+    table = scores.normalized(runs, metric)
+    headings = "Normalised score", "Interquartile mean", f"Difference from {runs[0].variant}"
+    columns = dict(zip(headings, scores.compare(runs, metric), strict=True))
     return {
         "columns": columns,
         "counted": {name: sum(map(len, own.values())) for name, own in table.items()},
         "figures": {name: figures.intervals(own, palette) for name, own in columns.items() if own},
-        "scales": scores.scales(runs),
-        "measured": any(run.random_return is not None for run in runs),
+        "scales": scores.scales(runs, metric),
+        "zero": scores.what_scores_zero(runs, metric),
     }
 
 
 def _sections(
-    runs: Sequence[Run], env_id: str, palette: Mapping[str, str]
+    runs: Sequence[Run], env_id: str, palette: Mapping[str, str], metric: Metric
 ) -> Iterator[tuple[str, list[tuple[str, figures.Figure]]]]:
     own = [run for run in runs if run.env_id == env_id]
-    logged = {key for run in own for key in run.metrics} - {RETURN, *DIAGNOSTICS, *figures.AXES}
+    logged = {key for run in own for key in run.metrics} - {metric.key, *DIAGNOSTICS, *figures.AXES}
+    better = {RETURN: 1, metric.key: metric.sign}
     for heading, plots in {
-        "Learning curves": [(RETURN, by) for by in figures.AXES],
+        "Learning curves": [(metric.key, by) for by in figures.AXES],
         "Diagnostics": [(key, "env_steps") for key in DIAGNOSTICS],
         "Other metrics": [(key, "env_steps") for key in sorted(logged)],
     }.items():
         drawn = [
-            (key, made) for key, by in plots if (made := figures.curves(own, key, by, palette))
+            (key, made)
+            for key, by in plots
+            if (made := figures.curves(own, key, by, palette, better.get(key, 0)))
         ]
         if drawn:
             yield heading, drawn

@@ -46,9 +46,13 @@ class Run:
         return final_return(self.metrics)
 
     @property
+    def ended(self) -> bool:
+        """A diverged run counts with its last values; leaving it out would flatter its variant."""
+        return self.status in ("finished", "diverged")
+
+    @property
     def counts(self) -> bool:
-        """A diverged run counts with its last return; leaving it out would flatter its variant."""
-        return self.status in ("finished", "diverged") and self.final_return is not None
+        return self.ended and self.final_return is not None
 
 
 def final_return(metrics: Metrics) -> float | None:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import stats
 
+from ppo_lightning.reports.metric import BY_RETURN, Metric
 from ppo_lightning.reports.runs import RETURN, Run
 
 RESAMPLES = 5_000
@@ -24,29 +25,55 @@ class Estimate(NamedTuple):
     high: float | None = None
 
 
-def scales(runs: Sequence[Run]) -> dict[str, tuple[float, float]]:
-    """For each environment, the returns that score 0 and 1: random play's, and the best run's."""
-    found = {}
-    for env_id in dict.fromkeys(run.env_id for run in runs if run.counts):
-        own = [run for run in runs if run.counts and run.env_id == env_id]
-        measured = [run.random_return for run in own if run.random_return is not None]
-        firsts = [run.metrics[RETURN][np.isfinite(run.metrics[RETURN])][0] for run in own]
-        finals: list[Any] = [run.final_return for run in own]
-        found[env_id] = float(np.mean(measured or firsts)), max(finals)
+class Comparison(NamedTuple):
+    """Each by variant, without those that have no score."""
+
+    score: dict[str, Estimate]
+    interquartile_mean: dict[str, Estimate]
+    difference: dict[str, Estimate]  #: from the first variant
+
+
+def compare(runs: Sequence[Run], metric: Metric = BY_RETURN) -> Comparison:
+    table = normalized(runs, metric)
+    first, scored = next(iter(table)), {name: own for name, own in table.items() if own}
+    gaps = {name: difference(scored[name], table[first]) for name in scored if name != first}
+    return Comparison(
+        {name: mean_score(own) for name, own in scored.items()},
+        {name: interquartile_mean(own) for name, own in scored.items()},
+        {name: gap for name, gap in gaps.items() if gap},
+    )
+
+
+def scales(runs: Sequence[Run], metric: Metric = BY_RETURN) -> dict[str, tuple[float, float]]:
+    """For each environment, the values that score 0 and 1: random play's, and the best run's.
+
+    Random play may have the least cost of all, so by any other metric the worst run scores 0.
+    """
+    found, counted = {}, [run for run in runs if metric.finals([run])]
+    for env_id in dict.fromkeys(run.env_id for run in counted):
+        own = [run for run in counted if run.env_id == env_id]
+        finals = sorted(metric.finals(own), reverse=metric.lower_is_better)
+        found[env_id] = _random_return(own) if metric == BY_RETURN else finals[0], finals[-1]
     return found
 
 
-def normalized(runs: Sequence[Run]) -> dict[str, Scores]:
-    """By variant. An environment where no run beat random play has no scale, and is left out."""
+def what_scores_zero(runs: Sequence[Run], metric: Metric) -> str:
+    if metric != BY_RETURN:
+        return "the worst run"
+    measured = any(run.random_return is not None for run in runs)
+    return "an untrained policy" if measured else "the mean of the runs' first logged returns"
+
+
+def normalized(runs: Sequence[Run], metric: Metric = BY_RETURN) -> dict[str, Scores]:
+    """By variant. An environment where no run scores above 0 has no scale, and is left out."""
     table: dict[str, dict[str, list[float]]] = {run.variant: {} for run in runs}
-    ends = scales(runs)
+    ends = scales(runs, metric)
     for run in runs:
-        if run.counts and (value := run.final_return) is not None:
-            random, best = ends[run.env_id]
-            if best > random:
-                table[run.variant].setdefault(run.env_id, []).append(
-                    (value - random) / (best - random)
-                )
+        for value in metric.finals([run]):
+            zero, best = ends[run.env_id]
+            if metric.sign * (best - zero) > 0:
+                score = (value - zero) / (best - zero) + 0.0  # never -0.0
+                table[run.variant].setdefault(run.env_id, []).append(score)
     return {name: {env: np.array(own[env]) for env in own} for name, own in table.items()}
 
 
@@ -70,6 +97,12 @@ def difference(scores: Scores, first: Scores) -> Estimate | None:
         return _mean(*samples[: len(shared)], axis=axis) - _mean(*samples[len(shared) :], axis=axis)
 
     return _estimate([s[env] for s in (scores, first) for env in shared], gap) if shared else None
+
+
+def _random_return(runs: Sequence[Run]) -> float:
+    measured = [run.random_return for run in runs if run.random_return is not None]
+    firsts = [run.metrics[RETURN][np.isfinite(run.metrics[RETURN])][0] for run in runs]
+    return float(np.mean(measured or firsts))
 
 
 def _mean(*samples: np.ndarray, axis: int) -> Any:

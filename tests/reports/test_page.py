@@ -73,7 +73,7 @@ def test_bad_input_is_refused_and_overwrites_nothing(capsys):
     for args, message in (
         ([run], "line 3"),
         (["nowhere"], "neither a run's folder nor a study's"),
-        ([run, "--output=run/metrics.csv"], "must end in .html"),
+        ([run, "--output=run/metrics.csv"], "the folder's own record"),
     ):
         assert cli("report", *args) == 2
         assert message in capsys.readouterr().err
