@@ -21,6 +21,7 @@ from ppo_lightning.storage.recipes import import_subclass
 
 Env = gym.Env[Any, Any]
 EXTRAS = {
+    "box2d": "box2d",
     "mujoco": "mujoco",
     "popgym": "memory",
     "opencv": "atari",

@@ -96,6 +96,15 @@ def test_where_episodes_must_restart_the_run_says_so_and_goes_on(first, then, re
     assert rows("broken")[-1]["env_steps"] == "224"
 
 
+def test_box2d_trains_and_its_resume_restarts_episodes(caplog):
+    task = ["--data.env_id=LunarLander-v3", "--data.num_envs=2", "--data.rollout_steps=16"]
+    short = ["--data.total_steps=32", "--model.minibatch_size=32", "--report=false"]
+    assert cli("fit", "--config=general", *task, *short, "--run_dir=broken") == 0
+    with caplog.at_level(logging.INFO):
+        assert cli("fit", LAST, "--data.total_steps=64") == 0
+    assert "not exactly" in caplog.text and rows("broken")[-1]["env_steps"] == "64"
+
+
 def test_a_flag_on_resume_takes_effect_or_is_refused(capsys):
     assert cli("fit", *STATEFUL, "--run_dir=broken") == 0
     refused = [

@@ -37,7 +37,7 @@ def kind_of(value: Any) -> Kind | None:
         return TENSOR
     if isinstance(value, torch.nn.Module):
         return NETWORK
-    if cls.__module__.startswith("pygame") and cls.__name__ in ("Surface", "Font", "Clock"):
+    if _module_of(value).startswith("pygame") and cls.__name__ in ("Surface", "Font", "Clock"):
         return FIXED  # they do not pickle; if the new one's will not do, the trial shows it
     if cls.__name__ in BY_NAME:
         return BY_NAME[cls.__name__]
@@ -55,7 +55,12 @@ def kind_of(value: Any) -> Kind | None:
 
 
 def is_engine(value: Any) -> bool:
-    return type(value).__module__.startswith("mujoco.")
+    return _module_of(value).startswith("mujoco.")
+
+
+def _module_of(value: Any) -> str:
+    """A type that C code made, as SWIG's in Box2D, may have none."""
+    return getattr(type(value), "__module__", None) or ""
 
 
 def has_name(value: Any) -> bool:

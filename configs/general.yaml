@@ -1,0 +1,21 @@
+# A first try at any task with vector observations, whatever the scale of them and of its rewards.
+# Choose the task with --data.env_id.
+data:
+  env_id: CartPole-v1
+  num_envs: 16
+  rollout_steps: 128
+  total_steps: 500_000
+model:
+  agent:
+    value_head: NormalizedValue
+  transforms: [ScaleRewards]
+  estimator:
+    gamma: 0.99
+    gae_lambda: 0.95
+  entropy:
+    weight: 0.005
+  learning_rate: 1e-3
+  schedules:
+    learning_rate: Linear
+  update_epochs: 10
+  minibatch_size: 256
