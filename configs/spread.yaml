@@ -7,7 +7,7 @@ data:
     use_state: true
     num_envs: 32
     rollout_steps: 25
-    total_steps: 1_200_000
+    total_steps: 600_000
 model:
   agent:
     hidden_sizes: [128, 128]

@@ -12,6 +12,8 @@ POINTS = 120
 FAR = 5
 #: The same for a whole run on the better side. One that merely wins is a result, and is shown.
 FAR_AHEAD = 1000
+#: The same for where runs begin. Quick learning is no spike.
+FAR_START = 50
 Line = tuple[np.ndarray, np.ndarray]
 
 
@@ -72,6 +74,9 @@ def view(series: Sequence[np.ndarray], better: int = 0) -> View | None:
         high = highs[-1]
     if better < 0 and low - lows[0] < FAR_AHEAD * (high - low):
         low = lows[0]
+    start = np.median([values[0] for values in series])
+    if abs(start - low) < FAR_START * max(high - low, abs(low), abs(high)):
+        low, high = min(low, start), max(high, start)
     values, span = np.concatenate(series), high - low
     bottom, top, outliers = values.min(), values.max(), []
     if bottom < low - FAR * span:

@@ -19,7 +19,7 @@ from ppo_lightning.reports.runs import Run
 from ppo_lightning.storage.files import write_atomically
 
 #: Sizes are in inches.
-PANEL_WIDTH, LINE_HEIGHT, LETTER_WIDTH = 1.6, 0.14, 0.062
+PANEL_WIDTH, LINE_HEIGHT, LETTER_WIDTH = 1.6, 0.14, 0.056
 STYLE: dict[Any, Any] = {
     "font.size": 7,
     "axes.titlesize": 7,
@@ -27,6 +27,8 @@ STYLE: dict[Any, Any] = {
     "axes.spines.right": False,
     "axes.linewidth": 0.5,
     "lines.linewidth": 1,
+    "legend.handlelength": 1,
+    "legend.handletextpad": 0.5,
     "savefig.bbox": "standard",
     # Names are not formulas. They can be searched and edited, and publishers refuse Type 3 fonts.
     "text.usetex": False,
@@ -52,7 +54,7 @@ def draw_curves(runs: Sequence[Run], metric: Metric, width: float) -> Figure:
     down = math.ceil(len(envs) / across)
     labels = [_wrapped(name, width - 0.6) for name in palette]
     longest = max(len(line) for label in labels for line in label.split("\n"))
-    columns = max(1, int(width / (longest * LETTER_WIDTH + 0.45)))
+    columns = max(1, int(width / (longest * LETTER_WIDTH + 0.2)))
     lines = math.ceil(len(labels) / columns) * max(label.count("\n") + 1 for label in labels)
 
     heights = [down * min(0.75 * width / across, 2.2) + 0.25, LINE_HEIGHT * lines + 0.1]
@@ -103,6 +105,7 @@ def _draw_panel(
         if len(y) > 1:
             axes.fill_between(x, y.min(0), y.max(0), color=palette[variant], alpha=0.15, lw=0)
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    axes.locator_params("y", min_n_ticks=3)
     if plotted.scale_of(metric.key) == "log":
         axes.set_yscale("log")
         axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))

@@ -91,6 +91,11 @@ def compile_graph(graph: torch.fx.GraphModule, example: list[Any], options: dict
     return _inductor.compile(graph, example, options)
 
 
+def import_compiler() -> None:
+    """Inductor loads most of itself only when it is given its first graph."""
+    import torch._inductor.compile_fx  # noqa: F401
+
+
 def attached_trainer(module: "LightningModule") -> "Trainer | None":
     """The public property raises where there is none."""
     return module._trainer

@@ -1,20 +1,20 @@
-"""Running a study's jobs side by side, each as a ``fit`` command of its own."""
+"""Running a study's jobs side by side, each as a ``fit`` command in a process of its own."""
 
 import signal
-import subprocess
 import sys
-import time
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 
 from tqdm import tqdm
 
 from ppo_lightning.errors import DivergedError
 from ppo_lightning.reports.runs import final_return, read_metrics
-from ppo_lightning.runtime import lifeline, slurm
+from ppo_lightning.runtime import slurm
 from ppo_lightning.runtime.capacity import usable_cores
 from ppo_lightning.storage import names
 from ppo_lightning.studies.jobs import Job
+from ppo_lightning.studies.launcher import Launcher
 
 LOG = names.JOB_LOG
 STOPPED = {status for number in slurm.STOP_SIGNALS for status in (128 + number, -number)}
@@ -22,35 +22,40 @@ STOPPED = {status for number in slurm.STOP_SIGNALS for status in (128 + number, 
 
 def run_jobs(jobs: Sequence[Job], at_once: int, group: str, variables: Mapping[str, str]) -> int:
     """Returns the signal that stopped the study, or 0. Each stopped run has saved itself."""
-    shared = {"WANDB_RUN_GROUP": group}
+    shared = {"WANDB_RUN_GROUP": group} | dict(variables)
+    shared.pop("WANDB_RUN_ID", None)
     if at_once > 1:
-        shared["OMP_NUM_THREADS"] = str(max(1, usable_cores() // at_once))
-    waiting, ended = list(jobs)[::-1], 0
-    running: dict[subprocess.Popen[bytes], Job] = {}
-    with _stop_requests(running) as signals, tqdm(total=len(jobs), unit="run", disable=None) as bar:
+        shared.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // at_once)))
+    launchers = [Launcher(shared) for _ in jobs[:at_once]]
+    try:
+        return _run_on(launchers, jobs)
+    finally:
+        for launcher in launchers:
+            launcher.close()
+
+
+def _run_on(launchers: Sequence[Launcher], jobs: Sequence[Job]) -> int:
+    idle, waiting, ended = list(launchers), list(jobs)[::-1], 0
+    running: dict[Future[int], tuple[Job, Launcher]] = {}
+    with (
+        ThreadPoolExecutor(len(launchers) or 1) as threads,
+        _stop_requests(launchers) as signals,
+        tqdm(total=len(jobs), unit="run", disable=None) as bar,
+    ):
         while running or (waiting and not signals):
-            while waiting and not signals and len(running) < at_once:
-                job = waiting.pop()
-                running[_start(job, shared | dict(variables))] = job
+            while waiting and idle and not signals:
+                job, launcher = waiting.pop(), idle.pop()
+                launcher.start(job.begin(), str(job), job.folder / LOG)
+                running[threads.submit(launcher.wait)] = job, launcher
                 bar.write(f"Started {job}.", file=sys.stderr)
-            time.sleep(0.1)
-            for process in [process for process in running if process.poll() is not None]:
-                job, ended = running.pop(process), ended + 1
-                process.communicate()  # which closes the lifeline
-                outcome = _conclude(job, process.returncode)
+            # With a time limit, since Windows delivers no signal during a wait.
+            for future in wait(running, 1, FIRST_COMPLETED).done:
+                (job, launcher), ended = running.pop(future), ended + 1
+                idle.append(launcher)
+                outcome = _conclude(job, future.result())
                 bar.write(f"[{ended}/{len(jobs)}] {job}: {outcome}", file=sys.stderr)
                 bar.update()
     return signals[0] if signals else 0
-
-
-def _start(job: Job, variables: dict[str, str]) -> "subprocess.Popen[bytes]":
-    command = [sys.executable, "-m", "ppo_lightning", *job.begin()]
-    variables |= {"WANDB_NAME": str(job), lifeline.VARIABLE: "1"}
-    variables.pop("WANDB_RUN_ID", None)
-    with (job.folder / LOG).open("ab") as log:
-        return subprocess.Popen(
-            command, env=variables, stdin=subprocess.PIPE, stdout=log, stderr=log
-        )
 
 
 def _conclude(job: Job, code: int) -> str:
@@ -65,13 +70,13 @@ def _conclude(job: Job, code: int) -> str:
 
 
 @contextmanager
-def _stop_requests(running: Mapping["subprocess.Popen[bytes]", Job]) -> Iterator[list[int]]:
+def _stop_requests(launchers: Sequence[Launcher]) -> Iterator[list[int]]:
     signals: list[int] = []
 
     def stop(number: int, frame: object = None) -> None:
         signals.append(number)
-        for process in running:
-            process.terminate()
+        for launcher in launchers:
+            launcher.stop()
 
     wanted = [signal.SIGINT, signal.SIGTERM, *filter(None, [slurm.warning_signal()])]
     before = {number: signal.signal(number, stop) for number in wanted}

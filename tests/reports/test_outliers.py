@@ -33,6 +33,11 @@ def test_the_only_run_that_learns_is_no_outlier(better):
     assert view([better * RISE / 100, better * RISE / 100, better * RISE], better) is None
 
 
+def test_quick_learning_is_shown_whole_unless_its_start_hides_all_else():
+    assert view([np.r_[20, 495 + RISE / 20]], better=1) is None
+    assert view([np.r_[-1e5, RISE]], better=1)[:2] == (-5, 105)
+
+
 @given(st.lists(st.tuples(st.floats(-1, 1), st.floats(1, 2)), min_size=1, max_size=6))
 def test_runs_of_like_size_are_shown_whole(runs):
     assert view([10 * start + slope * RISE for start, slope in runs]) is None

@@ -87,10 +87,11 @@ def test_a_killed_study_leaves_no_orphan_and_resumes_and_shards_share_the_runs()
     while not Path("out/study.json").exists() and process.poll() is None:
         time.sleep(0.1)
     wait_for_rows(process, folders()[0], 2)
-    (run,) = (each for each in psutil.Process(process.pid).children() if "fit" in each.cmdline())
+    started = psutil.Process(process.pid).children(recursive=True)
+    assert started
     process.kill()
     finish(process, -9)
-    while run.is_running() and run.status() != psutil.STATUS_ZOMBIE:
+    while any(each.is_running() and each.status() != psutil.STATUS_ZOMBIE for each in started):
         time.sleep(0.05)
     assert "Stopped at" in (folders()[0] / "log.txt").read_text()
     for shard in [start(*command, f"--shard={index}/2") for index in (1, 2)]:

@@ -1,0 +1,48 @@
+"""The study's handle on one ``cli.launching`` process, which does one run at a time."""
+
+import json
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from ppo_lightning.runtime import lifeline
+
+COMMAND = [sys.executable, "-m", "ppo_lightning.cli.launching"]
+
+
+class Launcher:
+    """A request is a line of JSON, and its answer a line with the run's exit status."""
+
+    def __init__(self, variables: Mapping[str, str]) -> None:
+        self.variables = {**variables, lifeline.VARIABLE: "1"}
+        self.process: subprocess.Popen[bytes] | None = None
+
+    def start(self, args: Sequence[str], name: str, log: Path) -> None:
+        if self.process is None or self.process.poll() is not None:
+            self.close()
+            with log.open("ab") as errors:
+                pipe = subprocess.PIPE
+                self.process = subprocess.Popen(
+                    COMMAND, bufsize=0, env=self.variables, stdin=pipe, stdout=pipe, stderr=errors
+                )
+        request = json.dumps({"args": args, "name": name, "log": str(log)})
+        with suppress(BrokenPipeError):  # it has just been stopped, which wait() reports
+            self.process.stdin.write(f"{request}\n".encode())  # type: ignore[union-attr]
+
+    def wait(self) -> int:
+        """The run's exit status; the process's own, if that did the run itself or was killed."""
+        assert self.process is not None and self.process.stdout is not None
+        answer = self.process.stdout.readline()
+        return int(answer) if answer else self.process.wait()
+
+    def stop(self) -> None:
+        """Ask the run to save itself and end."""
+        if self.process is not None:
+            self.process.terminate()
+
+    def close(self) -> None:
+        if self.process is not None:
+            self.process.communicate()  # which closes the lifeline
+            self.process = None
