@@ -9,23 +9,13 @@ import argparse
 from pathlib import Path
 
 import numpy as np
-from timing import HERE, read_rows, write_rows
+from timing import HERE, KEY, replace_rows
 
 from ppo_lightning.reports.runs import RETURN, read_runs
 
 RESULTS = HERE / "results"
-KEY = ("variant", "env_id", "seed")
 POINTS = 25
 COST = "episode/cost"
-
-
-def replace_rows(path: Path, rows: list[dict]) -> None:
-    def key(row: dict) -> tuple[str, ...]:
-        return tuple(str(row[name]) for name in KEY)
-
-    fresh = set(map(key, rows))
-    old = read_rows(path) if path.exists() else []
-    write_rows(path, [row for row in old if key(row) not in fresh] + rows)
 
 
 def main() -> None:

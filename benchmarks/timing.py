@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 HERE = Path(__file__).resolve().parent
 FIT = [sys.executable, "-m", "ppo_lightning", "fit"]
+KEY = ("variant", "env_id", "seed")
 CORES = sorted(os.sched_getaffinity(0), reverse=True)
 
 
@@ -44,3 +45,14 @@ def write_rows(path: Path, rows: list[dict]) -> None:
         writer = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
         writer.writeheader()
         writer.writerows(rows)
+
+
+def replace_rows(path: Path, rows: list[dict]) -> None:
+    """Rows of other runs are kept."""
+
+    def key(row: dict) -> tuple[str, ...]:
+        return tuple(str(row[name]) for name in KEY)
+
+    fresh = set(map(key, rows))
+    old = read_rows(path) if path.exists() else []
+    write_rows(path, [row for row in old if key(row) not in fresh] + rows)
