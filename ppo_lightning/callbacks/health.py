@@ -73,7 +73,7 @@ class HealthChecks(Callback):
                 "episodes",
                 f"No episode has finished in {steps_each:,} steps of each environment, so there is "
                 "no return to report. Train for longer, or give the environment a time limit: "
-                "--data.env_kwargs.max_episode_steps=1000.",
+                "--data.env_kwargs.max_episode_steps=1000, or a game's own, such as max_cycles.",
             )
         if data.collector is not None and (finished or len(pl_module.episodes.latest) >= 20):
             for name in sorted(data.collector.signals.unreported):
