@@ -47,6 +47,20 @@ class Race(AECEnv):
         self.agent_selection = other
 
 
+class Fold(Race):
+    """If ``a`` plays 0, it loses before ``b`` has moved. Otherwise ``b`` moves, and loses."""
+
+    def step(self, action):
+        mover = self.agent_selection
+        if self.terminations[mover]:
+            return self._was_dead_step(action)
+        self.agent_selection = "b" if mover == "a" else "a"
+        if mover == "b" or action == 0:
+            self.rewards = {mover: -1, self.agent_selection: 1}
+            self.terminations = {"a": True, "b": True}
+            self._accumulate_rewards()
+
+
 class Shifts(ParallelEnv):
     """Four steps. ``early`` is terminated by the second, and ``late`` joins for the last."""
 

@@ -40,6 +40,8 @@ def _run(args: list[str], name: str, log: str) -> None:
     with Path(log).open("ab") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
+    # So that the log is in order, and ends with the error if there is one.
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     os.environ["WANDB_NAME"] = name
     sys.argv[1:] = args
     # As ``python -m ppo_lightning``, which is the command that DDP then repeats.

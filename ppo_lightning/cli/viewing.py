@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ppo_lightning.cli.plain_parser import PlainParser
 from ppo_lightning.errors import SettingError, missing_extra
-from ppo_lightning.reports.metric import BY_RETURN, Metric
+from ppo_lightning.reports.metric import BY_RETURN, Metric, usual_metric
 from ppo_lightning.reports.page import write_report
 from ppo_lightning.reports.runs import RETURN, Run, read_runs
 from ppo_lightning.storage import names
@@ -24,7 +24,8 @@ def report(args: list[str]) -> None:
     home = folders[0] if len(folders) == 1 else Path()
     output = Path(options.output).expanduser() if options.output else home / names.REPORT
     _check_output(output, options)
-    runs, metric = read_runs(folders), Metric(options.metric, options.lower_is_better)
+    runs = read_runs(folders)
+    metric = Metric(options.metric or usual_metric(runs).key, options.lower_is_better)
     if output.suffix.lower() in PAGES:
         if metric != BY_RETURN:
             metric.require_in(runs)
@@ -46,7 +47,7 @@ def _report_parser() -> PlainParser:
         help="A page (.html), a figure (.pdf, .svg) or a table (.tex, .csv). By default "
         "report.html: in the folder, or here if there are several.",
     )
-    parser.add_argument("--metric", default=RETURN, metavar="KEY", help="What to score and plot.")
+    parser.add_argument("--metric", metavar="KEY", help=f"What to score and plot: {RETURN}.")
     parser.add_argument("--lower_is_better", action="store_true", help="As for a cost.")
     parser.add_argument("--figure", choices=["curves", "scores"], help="By default curves.")
     parser.add_argument("--width", type=float, help=f"A figure's, in inches: {COLUMN_WIDTH}.")
@@ -69,7 +70,7 @@ def _check_output(output: Path, options: Namespace) -> None:
 
 
 def _write_for_paper(runs: Sequence[Run], output: Path, metric: Metric, options: Namespace) -> None:
-    from ppo_lightning.reports import tables
+    from ppo_lightning.reports import scores, tables
 
     if output.suffix.lower() in FIGURES:
         from ppo_lightning.reports import printed
@@ -80,6 +81,8 @@ def _write_for_paper(runs: Sequence[Run], output: Path, metric: Metric, options:
         tables.write_latex(runs, output, metric)
     else:
         tables.write_csv(runs, output, metric)
+    for caveat in scores.caveats(runs, metric):
+        print(caveat, file=sys.stderr)
     if missing := len(runs) - len(metric.finals(runs)):
         print(
             f"{missing} of {len(runs)} runs did not finish or lack {metric.key}, so do not count.",

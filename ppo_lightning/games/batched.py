@@ -148,7 +148,7 @@ class BatchedGames(Batched):
 
     def _observe(self, step: Any) -> Tensors:
         zero, each = torch.zeros_like(step["done"].reshape(self.games), dtype=torch.long), []
-        state = _state(self.env, step) if self.spaces.critic_only else None
+        state = _state(self.env, step) if self.spaces.teams[0].spaces.critic_only else None
         for agent, (place, index) in self.seats.items():
             group, at = self.found[agent]
             seen = with_identity(step[group, "observation"][:, at], zero + index, state)

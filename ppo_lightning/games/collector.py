@@ -12,7 +12,7 @@ from ppo_lightning.acting import Acting
 from ppo_lightning.batch import pack, unpack
 from ppo_lightning.games.league import League
 from ppo_lightning.games.seating import Seating
-from ppo_lightning.games.tables import MOVING, RESULT, TURN
+from ppo_lightning.games.tables import MOVING, RESULT, TURN, UNPLAYED
 from ppo_lightning.games.tape import Tape
 from ppo_lightning.rollouts.collector import ArrayCollector, entry_key
 from ppo_lightning.rollouts.environments import Environments, PartlyRestored
@@ -44,6 +44,8 @@ class GameCollector(ArrayCollector):
         #: For each game that ended in the latest rollout: its number, and each side's return.
         self.results: list[tuple[int, float, float]] = []
         self.all_returns: list[dict[int, float]] = []
+        #: The learner's episodes of that rollout, as they ended: row, return, and whether it moved.
+        self.ended: list[tuple[int, float, bool]] = []
 
     def restart(self, seed: int) -> None:
         super().restart(seed)
@@ -53,14 +55,15 @@ class GameCollector(ArrayCollector):
         self.before = self.state
 
     def _announced(self, steps: int) -> AbstractContextManager[None]:
+        if self.seating.league is not None:  # first, so that a copy has no plan for this rollout
+            self.seating.league.before_rollout()
         return super()._announced(self.most_moves)
 
     def rollout(self) -> TensorDict:
         envs, tape = self.envs, Tape(self.envs, self.steps, self.signals.names)
         tried = trial.Trial(envs, self.steps) if self.needs_trial else None
         records, self.results, self.all_returns = self._reopen(tape), [], []
-        if self.seating.league is not None:
-            self.seating.league.before_rollout()
+        self.ended = []
         for move in range(self.most_moves + 1):
             turn = np.array([TURN in info for info in envs.info])
             learner = self.seating.players == 0
@@ -98,7 +101,11 @@ class GameCollector(ArrayCollector):
 
     def _note(self, tape: Tape, endings: Any) -> None:
         tape.credit()
+        learner = self.seating.players == 0
+        self.ended += [(each.env, each.score[0], True) for each in endings if learner[each.env]]
         for row, info in enumerate(self.envs.info):
+            if UNPLAYED in info and learner[row]:
+                self.ended.append((row, info[UNPLAYED], False))
             for name in self.signals.names:
                 if name in info:
                     value = self.signals.read(name, info[name])

@@ -151,6 +151,9 @@ def _fixed(source: str, spaces: Spaces, device: torch.device) -> Any:
         raise SettingError(
             f"'{source}' was trained on another game.\n  it: {theirs}\n  this: {ours}"
         )
+    names = [[team.name for team in each.teams] for each in (policy.spaces, spaces)]
+    if len(spaces.teams) > 1 and names[0] != names[1]:
+        raise SettingError(f"'{source}' names its teams {names[0]}, and this run {names[1]}")
     return policy.agent.to(device)
 
 

@@ -177,13 +177,23 @@ class PettingZooRollouts(Rollouts):
             f"team/{place.team.name}" if self.teams else f"agent/{agent}"
             for agent, (place, _) in seats(self.spaces).items()
         ]
-        step, row = rollout["episode_length"].T.nonzero(as_tuple=True)
-        for at, value in zip(
-            row.tolist(), rollout["episode_return"][row, step].tolist(), strict=True
-        ):
-            self._returns.setdefault(names[at % len(names)], deque(maxlen=EPISODES)).append(value)
+        ended = self._ended(rollout)
+        # The batch lacks an episode with no step, so from the first of those on, all count here.
+        if not all(moved for *_, moved in ended):
+            self._returns.setdefault("episode", deque(maxlen=EPISODES))
+        for row, value, _ in ended:
+            self._returns.setdefault(names[row % len(names)], deque(maxlen=EPISODES)).append(value)
+            if "episode" in self._returns:
+                self._returns["episode"].append(value)
         self._notice_zero_sum()
         return rollout
+
+    def _ended(self, rollout: TensorDict) -> list[tuple[int, float, bool]]:
+        if isinstance(self.collector, GameCollector):
+            return self.collector.ended
+        step, row = rollout["episode_length"].T.nonzero(as_tuple=True)
+        returns = rollout["episode_return"][row, step].tolist()
+        return [(at, value, True) for at, value in zip(row.tolist(), returns, strict=True)]
 
     def _notice_zero_sum(self) -> None:
         games = [list(game.values()) for game in getattr(self.collector, "all_returns", ())]

@@ -25,6 +25,8 @@ from ppo_lightning.spaces.teams import TEAM, seats, with_identity
 MOVING = "%moving"
 #: In a row's info: it is to move next; and in a game's first row, each agent's return as it ends.
 TURN, RESULT = "%turn", "%result"
+#: In a row's info: the return of an episode that ended before the agent's first move.
+UNPLAYED = "%unplayed"
 
 
 class Tables(Environments):
@@ -135,6 +137,8 @@ class Tables(Environments):
                 endings.append(
                     Ending(self.first * len(self.seats) + row, report.terminated, final, score)
                 )
+            else:
+                self.info[row][UNPLAYED] = raw_return
         return endings
 
     def _observe(self, row: int, seat: int, report: Report, state: Any) -> None:

@@ -40,3 +40,10 @@ class Metric:
 
 
 BY_RETURN = Metric()
+IN_SELF_PLAY = Metric("versus/fixed/return")
+
+
+def usual_metric(runs: Sequence[Run]) -> Metric:
+    """In self-play the return shows no progress, and the result against fixed opponents does."""
+    logged = [IN_SELF_PLAY.last(run) for run in runs if run.final_return is not None]
+    return IN_SELF_PLAY if logged and None not in logged else BY_RETURN

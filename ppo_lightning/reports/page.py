@@ -9,7 +9,7 @@ import jinja2
 from plotly.offline import get_plotlyjs
 
 from ppo_lightning.reports import figures, summary
-from ppo_lightning.reports.metric import BY_RETURN, Metric
+from ppo_lightning.reports.metric import Metric, usual_metric
 from ppo_lightning.reports.runs import RETURN, Run, latest
 from ppo_lightning.storage.files import write_atomically
 
@@ -22,7 +22,8 @@ DIAGNOSTICS = (
 )
 
 
-def write_report(runs: Sequence[Run], path: Path, title: str, metric: Metric = BY_RETURN) -> None:
+def write_report(runs: Sequence[Run], path: Path, title: str, metric: Metric | None = None) -> None:
+    metric = metric or usual_metric(runs)
     palette = figures.colors(runs)
     envs = list(dict.fromkeys(run.env_id for run in runs))
     templates = jinja2.Environment(

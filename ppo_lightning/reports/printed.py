@@ -88,7 +88,7 @@ def draw_scores(runs: Sequence[Run], metric: Metric, width: float) -> Figure:
             axes.plot([low, high], [row, row], color=palette[variant])
     axes.set_yticks(range(len(labels)), labels)
     axes.set_ylim(len(labels) - 0.5, -0.5)
-    figure.supxlabel(f"normalised {metric.name}", size="medium")
+    figure.supxlabel(f"score by {metric.key} (1 is the best run)", size="medium")
     if view := plotted.view_of_intervals(estimates.values()):
         axes.set_xlim(view.low, view.high)
         _note(axes, view)

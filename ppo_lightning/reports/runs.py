@@ -68,7 +68,7 @@ def latest(metrics: Metrics, key: str) -> float | None:
 def read_runs(folders: Iterable[Path]) -> list[Run]:
     """Runs with equal settings, seed and environment aside, share the first one's name."""
     runs: list[Run] = []
-    variants: dict[str, dict[str, Any]] = {}
+    variants: dict[str, tuple[str, dict[str, Any]]] = {}
     for folder in dict.fromkeys(folder.resolve() for folder in folders):
         if (folder / STUDY_FILE).is_file():
             found = list(_read_study(folder))
@@ -78,12 +78,17 @@ def read_runs(folders: Iterable[Path]) -> list[Run]:
             runs += found
             continue
         run, named = _read_run(folder)
-        alike = [name for name, settings in variants.items() if settings == run.settings]
-        if alike and not named:
+        given = run.variant
+        alike = [
+            name
+            for name, (first_given, settings) in variants.items()
+            if settings == run.settings and (first_given == given or not named)
+        ]
+        if alike:
             run.variant = alike[0]
-        elif variants.setdefault(run.variant, run.settings) != run.settings:
-            run.variant = f"{run.variant} ({len(variants) + 1})"
-            variants[run.variant] = run.settings
+        elif given in variants:
+            run.variant = f"{given} ({len(variants) + 1})"
+        variants.setdefault(run.variant, (given, run.settings))
         runs.append(run)
     return runs
 

@@ -77,6 +77,20 @@ def normalized(runs: Sequence[Run], metric: Metric = BY_RETURN) -> dict[str, Sco
     return {name: {env: np.array(own[env]) for env in own} for name, own in table.items()}
 
 
+def caveats(runs: Sequence[Run], metric: Metric) -> list[str]:
+    """Sentences on what the scores leave out."""
+    table, envs = normalized(runs, metric), dict.fromkeys(run.env_id for run in runs)
+    scored = [env for env in envs if any(env in own for own in table.values())]
+    zero = what_scores_zero(runs, metric)
+    found = [
+        f"{env} is in no score: no run there beats {zero}." for env in envs if env not in scored
+    ]
+    for variant, own in table.items():
+        if own and (lacking := [env for env in scored if env not in own]):
+            found.append(f"The score of {variant} lacks {', '.join(lacking)}.")
+    return found if len(table) > 1 else []
+
+
 def mean_score(scores: Scores) -> Estimate:
     """The paper's score. Each environment weighs the same, however many of its runs count."""
     return _estimate(list(scores.values()), _mean)

@@ -1,5 +1,6 @@
 """A report's results as one table, a row for each variant, in CSV or LaTeX."""
 
+import math
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -50,6 +51,7 @@ def write_latex(runs: Sequence[Run], path: Path, metric: Metric) -> None:
     lines = [
         f"% Final {_text(metric.name)}: mean and standard deviation over seeds.",
         "% Scores have 95% intervals. (2/3) marks a cell where only 2 of 3 runs count.",
+        *(f"% {_text(caveat)}" for caveat in scores.caveats(runs, metric)),
         rf"\begin{{tabular}}{{l{'r' * (len(rows[0]) - 1)}}}",
         *(r"\hline", header, r"\hline", *body, r"\hline"),
         r"\end{tabular}",
@@ -62,14 +64,17 @@ def _text(name: str) -> str:
 
 
 def _mean(cell: summary.Cell) -> str:
-    numbers = [_number(value) for value in (cell.mean, cell.deviation) if value is not None]
+    values = [value for value in (cell.mean, cell.deviation) if value is not None]
+    numbers = [_number(value, cell.deviation or value / 10) for value in values]
     text = "${}$".format(r" \pm ".join(numbers)) if numbers else "--"
     return text if cell.counted == cell.runs else f"{text} ({cell.counted}/{cell.runs})"
 
 
-def _number(value: float) -> str:
-    if 100 <= abs(value) < 1e6:
-        return f"{value:.0f}"
+def _number(value: float, noise: float) -> str:
+    """Down to the second digit of ``noise``."""
+    decimals = max(0, 1 - math.floor(math.log10(abs(noise)))) if noise else 0
+    if decimals <= 6 and abs(value) < 1e6:
+        return f"{value:z.{decimals}f}"
     digits, _, exponent = f"{value:.3g}".partition("e")
     return rf"{digits} \cdot 10^{{{int(exponent)}}}" if exponent else digits
 
@@ -78,4 +83,4 @@ def _interval(estimate: scores.Estimate | None) -> str:
     if estimate is None:
         return "--"
     value, low, high = estimate
-    return f"${value:.2f}$" if low is None else rf"${value:.2f}\ [{low:.2f}, {high:.2f}]$"
+    return f"${value:z.2f}$" if low is None else rf"${value:z.2f}\ [{low:z.2f}, {high:z.2f}]$"

@@ -8,10 +8,11 @@ import imageio
 import numpy as np
 import pytest
 import torch
+from coloured_noise import ColouredAgent
 from helpers import ROOT, assert_same_run, checkpoint, cli, collect, fit, rows, small_ppo
 from lightning.pytorch.callbacks import LambdaCallback
 from torch.testing import assert_close
-from toy_games import TEAMS, Choir, Parts, Race, Shifts
+from toy_games import TEAMS, Choir, Fold, Parts, Race, Shifts
 
 from ppo_lightning import (
     PPO,
@@ -56,6 +57,32 @@ def test_teams_learn_their_own_parts_and_an_agent_knows_which_it_is():
     inputs = {"observation": torch.tensor([0, 0]), "agent_index": torch.tensor([0, 1])}
     inputs["action_mask"] = torch.tensor([mask] * 2).bool()
     assert torch.export.load("pair.pt2").module()(inputs)["action"].tolist() == [0, 1]
+
+
+def test_an_agent_that_wins_without_a_move_has_that_return():
+    with pytest.warns(UserWarning, match="add up to 0"):
+        row = fit(small_ppo(learning_rate=0), data(Fold, 200))[-1]
+    assert row["agent/a/return"] == -row["agent/b/return"] and abs(row["agent/b/return"]) < 0.5
+    assert row["episode/return"] == 0
+
+
+def test_a_copy_in_the_pool_keeps_none_of_the_learners_planned_noise():
+    opponents = SelfPlay(fixed_share=0, earlier_share=1, copy_every=1)
+    rollouts = data(Parts, 100, num_envs=3, teams=TEAMS, opponents=opponents)
+
+    class Mixed(ColouredAgent):
+        def make_head(self, entry):
+            return (ActorCritic if entry.categorical else ColouredAgent).make_head(self, entry)
+
+    assert "versus/earlier/return" in fit(small_ppo(agent=Mixed()), rollouts)[-1]
+
+
+def test_an_opponent_whose_teams_have_other_names_is_refused(capsys):
+    for run, teams in (("one", "{x: a, y: b}"), ("two", "{u: a, v: b}")):
+        flags = ["--data.env_id=toy_games.Race", f"--data.teams={teams}", "--data.total_steps=1"]
+        assert cli("fit", *SMALL, *flags, f"--run_dir={run}") == 0
+    assert cli("evaluate", "one", "--against=two") == 2
+    assert "names its teams ['u', 'v']" in capsys.readouterr().err
 
 
 def test_a_teams_normaliser_sees_only_its_own_rows_and_the_update_compiles(traced_only):
@@ -183,8 +210,8 @@ def test_the_state_of_a_game_that_has_none_is_all_that_its_agents_observe():
 
 
 def test_vmas_agents_that_differ_train_in_teams():
-    teams = {"hunters": "adversary*", "prey": "agent*"}
-    rollouts = data("vmas:simple_tag", 1, rollout_steps=4, env_kwargs={"max_steps": 3}, teams=teams)
+    teams, limit = {"hunters": "adversary*", "prey": "agent*"}, {"env_kwargs": {"max_steps": 3}}
+    rollouts = data("vmas:simple_tag", 1, rollout_steps=4, teams=teams, use_state=True, **limit)
     row = fit(small_ppo(), rollouts)[0]
     assert row["policy/first_ratio_error"] < 1e-4 and {
         "team/hunters/return",

@@ -53,10 +53,32 @@ def test_any_metric_is_scored_from_its_worst_run_to_its_best(runs):
     assert re.search(r"Learning curves</h3>.*?<figcaption>(.*?)<", page, re.S)[1] == "episode/cost"
 
 
+def test_what_a_score_leaves_out_is_said(logged, capsys):
+    runs = [logged("a", [0, 1]), logged("a", [0, 1], "More"), logged("b", [0, 2])]
+    assert cli("report", *runs, logged("b", [0, -1], "Hard"), "--output=table.tex") == 0
+    for text in (capsys.readouterr().err, Path("table.tex").read_text()):
+        assert "Hard is in no score" in text and "The score of b lacks More." in text
+
+
+def test_runs_of_one_name_are_grouped_by_their_settings(logged):
+    runs = [logged("same", [0, 1], total_steps=steps) for steps in (200, 100, 100, 200, 100)]
+    assert [(row["variant"], row["Toy-v0 runs"]) for row in table(*runs)] == [
+        ("same", "2"),
+        ("same (2)", "3"),
+    ]
+
+
+def test_self_play_is_scored_against_the_fixed_opponents(logged):
+    file = Path(logged("a", [0, 0], cost=[0, 0.75]), "metrics.csv")
+    file.write_text(file.read_text().replace("episode/cost", "versus/fixed/return"))
+    (row,) = table("run00")
+    assert (row["metric"], row["Toy-v0 mean"]) == ("versus/fixed/return", "0.75")
+
+
 def test_a_latex_table_marks_a_cell_that_lacks_runs(runs):
     assert cli("report", *runs, "--output=table.tex") == 0
     text = Path("table.tex").read_text()
-    assert r"& $4 \pm 2.83$ & $0.40\ [0.20, 0.60]$ \\" in text and r"$9 \pm 1.41$ (2/3)" in text
+    assert r"& $4.0 \pm 2.8$ & $0.40\ [0.20, 0.60]$ \\" in text and r"$9.0 \pm 1.4$ (2/3)" in text
     assert r"{[}a{]} 50\% \& \$x\textasciicircum{}2\$ \#1 &" in text and r"\input" not in text
 
 

@@ -16,6 +16,7 @@ from ppo_lightning import Objective
 
 class Loss(Objective):
     def forward(self, batch):
+        print("about to look")
         assert not Path("broken").exists(), "the disk fell off"
         return {"loss": -batch["log_ratio"].exp() * batch["advantage"] * 2}
 """
