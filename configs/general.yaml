@@ -7,6 +7,7 @@ data:
   total_steps: 500_000
 model:
   agent:
+    continuous_head: coloured
     value_head: NormalizedValue
   transforms: [ScaleRewards]
   estimator:

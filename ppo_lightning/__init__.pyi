@@ -8,7 +8,7 @@ from .advantages import (
     MonteCarlo,
     NStep,
 )
-from .agents import CNN, ActorCritic, Agent, Encoder, Flatten, OneHot
+from .agents import CNN, ActorCritic, Agent, Damped, Encoder, Flatten, OneHot
 from .agents.heads import Gaussian, Head
 from .agents.memory import Attention, Memory
 from .agents.teams import Teams
@@ -70,6 +70,7 @@ __all__ = [
     "Constant",
     "Constraint",
     "Cosine",
+    "Damped",
     "Decision",
     "Distillation",
     "Encoder",

@@ -149,9 +149,12 @@ def test_the_categorical_critic_learns_a_gaussians_share_of_each_bin():
     assert head(features).item() == pytest.approx(4.3, abs=0.01)
 
 
-def test_coloured_noise_has_unit_variance_and_power_that_falls_with_frequency():
+@pytest.mark.parametrize(
+    "make", [ColouredGaussian, ppo_lightning.ActorCritic(continuous_head="coloured").make_head]
+)
+def test_coloured_noise_has_unit_variance_and_power_that_falls_with_frequency(make):
     spaces = Spaces.from_gymnasium(*[gym.spaces.Box(-1, 1, (1,))] * 2)
-    noise = ColouredGaussian(spaces.action[0]).rollout_noise(2000, 64, torch.Generator())[..., 0]
+    noise = make(spaces.action[0]).rollout_noise(2000, 64, torch.Generator())[..., 0]
     frequency, power = signal.periodogram(noise.numpy(), axis=0)
     slope = stats.linregress(
         *(torch.tensor(x[1:-1]).log() for x in (frequency, power.mean(1)))

@@ -2,6 +2,6 @@
 
 from ppo_lightning.agents.actor_critic import ActorCritic
 from ppo_lightning.agents.base import Agent
-from ppo_lightning.agents.encoders import CNN, Encoder, Flatten, OneHot
+from ppo_lightning.agents.encoders import CNN, Damped, Encoder, Flatten, OneHot
 
-__all__ = ["CNN", "ActorCritic", "Agent", "Encoder", "Flatten", "OneHot"]
+__all__ = ["CNN", "ActorCritic", "Agent", "Damped", "Encoder", "Flatten", "OneHot"]

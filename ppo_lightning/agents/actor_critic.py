@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ppo_lightning.acting import Actor, Decision
 from ppo_lightning.agents import numpy_actor
 from ppo_lightning.agents.base import NUMBERS_PER_PIECE, in_pieces, run_pass
-from ppo_lightning.agents.encoders import Flatten
+from ppo_lightning.agents.encoders import Damped, Flatten
 from ppo_lightning.agents.networks import ActorCriticNetworks
 from ppo_lightning.agents.value_heads import ValueHead
 from ppo_lightning.batch import pack, unpack, valid_rows, valid_steps
@@ -144,7 +144,8 @@ class ActorCritic(ActorCriticNetworks):
         layers = self._plain_mlp()
         if layers and numpy_actor.supports(layers, self.heads.heads[0]):
             moments, head = self.normalizers[0].moments, self.heads.heads[0]
-            return numpy_actor.NumpyActor(moments, layers, head, steps, state, generator)
+            gain = getattr(self.actor_tower.encoders[0], "gain", 1.0)
+            return numpy_actor.NumpyActor(moments, layers, head, steps, state, generator, gain)
         return super().actor(steps, state, generator)
 
     def _plain_mlp(self) -> list[nn.Module]:
@@ -155,7 +156,7 @@ class ActorCritic(ActorCriticNetworks):
             and type(self).normalize is ActorCritic.normalize
             and len(self.names) == len(self.heads.names) == 1
             and not (self.memory or self.masked or self.normalizers[0].categorical)
-            and type(tower.encoders[0]) is Flatten
+            and type(tower.encoders[0]) in (Flatten, Damped)
             and len(tower.shapes[0]) == 1
             and weight.device.type == "cpu"
             and not torch.is_autocast_enabled("cpu")

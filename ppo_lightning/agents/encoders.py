@@ -41,6 +41,29 @@ class Flatten(Encoder):
         return value.reshape(-1, self.size).float()
 
 
+class Damped(Flatten):
+    """A long vector, multiplied by ``like / size``, so that one learning rate suits any size.
+
+    Adam moves each weight about as far, so a step moves a layer's output in proportion to the
+    number of its inputs.
+
+    Args:
+        like: The size that the rate was chosen for. A vector no longer than this stays as it is.
+    """
+
+    def __init__(self, like: int = 16) -> None:
+        super().__init__()
+        require_range("like", like, 1)
+        self.like = like
+
+    def build(self, entry: Entry) -> int:
+        self.gain = min(1.0, self.like / entry.size)
+        return super().build(entry)
+
+    def forward(self, value: Tensor) -> Tensor:
+        return super().forward(value) * self.gain
+
+
 class OneHot(Encoder, WithConstants):
     """One feature for each value of each element; a single one where there are only two values."""
 

@@ -231,6 +231,20 @@ class Gaussian(Continuous):
         return (((2 * shrink).exp() + shift.square() - 1) / 2 - shrink).sum(-1)
 
 
+class ColouredGaussian(Gaussian):
+    """Its noise drifts over a rollout, and so explores further (arXiv 2312.11091)."""
+
+    #: The noise's power falls as frequency to this power. White noise has 0, and pink 1.
+    exponent = 0.5
+
+    def rollout_noise(self, num_envs: int, steps: int, generator: torch.Generator) -> Tensor:
+        spectrum = torch.fft.fft(super().rollout_noise(num_envs, steps, generator), dim=0)
+        cycles = torch.fft.fftfreq(steps, 1 / steps, device=spectrum.device).abs().clamp(min=1)
+        power = cycles[:, None, None] ** -self.exponent
+        coloured: Tensor = torch.fft.ifft(spectrum * (power / power.mean()).sqrt(), dim=0)
+        return coloured.real
+
+
 class SquashedGaussian(Gaussian):
     """A Gaussian through tanh. The batch keeps the sample from before tanh."""
 

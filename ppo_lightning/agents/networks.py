@@ -11,7 +11,14 @@ from ppo_lightning.agents.action_heads import ActionHeads
 from ppo_lightning.agents.base import Agent
 from ppo_lightning.agents.encoders import CNN, Encoder, default_encoder
 from ppo_lightning.agents.grouped import GroupedCategorical, needs_groups
-from ppo_lightning.agents.heads import Beta, Categorical, Gaussian, Head, SquashedGaussian
+from ppo_lightning.agents.heads import (
+    Beta,
+    Categorical,
+    ColouredGaussian,
+    Gaussian,
+    Head,
+    SquashedGaussian,
+)
 from ppo_lightning.agents.memory import Memory
 from ppo_lightning.agents.normalizer import SMALLEST_PICTURE, Normalizer, image_sides
 from ppo_lightning.agents.tower import MemoryChoice, Tower
@@ -60,7 +67,7 @@ class ActorCriticNetworks(Agent):
         normalize_observations: bool = True,
         freeze_normalizer: bool = False,
         shared: bool | None = None,
-        continuous_head: Literal["gaussian", "squashed", "beta"] = "gaussian",
+        continuous_head: Literal["gaussian", "coloured", "squashed", "beta"] = "gaussian",
         rescale_actions: bool = True,
         memory: Literal["lstm", "gru"] | Memory | None = None,
         memory_size: int = 64,
@@ -76,7 +83,9 @@ class ActorCriticNetworks(Agent):
         require_range("memory_size", memory_size, 1)
         require_range("sequence_length", sequence_length, 2 if memory else 1)
         _require_choice("activation", activation, list(ACTIVATIONS))
-        _require_choice("continuous_head", continuous_head, ["gaussian", "squashed", "beta"])
+        _require_choice(
+            "continuous_head", continuous_head, ["gaussian", "coloured", "squashed", "beta"]
+        )
         if not isinstance(memory, Memory):
             _require_choice("memory", memory, ["lstm", "gru", None])
         elif memory_size != 64:
@@ -119,7 +128,8 @@ class ActorCriticNetworks(Agent):
             return Beta(entry)
         if self.continuous_head == "squashed":
             return SquashedGaussian(entry, self.initial_log_std)
-        return Gaussian(entry, self.initial_log_std, self.rescale_actions)
+        gaussian = ColouredGaussian if self.continuous_head == "coloured" else Gaussian
+        return gaussian(entry, self.initial_log_std, self.rescale_actions)
 
     def build(self, spaces: Spaces, *, critic: bool) -> None:
         entries = spaces.observation

@@ -44,6 +44,7 @@ class NumpyActor:
         steps: int,
         state: Tensor,
         generator: torch.Generator | None,
+        input_gain: float = 1.0,
     ) -> None:
         self.head, self.state, self.step = head, state, 0
         num_envs = len(state)
@@ -57,6 +58,7 @@ class NumpyActor:
         weights = [
             (layer.weight.detach().numpy().T.copy(), rows(layer.bias)) for layer in layers[::2]
         ]
+        weights[0][0][:] *= input_gain
         activations = [ACTIVATIONS[type(layer)] for layer in layers[1::2]]
         self.hidden = list(zip(weights[:-1], activations, strict=True))
         self.last = weights[-1]

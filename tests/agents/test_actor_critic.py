@@ -5,7 +5,7 @@ from torch.testing import assert_close
 from toy_envs import Counter, Masked, Recall
 from user_parts import ForgetsMask, NoisyLayers
 
-from ppo_lightning import ActorCritic, Agent
+from ppo_lightning import ActorCritic, Agent, Damped
 from ppo_lightning.agents.numpy_actor import NumpyActor
 from ppo_lightning.batch import unpack
 from ppo_lightning.errors import SettingError, SimulatorError
@@ -14,6 +14,7 @@ AGENTS = {
     "normaliser": (ActorCritic, {}, "Pendulum-v1"),
     "dropout and batch norm": (NoisyLayers, {}, "CartPole-v1"),
     "beta": (ActorCritic, {"continuous_head": "beta"}, "Pendulum-v1"),
+    "coloured": (ActorCritic, {"continuous_head": "coloured"}, "Pendulum-v1"),
     "squashed": (ActorCritic, {"continuous_head": "squashed"}, "Pendulum-v1"),
     "masks": (ActorCritic, {"shared": True}, Masked),
     "lstm": (ActorCritic, {"memory": "lstm", "sequence_length": 4}, Recall),
@@ -53,9 +54,10 @@ def test_batch_norm_statistics_move_after_the_update():
 
 @pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1"])
 @pytest.mark.parametrize("activation", ["tanh", "relu"])
-def test_numpy_acting_equals_torch_acting(env, activation):
+@pytest.mark.parametrize("encoders", [None, {"observation": Damped(2)}])
+def test_numpy_acting_equals_torch_acting(env, activation, encoders):
     model, data = (
-        small_ppo(agent=ActorCritic(activation=activation), learning_rate=0.01),
+        small_ppo(agent=ActorCritic(activation=activation, encoders=encoders), learning_rate=0.01),
         small_data(env),
     )
     fit(model, data)
@@ -68,6 +70,13 @@ def test_numpy_acting_equals_torch_acting(env, activation):
         assert isinstance(actors[0], NumpyActor)
         assert_close(*(actor(observation, None, None) for actor in actors))
         assert_close(*(actor.finish()[0].to_dict() for actor in actors))
+
+
+@pytest.mark.parametrize(("like", "gain"), [(1, 0.25), (4, 1), (16, 1)])
+def test_damping_shrinks_only_a_longer_vector(like, gain):
+    encoder, values = Damped(like), torch.randn(2, 4)
+    assert encoder.build(small_data("CartPole-v1").spaces.observation[0]) == 4
+    assert_close(encoder(values), gain * values)
 
 
 def test_the_environment_gets_the_clipped_action_and_the_batch_keeps_the_sample():

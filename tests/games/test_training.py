@@ -8,7 +8,6 @@ import imageio
 import numpy as np
 import pytest
 import torch
-from coloured_noise import ColouredAgent
 from helpers import ROOT, assert_same_run, checkpoint, cli, collect, fit, rows, small_ppo
 from lightning.pytorch.callbacks import LambdaCallback
 from torch.testing import assert_close
@@ -69,12 +68,8 @@ def test_an_agent_that_wins_without_a_move_has_that_return():
 def test_a_copy_in_the_pool_keeps_none_of_the_learners_planned_noise():
     opponents = SelfPlay(fixed_share=0, earlier_share=1, copy_every=1)
     rollouts = data(Parts, 100, num_envs=3, teams=TEAMS, opponents=opponents)
-
-    class Mixed(ColouredAgent):
-        def make_head(self, entry):
-            return (ActorCritic if entry.categorical else ColouredAgent).make_head(self, entry)
-
-    assert "versus/earlier/return" in fit(small_ppo(agent=Mixed()), rollouts)[-1]
+    model = small_ppo(agent=ActorCritic(continuous_head="coloured"))
+    assert "versus/earlier/return" in fit(model, rollouts)[-1]
 
 
 def test_an_opponent_whose_teams_have_other_names_is_refused(capsys):
