@@ -6,8 +6,10 @@ data:
   total_steps: 1_000_000
 model:
   agent:
-    hidden_sizes: [128, 128]
-    initial_log_std: -0.7
+    class_path: DampedActorCritic
+    init_args:
+      hidden_sizes: [128, 128]
+      initial_log_std: -0.7
   transforms: [ScaleRewards]
   estimator:
     gae_lambda: 0.92

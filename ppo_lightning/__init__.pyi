@@ -8,7 +8,7 @@ from .advantages import (
     MonteCarlo,
     NStep,
 )
-from .agents import CNN, ActorCritic, Agent, Damped, Encoder, Flatten, OneHot
+from .agents import CNN, ActorCritic, Agent, Damped, DampedActorCritic, Encoder, Flatten, OneHot
 from .agents.heads import Gaussian, Head
 from .agents.memory import Attention, Memory
 from .agents.teams import Teams
@@ -71,6 +71,7 @@ __all__ = [
     "Constraint",
     "Cosine",
     "Damped",
+    "DampedActorCritic",
     "Decision",
     "Distillation",
     "Encoder",

@@ -2,6 +2,16 @@
 
 from ppo_lightning.agents.actor_critic import ActorCritic
 from ppo_lightning.agents.base import Agent
+from ppo_lightning.agents.damped import DampedActorCritic
 from ppo_lightning.agents.encoders import CNN, Damped, Encoder, Flatten, OneHot
 
-__all__ = ["CNN", "ActorCritic", "Agent", "Damped", "Encoder", "Flatten", "OneHot"]
+__all__ = [
+    "CNN",
+    "ActorCritic",
+    "Agent",
+    "Damped",
+    "DampedActorCritic",
+    "Encoder",
+    "Flatten",
+    "OneHot",
+]

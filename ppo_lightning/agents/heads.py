@@ -186,7 +186,11 @@ class Gaussian(Continuous):
 
     def __init__(self, entry: Entry, initial_log_std: float = 0.0, rescale: bool = True) -> None:
         super().__init__(entry, rescale or self.squashed, needs_bounds=self.squashed)
-        self.log_std = nn.Parameter(torch.full([self.size], float(initial_log_std)))
+        self.initial_log_std = float(initial_log_std)
+        self.log_std = nn.Parameter(torch.full([self.size], self.initial_log_std))
+
+    def reset_deviation(self) -> None:
+        nn.init.constant_(self.log_std, self.initial_log_std)
 
     def forward(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
         return torch.cat([outputs, self.log_std.expand_as(outputs)], -1)

@@ -121,6 +121,10 @@ class ActorCriticNetworks(Agent):
             body.extend([nn.Linear(*shape), ACTIVATIONS[self.activation]()])
         return body
 
+    def make_encoder(self, entry: Entry) -> Encoder:
+        """The encoder of an observation entry that ``encoders`` does not name."""
+        return default_encoder(entry)
+
     def make_head(self, entry: Entry) -> Head:
         if entry.categorical:
             return GroupedCategorical(entry) if needs_groups(entry) else Categorical(entry)
@@ -187,7 +191,7 @@ class ActorCriticNetworks(Agent):
         if not gaussians:
             super().reset_exploration()
         for head in gaussians:
-            nn.init.constant_(head.log_std, self.initial_log_std)
+            head.reset_deviation()
 
     def _live_arguments(self) -> dict[str, object]:
         head, tower = getattr(self, "critic_output", None), getattr(self, "actor_tower", None)
@@ -207,7 +211,7 @@ class ActorCriticNetworks(Agent):
         encoders = []
         for entry in entries:
             chosen = [name for name in self.encoders if entry.within([name])]
-            encoder = self.encoders[max(chosen, key=len)] if chosen else default_encoder(entry)
+            encoder = self.encoders[max(chosen, key=len)] if chosen else self.make_encoder(entry)
             encoders.append((entry, copy.deepcopy(encoder)))
         return Tower(encoders, self.make_body, memory, self.memory_size)
 

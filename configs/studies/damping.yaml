@@ -1,0 +1,12 @@
+# What each half of DampedActorCritic is worth, on the two tasks that are large enough to be damped.
+base: mujoco
+envs: [Ant-v5, Humanoid-v5]
+seeds: [4, 5, 6]
+variants:
+  both: {}
+  observations only:
+    model: {agent: {init_args: {actions: 1000}}}
+  actions only:
+    model: {agent: {init_args: {observations: 1000}}}
+  neither:
+    model: {agent: {init_args: {actions: 1000, observations: 1000}}}
