@@ -21,7 +21,7 @@ from ppo_lightning.rollouts.environments import CannotSnapshot, PartlyRestored, 
 from ppo_lightning.rollouts.tensor_env import State, TensorEnv
 from ppo_lightning.runtime import private, randomness
 from ppo_lightning.runtime.graph import Graph
-from ppo_lightning.runtime.products import NetworkGraph
+from ppo_lightning.runtime.products import FusedGraph, NetworkGraph
 from ppo_lightning.runtime.recorded import SCALARS
 from ppo_lightning.spaces import MASK, Spaces
 
@@ -30,6 +30,8 @@ log = logging.getLogger(__name__)
 STEPS_THAT_REPAY_COMPILING = 30_000
 # More make a call cheaper for each step, and take longer to compile.
 STEPS_PER_CALL = 4
+# Up to this many, a step costs more in calls than in arithmetic.
+FEW_ENVS = 16
 #: Everything that one step hands to the next.
 Carry = dict[str, Any]
 
@@ -53,7 +55,8 @@ class TensorCollector(BatchedCollector):
         self.graph: Graph | None = None
         if compile:
             rank_zero_info("Compiling the rollout; the first time takes about half a minute.")
-            self.graph = NetworkGraph(self.advance, self.state.device, name="rollout")
+            kind = FusedGraph if self.state.is_cpu and num_envs <= FEW_ENVS else NetworkGraph
+            self.graph = kind(self.advance, self.state.device, name="rollout")
             # Torch's own generator, so that compiled and eager code draw the same numbers.
             self.graph.options["fallback_random"] = True
         #: A rollout's tensors, ``[B, T, ...]``. The first step shows which there are.
