@@ -23,6 +23,9 @@ from torch import Tensor
 
 from ppo_lightning.errors import ContractError, SettingError
 
+#: How many of the latest episodes a logged return is the mean of.
+WINDOW = 100
+
 
 def valid_steps(batch: TensorDictBase) -> Tensor:
     """Which steps count, as a boolean tensor of the batch's shape."""

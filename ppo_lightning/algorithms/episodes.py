@@ -7,9 +7,8 @@ from statistics import fmean
 
 from tensordict import TensorDict
 
+from ppo_lightning.batch import WINDOW
 from ppo_lightning.runtime import processes
-
-WINDOW = 100
 
 
 class Episodes:

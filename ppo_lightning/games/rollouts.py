@@ -13,6 +13,7 @@ from tensordict import TensorDict
 from torchrl.envs import EnvBase
 
 from ppo_lightning.acting import Acting
+from ppo_lightning.batch import WINDOW
 from ppo_lightning.errors import SettingError, SimulatorError, require_positive, require_range, warn
 from ppo_lightning.games import batched, making
 from ppo_lightning.games.collector import GameCollector
@@ -32,8 +33,6 @@ from ppo_lightning.spaces import Spaces
 from ppo_lightning.spaces.teams import seats
 
 EVALUATION_STEPS = 16
-#: How many of each agent's or team's latest episodes its return is the mean of.
-EPISODES = 100
 
 
 class PettingZooRollouts(Rollouts):
@@ -180,9 +179,9 @@ class PettingZooRollouts(Rollouts):
         ended = self._ended(rollout)
         # The batch lacks an episode with no step, so from the first of those on, all count here.
         if not all(moved for *_, moved in ended):
-            self._returns.setdefault("episode", deque(maxlen=EPISODES))
+            self._returns.setdefault("episode", deque(maxlen=WINDOW))
         for row, value, _ in ended:
-            self._returns.setdefault(names[row % len(names)], deque(maxlen=EPISODES)).append(value)
+            self._returns.setdefault(names[row % len(names)], deque(maxlen=WINDOW)).append(value)
             if "episode" in self._returns:
                 self._returns["episode"].append(value)
         self._notice_zero_sum()
@@ -219,7 +218,7 @@ class PettingZooRollouts(Rollouts):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._saved_league, shares = state_dict.get("league"), state_dict["returns"]
         own = shares[(self.trainer.global_rank if self.trainer else 0) % len(shares)]
-        self._returns = {name: deque(values, EPISODES) for name, values in own.items()}
+        self._returns = {name: deque(values, WINDOW) for name, values in own.items()}
 
     def evaluate(
         self, agent: Acting, episodes: int, seed: int, sample: bool = False

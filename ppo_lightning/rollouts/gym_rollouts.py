@@ -45,9 +45,9 @@ class GymRollouts(Rollouts):
     """Rollouts from Gymnasium, tensor, EnvPool or TorchRL environments, or from your own back end.
 
     Args:
-        env_id: A Gymnasium id, also as ``module:Env-v0``; from Python, also a function that makes
-            an environment, or a ``VectorEnv``. With ``backend=tensor`` a ``TensorEnv``'s class or
-            its path, and with ``backend=torchrl`` also an ``EnvBase``'s.
+        env_id: A Gymnasium id, also as ``module:Env-v0``, or the path of an environment's class;
+            from Python, also a function that makes one, or a ``VectorEnv``. With ``backend=tensor``
+            a ``TensorEnv``'s class or its path, and with ``backend=torchrl`` also an ``EnvBase``'s.
         env_kwargs: Arguments for the environment.
         num_envs: Environments in each training process. A ``VectorEnv`` brings its own number.
         rollout_steps: Steps that each environment takes between updates.

@@ -92,11 +92,14 @@ class EnvMaker:
         return env
 
     def _make(self, row: int) -> Env:
-        kwargs = self.arguments(self.env_id, row)
-        mujoco_warnings.send_to_logging(self.env_id)
-        if not isinstance(self.env_id, str):
-            env = None if inspect.ismodule(self.env_id) else self.env_id(**kwargs)
-            if hasattr(self.env_id, "raw_env") or hasattr(env, "possible_agents"):
+        source = self.env_id
+        if isinstance(source, str) and is_path(source) and source not in gym.registry:
+            source = import_env_class(source)
+        kwargs = self.arguments(source, row)
+        mujoco_warnings.send_to_logging(source)
+        if not isinstance(source, str):
+            env = None if inspect.ismodule(source) else source(**kwargs)
+            if hasattr(source, "raw_env") or hasattr(env, "possible_agents"):
                 raise SettingError(
                     f"'{self.name}' is a game with many agents; use PettingZooRollouts"
                 )
@@ -106,21 +109,26 @@ class EnvMaker:
                     "other kinds need backend=vector, backend=tensor or backend=torchrl"
                 )
             return env
-        if is_path(self.env_id) and self.env_id not in gym.registry:
-            raise SettingError(
-                f"'{self.env_id}' is no Gymnasium id, such as my_file:Task-v0; a class path needs "
-                "backend=tensor or backend=torchrl, and a PettingZoo game needs "
-                "--data=PettingZooRollouts"
-            )
-        if is_atari(self.env_id):
+        if is_atari(source):
             load_atari()
         # The checker and the order check cost time on every step, and the collector does their job.
-        env = gym.make(self.env_id, **{"disable_env_checker": True, **kwargs})
+        env = gym.make(source, **{"disable_env_checker": True, **kwargs})
         if isinstance(env, gym.wrappers.TimeLimit) and isinstance(
             env.env, gym.wrappers.OrderEnforcing
         ):
             env.env = env.env.env
         return env
+
+
+def import_env_class(path: str) -> Any:
+    try:
+        return import_subclass(path, gym.Env)
+    except SettingError as error:
+        raise SettingError(
+            f"{error}. env_id takes a Gymnasium id, such as my_file:Task-v0, or the path of a "
+            "gymnasium.Env's class. Other kinds need backend=tensor or backend=torchrl, and a "
+            "PettingZoo game needs --data=PettingZooRollouts"
+        ) from error
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ppo_lightning.advantages import GAE, AdvantageEstimator
 from ppo_lightning.agents.value_heads import NormalizedValue, ValueHead
-from ppo_lightning.batch import valid_rows
+from ppo_lightning.batch import WINDOW, valid_rows
 from ppo_lightning.errors import SettingError, require_range
 from ppo_lightning.objectives import Objective, ValueLoss
 from ppo_lightning.runtime import processes
@@ -19,8 +19,6 @@ from ppo_lightning.transforms import Transform
 SMALLEST, LARGEST = 1e-3, 1e9
 #: How many times the size of the other advantages its own may grow to.
 DROWNS = 10
-#: How many episodes an ``episode/`` metric is the mean of.
-WINDOW = 100
 
 
 class Constraint(Stream):

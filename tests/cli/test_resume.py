@@ -96,6 +96,18 @@ def test_where_episodes_must_restart_the_run_says_so_and_goes_on(first, then, re
     assert rows("broken")[-1]["env_steps"] == "224"
 
 
+def test_an_environment_named_by_its_class_trains_resumes_exactly_and_evaluates(capsys):
+    task = [*SMALL, "--data.env_id=toy_envs.Counter", "--data.env_kwargs={lengths: [7]}"]
+    assert cli("fit", *task, "--data.total_steps=128", "--run_dir=whole") == 0
+    assert cli("fit", *task, "--data.total_steps=64", "--run_dir=broken") == 0
+    assert cli("fit", LAST, "--data.total_steps=128") == 0
+    assert_same_run("whole", "broken")
+    assert float(rows("whole")[-1]["episode/return"]) == 7
+    assert cli("evaluate", "whole", "--episodes=1") == 0
+    assert cli("fit", *SMALL, "--data.env_id=ppo_lightning.envs.CartPole") == 2
+    assert "backend=tensor" in capsys.readouterr().err
+
+
 def test_box2d_trains_and_its_resume_restarts_episodes(caplog):
     task = ["--data.env_id=LunarLander-v3", "--data.num_envs=2", "--data.rollout_steps=16"]
     short = ["--data.total_steps=32", "--model.minibatch_size=32", "--report=false"]
