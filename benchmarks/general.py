@@ -1,7 +1,7 @@
 """The general config beside Stable-Baselines3's defaults, each evaluated over 100 greedy episodes.
 
 python benchmarks/general.py ours runs/general    # after: ppo-lightning study studies/general
-peers/bin/python benchmarks/general.py sb3 --seeds 0
+peers/bin/python benchmarks/general.py sb3 --seeds 3
 
 Rows that are not run again are kept.
 """

@@ -8,6 +8,7 @@ data:
 model:
   agent:
     continuous_head: coloured
+    initial_log_std: 0.5  # or a cost on actions may silence them before a distant goal is found
     value_head: NormalizedValue
   transforms: [ScaleRewards]
   estimator:

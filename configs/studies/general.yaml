@@ -1,4 +1,5 @@
-# The general config on seven tasks. LunarLander needs the box2d extra.
+# The general config on seven tasks, and seeds that it was not tuned on.
+# LunarLander needs the box2d extra.
 base: general
 envs:
   - CartPole-v1
@@ -8,6 +9,6 @@ envs:
   - MountainCarContinuous-v0
   - LunarLander-v3
   - CliffWalking-v1
-seeds: [0, 1, 2]
+seeds: [3, 4, 5]
 variants:
   general: {}
