@@ -12,6 +12,7 @@ from ppo_lightning.reports import plotted
 from ppo_lightning.reports.runs import Run
 
 AXES = {"env_steps": "environment steps", "time/elapsed": "seconds of training"}
+POINTS = plotted.POINTS  # a released name
 Figure = dict[str, Any]
 
 

@@ -35,19 +35,29 @@ def free_port():
         return str(server.getsockname()[1])
 
 
-@pytest.mark.parametrize("compile", ["false", "true"])
-def test_sigterm_then_resume_equals_the_unbroken_run(compile, caplog):
+def stop_and_resume(compile):
+    """Returns the folder of the unbroken run, which the resumed one equals."""
     command = [*TWO, "--data.total_steps=640", f"--model.compile={compile}", "--resume=auto"]
-    process = start(*command, "--run_dir=broken")
-    wait_for_rows(process, "broken", 2)
+    broken, whole = f"broken-{compile}", f"whole-{compile}"
+    process = start(*command, f"--run_dir={broken}")
+    wait_for_rows(process, broken, 2)
     process.terminate()
     assert "Stopped at" in finish(process, 143)
-    both = [start(*command, f"--run_dir={run}") for run in ("broken", "whole")]
+    both = [start(*command, f"--run_dir={run}") for run in (broken, whole)]
     outputs = [finish(process) for process in both]
     assert "exactly." in outputs[0] and ("compiled step" in outputs[1]) == (compile == "true")
-    assert_same_run("whole", "broken")
-    shared_weights("broken")
-    assert [row["env_steps"] for row in rows("whole")[:2]] == ["64", "128"]
+    assert_same_run(whole, broken)
+    shared_weights(broken)
+    assert [row["env_steps"] for row in rows(whole)[:2]] == ["64", "128"]
+    return whole
+
+
+def test_compiled_and_eager_runs_resume_exactly_and_equal_each_other(caplog):
+    runs = [stop_and_resume(compile) for compile in ("true", "false")]
+    torch.testing.assert_close(*map(shared_weights, runs), rtol=0, atol=1e-4)
+    for compiled, eager in zip(*map(rows, runs), strict=True):
+        for key in ("update/gradient_norm", "value_loss/loss"):
+            assert float(compiled[key]) == pytest.approx(float(eager[key]), rel=1e-3)
 
     alone = [
         "--trainer.devices=1",
@@ -56,21 +66,8 @@ def test_sigterm_then_resume_equals_the_unbroken_run(compile, caplog):
         "--model.compile=false",
     ]
     with caplog.at_level(logging.INFO):
-        assert cli("fit", "--ckpt_path=whole/checkpoints/last.ckpt", *alone) == 0
+        assert cli("fit", f"--ckpt_path={runs[0]}/checkpoints/last.ckpt", *alone) == 0
     assert [line for line in caplog.messages if "not exactly" in line and "count was 2" in line]
-
-
-def test_the_compiled_step_averages_and_descends_as_the_eager_one_does():
-    command = [*TWO, "--data.total_steps=192"]
-    for process in [
-        start(*command, f"--model.compile={form}", f"--run_dir={form}")
-        for form in ("true", "false")
-    ]:
-        finish(process)
-    torch.testing.assert_close(shared_weights("true"), shared_weights("false"), rtol=0, atol=1e-4)
-    for compiled, eager in zip(rows("true"), rows("false"), strict=True):
-        for key in ("update/gradient_norm", "value_loss/loss"):
-            assert float(compiled[key]) == pytest.approx(float(eager[key]), rel=1e-3)
 
 
 def test_under_torchrun_statistics_and_decisions_are_shared():

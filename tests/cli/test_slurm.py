@@ -14,7 +14,7 @@ from ppo_lightning import run_folder
 from ppo_lightning.cli.fit import FitCLI
 from ppo_lightning.cli.run_plan import plan_run
 from ppo_lightning.errors import SettingError
-from ppo_lightning.studies import running
+from ppo_lightning.studies.launcher import Launcher
 
 JOB = {"SLURM_JOB_ID": "42", "SLURM_JOB_NAME": "job"}
 TASK = {"SLURM_NTASKS": "1", "SLURM_PROCID": "0", "SLURM_LOCALID": "0", "SLURM_NODEID": "0"}
@@ -48,17 +48,15 @@ def test_a_script_saves_and_requeues_too():
 
 def test_a_study_in_a_job_of_four_tasks_runs_and_requeues(monkeypatch):
     os.environ.update(TASK, SLURM_NTASKS="4")
-    start, threads = running._start, []
+    start, threads = Launcher.start, []
 
-    def start_and_signal(job, variables):
-        threads.append(variables["OMP_NUM_THREADS"])
-        process = start(job, variables)
-        process.terminate()
+    def start_and_signal(launcher, *job):
+        threads.append(launcher.variables["OMP_NUM_THREADS"])
+        start(launcher, *job)
         signal.raise_signal(signal.SIGUSR1)
-        return process
 
     del os.environ["OMP_NUM_THREADS"]
-    monkeypatch.setattr(running, "_start", start_and_signal)
+    monkeypatch.setattr(Launcher, "start", start_and_signal)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(6))
     Path("study.yaml").write_text("variants: {a: {}, b: {}}")
     assert cli("study", "study.yaml", "--jobs=2") == 128 + signal.SIGUSR1
