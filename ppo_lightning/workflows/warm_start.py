@@ -37,15 +37,12 @@ def warm_start(
     if model.spaces is not None:
         building.take_rules(model, trained)
     model.build(data)
-    before, now = (
-        (recipe or {}).get("init_args", {})
-        for recipe in (saved["agent"], recipe_or_none(model.agent))
-    )
+    before, now = map(_settings, (saved["agent"], recipe_or_none(model.agent)))
     harmless = HARMLESS | ({"value_head"} if reset_critic else set())
     changed = [key for key in before.keys() - harmless if now.get(key, before[key]) != before[key]]
     if changed:
         warn(
-            f"The agent's {', '.join(sorted(changed))} differ from those of {path}, so the loaded "
+            f"The agent differs from that of {path} ({', '.join(sorted(changed))}), so the loaded "
             "weights may no longer act as they did."
         )
 
@@ -81,6 +78,13 @@ def warm_start(
             model.agent.reset_exploration()
         except NotImplementedError as error:
             raise SettingError(f"reset_noise: {error}; raise entropy.weight instead") from error
+
+
+def _settings(recipe: dict[str, Any] | None) -> dict[str, Any]:
+    """With the class's bare name, since its module may have moved."""
+    if recipe is None:
+        return {}
+    return {"class": recipe["class_path"].rpartition(".")[2], **recipe.get("init_args", {})}
 
 
 def _of_the_critic(model: OnPolicy) -> set[int]:

@@ -176,7 +176,9 @@ def test_a_warm_start_keeps_the_policy_and_resets_what_is_asked(capsys):
     assert checkpoint("kept")["optimizer_states"][0]["state"][0]["step"] == 8
 
     assert cli(*still, "--model.agent.activation=relu") == 0
-    assert "activation differ" in capsys.readouterr().err
+    assert "(activation), so" in capsys.readouterr().err
+    assert cli(*still, "--model.agent=DampedActorCritic") == 0
+    assert "(class), so" in capsys.readouterr().err
     wider = (
         "--data.wrappers=[{class_path: RescaleAction, init_args: {min_action: -9, max_action: 9}}]"
     )
