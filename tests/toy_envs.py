@@ -254,3 +254,9 @@ class CostlyRecall(Recall):
 
 for env in (Counter, GlobalDice, Reconnects, ByRank, Keeps, Masked, Recall, Toll, CostlyRecall):
     gym.register(f"{env.__name__}-v0", entry_point=env)
+
+
+class TinyRewards(Counter):
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        return observation, reward * 1e-6, *rest

@@ -7,6 +7,8 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ProgressBar, RichProgressBar, TQDMProgressBar
 from tqdm import tqdm
 
+from ppo_lightning.reports.summary import number
+
 SECONDS_BETWEEN_LINES = 15
 
 
@@ -41,7 +43,7 @@ class Progress(ProgressBar):
             self.since, self.steps_then = now, steps
         value = pl_module.metrics.get("episode/return")
         text = (
-            f"{steps:,}/{total:,} steps, return {'-' if value is None else f'{value:,.2f}'}, "
+            f"{steps:,}/{total:,} steps, return {'-' if value is None else number(value)}, "
             f"{rate:,.0f} steps/s, {tqdm.format_interval(max(0, total - steps) / rate)} left"
         )
         if self.bar is not None:

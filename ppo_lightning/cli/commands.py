@@ -9,6 +9,7 @@ from typing import Any
 
 from ppo_lightning.cli.parsing import Parser, as_meant
 from ppo_lightning.cli.values import as_plain
+from ppo_lightning.reports.summary import number
 from ppo_lightning.workflows import evaluate as evaluation
 from ppo_lightning.workflows import export as exporting
 
@@ -23,10 +24,9 @@ def evaluate(args: list[str]) -> None:
     as_json = settings.pop("json")
     with _stdout_to_stderr():
         result = evaluation.evaluate(**settings)
-    summary = (
-        "Mean return {mean_return:,.2f} (deviation {std_return:,.2f}) over {episodes} episodes."
-    )
-    lines = [summary.format(**result), *_about_text(result)]
+    mean, deviation = number(result["mean_return"]), number(result["std_return"])
+    summary = f"Mean return {mean} (deviation {deviation}) over {result['episodes']} episodes."
+    lines = [summary, *_about_text(result)]
     if "won" in result:
         lines.append("  won {won:.1%}, lost {lost:.1%}".format(**result))
     print(json.dumps(result) if as_json else "\n".join(lines))

@@ -38,6 +38,7 @@ from ppo_lightning.cli.run_plan import (
 from ppo_lightning.cli.values import as_plain
 from ppo_lightning.errors import DivergedError, PPOError, SettingError, require_range
 from ppo_lightning.games.rollouts import PettingZooRollouts
+from ppo_lightning.reports.summary import number
 from ppo_lightning.rollouts.base import Rollouts
 from ppo_lightning.rollouts.gym_rollouts import GymRollouts
 from ppo_lightning.runtime import private, slurm
@@ -284,7 +285,7 @@ def _print_result(cli: FitCLI, signalled: bool) -> None:
     finished = model.env_steps >= data.total_steps
     result = "no episode finished"
     if value is not None:
-        result = f"return {value:,.2f} over the last {len(model.episodes.latest)} episodes"
+        result = f"return {number(value)} over the last {len(model.episodes.latest)} episodes"
     verb = "Finished" if finished else "Stopped"
     print(f"{verb} at {model.env_steps:,} steps after {model.elapsed:,.0f} s: {result}.")
     files = [names.METRICS, f"{names.CHECKPOINTS}/"]

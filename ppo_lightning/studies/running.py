@@ -10,6 +10,7 @@ from tqdm import tqdm
 
 from ppo_lightning.errors import DivergedError
 from ppo_lightning.reports.runs import final_return, read_metrics
+from ppo_lightning.reports.summary import number
 from ppo_lightning.runtime import slurm
 from ppo_lightning.runtime.capacity import usable_cores
 from ppo_lightning.storage import names
@@ -17,7 +18,7 @@ from ppo_lightning.studies.jobs import Job
 from ppo_lightning.studies.launcher import Launcher
 
 LOG = names.JOB_LOG
-STOPPED = {status for number in slurm.STOP_SIGNALS for status in (128 + number, -number)}
+STOPPED = {status for kind in slurm.STOP_SIGNALS for status in (128 + kind, -kind)}
 
 
 def run_jobs(jobs: Sequence[Job], at_once: int, group: str, variables: Mapping[str, str]) -> int:
@@ -62,7 +63,7 @@ def _conclude(job: Job, code: int) -> str:
     if code == 0 or code in STOPPED:
         job.record("interrupted" if code else "finished")
         value = final_return(read_metrics(job.folder))
-        return job.status + ("" if value is None else f", return {value:,.2f}")
+        return job.status + ("" if value is None else f", return {number(value)}")
     lines = (job.folder / LOG).read_text(errors="replace").strip().splitlines()
     error = f"killed by signal {-code}" if code < 0 or not lines else lines[-1][:400]
     job.record("diverged" if code == DivergedError.exit_status else "failed", error)
@@ -73,17 +74,17 @@ def _conclude(job: Job, code: int) -> str:
 def _stop_requests(launchers: Sequence[Launcher]) -> Iterator[list[int]]:
     signals: list[int] = []
 
-    def stop(number: int, frame: object = None) -> None:
-        signals.append(number)
+    def stop(kind: int, frame: object = None) -> None:
+        signals.append(kind)
         for launcher in launchers:
             launcher.stop()
 
     wanted = [signal.SIGINT, signal.SIGTERM, *filter(None, [slurm.warning_signal()])]
-    before = {number: signal.signal(number, stop) for number in wanted}
+    before = {kind: signal.signal(kind, stop) for kind in wanted}
     try:
         yield signals
     finally:
         stop(0)  # after an error here, no job is left running unwatched
         signals.pop()
-        for number, handler in before.items():
-            signal.signal(number, handler)
+        for kind, handler in before.items():
+            signal.signal(kind, handler)
