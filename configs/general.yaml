@@ -10,7 +10,11 @@ model:
     continuous_head: coloured
     initial_log_std: 0.5  # or a cost on actions may silence them before a distant goal is found
     value_head: NormalizedValue
-  transforms: [ScaleRewards]
+  transforms:
+    - ScaleRewards
+    # Or the policy may learn to stay safe before it has seen a distant goal.
+    - class_path: RND
+      init_args: {features: 32}
   estimator:
     gamma: 0.99
     gae_lambda: 0.95
@@ -19,5 +23,8 @@ model:
   learning_rate: 1e-3
   schedules:
     learning_rate: Linear
+    novelty/weight:
+      class_path: Linear
+      init_args: {until: 0.3}
   update_epochs: 10
   minibatch_size: 256

@@ -9,6 +9,7 @@ envs:
   - MountainCarContinuous-v0
   - LunarLander-v3
   - CliffWalking-v1
-seeds: [3, 4, 5]
+seeds: [6, 7, 8]
 variants:
-  general: {}
+  general:
+    model: {compile: true}  # which pays when runs share the compiled code
