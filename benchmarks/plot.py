@@ -12,6 +12,7 @@ import numpy as np
 from timing import HERE, read_rows
 
 RESULTS, PLOTS = HERE / "results", HERE.parent / "docs" / "plots"
+COLORS = [*(f"C{index}" for index in range(10)), "black"]  # C10 would be C0 again
 
 
 def grouped(rows: list[dict], key: str) -> dict[str, list[dict]]:
@@ -26,7 +27,7 @@ def column(rows: list[dict], key: str) -> list[float]:
 
 
 def panels(count: int) -> tuple[plt.Figure, np.ndarray]:
-    size = (max(10, 2.6 * count), 3.2) if count > 1 else (5, 3)
+    size = (max(10, 2.8 * count), 3.2) if count > 1 else (5, 3)
     figure, axes = plt.subplots(1, count, figsize=size, layout="constrained", squeeze=False)
     return figure, axes[0]
 
@@ -38,7 +39,7 @@ def curves(study: str) -> None:
         (task, key) for task, rows in tasks.items() for key in ("return", "cost") if key in rows[0]
     ]
     figure, axes = panels(len(shown))
-    colors, lines = defaultdict(lambda: f"C{len(colors)}"), {}
+    colors, lines = defaultdict(lambda: COLORS[len(colors)]), {}
     for axis, (env_id, key) in zip(axes, shown, strict=True):
         if key == "cost":
             axis.set(ylabel="episode/cost", yscale="symlog")
@@ -52,7 +53,7 @@ def curves(study: str) -> None:
             steps = np.linspace(max(x[0] for x, _ in runs), max(x[-1] for x, _ in runs))
             mean = np.mean([np.interp(steps, *run) for run in runs], 0)
             (lines[variant],) = axis.plot(steps, mean, color=colors[variant], linewidth=2)
-        axis.set(title=env_id, xlabel="environment steps")
+        axis.set(title=env_id, xlabel="steps")
         axis.ticklabel_format(axis="x", scilimits=(0, 4))
     axes[0].set_ylabel("episode/return")
     if len(lines) > 1:
