@@ -39,7 +39,7 @@ def curves(study: str) -> None:
         (task, key) for task, rows in tasks.items() for key in ("return", "cost") if key in rows[0]
     ]
     figure, axes = panels(len(shown))
-    colors, lines = defaultdict(lambda: COLORS[len(colors)]), {}
+    colors, lines = defaultdict(lambda: COLORS[len(colors) % len(COLORS)]), {}
     for axis, (env_id, key) in zip(axes, shown, strict=True):
         if key == "cost":
             axis.set(ylabel="episode/cost", yscale="symlog")

@@ -259,4 +259,4 @@ for env in (Counter, GlobalDice, Reconnects, ByRank, Keeps, Masked, Recall, Toll
 class TinyRewards(Counter):
     def step(self, action):
         observation, reward, *rest = super().step(action)
-        return observation, reward * 1e-6, *rest
+        return observation, reward * 2**-20, *rest

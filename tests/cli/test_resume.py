@@ -102,10 +102,14 @@ def test_an_environment_named_by_its_class_trains_resumes_exactly_and_evaluates(
     assert cli("fit", *task, "--data.total_steps=64", "--run_dir=broken") == 0
     assert cli("fit", LAST, "--data.total_steps=128") == 0
     assert_same_run("whole", "broken")
-    assert float(rows("whole")[-1]["episode/return"]) == pytest.approx(7e-6)
+    assert float(rows("whole")[-1]["episode/return"]) == 7 * 2**-20
     assert cli("evaluate", "whole", "--episodes=1") == 0
     printed = capsys.readouterr()  # a small return is not rounded to 0.00
-    for line in ["steps, return 7e-06,", "return 7e-06 over the last", "Mean return 7e-06"]:
+    for line in [
+        "steps, return 6.68e-06,",
+        "return 6.68e-06 over the last",
+        "Mean return 6.68e-06",
+    ]:
         assert line in printed.out + printed.err
     assert cli("fit", *SMALL, "--data.env_id=ppo_lightning.envs.CartPole") == 2
     assert "backend=tensor" in capsys.readouterr().err
