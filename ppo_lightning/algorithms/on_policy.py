@@ -8,7 +8,6 @@ from typing import Any, Literal, Self, cast
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.utilities import rank_zero_info
 from tensordict import TensorDict
 from torch import nn
 
@@ -21,7 +20,9 @@ from ppo_lightning.algorithms import (
     loading,
     parts,
     released,
+    saving,
     slots,
+    starting,
     streaming,
 )
 from ppo_lightning.algorithms.changes import Changes
@@ -36,23 +37,16 @@ from ppo_lightning.callbacks.stock import steps_per_update
 from ppo_lightning.errors import SettingError, require_positive, require_range, warn
 from ppo_lightning.objectives import Objective
 from ppo_lightning.rollouts.base import Rollouts
-from ppo_lightning.runtime import private, processes, randomness
+from ppo_lightning.runtime import private, processes
 from ppo_lightning.runtime.recorded import Recorded
 from ppo_lightning.schedules import Schedule
 from ppo_lightning.spaces import Spaces
 from ppo_lightning.storage import checkpoints
-from ppo_lightning.storage.recipes import recipe_or_none
 from ppo_lightning.streams import Stream
 from ppo_lightning.transforms import Transform
 from ppo_lightning.updates import Losses, Update, optimizers
 from ppo_lightning.updates.following import Following
 from ppo_lightning.updates.losses import LatestLosses
-
-MASK_SOURCES = {
-    "info": 'info["action_mask"]',
-    "observation": "the action_mask observation entry",
-    "method": "the action_masks() method",
-}
 
 
 class OnPolicy(LightningModule, metaclass=Recorded):
@@ -365,20 +359,7 @@ class OnPolicy(LightningModule, metaclass=Recorded):
 
     def policy_record(self) -> dict[str, Any]:
         """All that a checkpoint needs, beside the weights, to rebuild the policy and the module."""
-        assert self.spaces is not None
-        return {
-            "format_version": checkpoints.FORMAT_VERSION,
-            "agent": recipe_or_none(self.agent),
-            "critic": self.has_critic,
-            "spaces": self.spaces.to_plain(),
-            "data": recipe_or_none(self.data),
-            "rollout_steps": self.data.rollout_steps,
-            "env_steps": self.env_steps,
-            "seed": self.seed,
-            "algorithm": self._hyperparameters.record(self),
-            "configured": self.coefficients.configured,
-            "scheduled": list(self.schedules),
-        }
+        return saving.policy_record(self) | {"algorithm": self._hyperparameters.record(self)}
 
     def _check_parts(self) -> None:
         """Parts may be replaced at any time, so this runs before each rollout too."""
@@ -405,35 +386,25 @@ class OnPolicy(LightningModule, metaclass=Recorded):
     def setup(self, stage: str) -> None:
         self.build(self.data)
         if self.seed is None and (stage == "fit" or self.evaluation_seed is None):
-            self.seed = processes.gather(int(torch.randint(2**31, ())))[0]
+            self.seed = starting.shared_seed()
         if stage == "fit":
             self.agent.train()  # a pretrained model comes in eval mode, which Lightning warns about
             self.evaluation_seed, self._changes = None, Changes()
-            hyperparameters.warn_of_edits(self)
-            building.warn_if_not_plain(self.agent)
-            parts.warn_of_untrained(self)
-        if source := self.data.spaces.mask_source:
-            rank_zero_info(f"Using action masks from {MASK_SOURCES[source]}.")
+            starting.warn_of_surprises(self)
+        starting.announce_masks(self.data.spaces)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoints.require_known_format(checkpoint, "the checkpoint")
         saved = checkpoint[checkpoints.KEY]
-        spaces = Spaces.from_plain(saved["spaces"])
-        if self.spaces is None:  # load_from_checkpoint, which knows no data module
-            building.build_networks(self, spaces, critic=saved["critic"])
-        building.take_rules(self, spaces)
+        saving.take_networks(self, saved)
         if self._is_resuming():
             self._changes.repeat(self, saved.get("changes"))
         self._check_parts()
         self.coefficients.compare(saved)
         self.evaluation_seed = saved.get("seed")
         if "processes" in saved:  # best.ckpt holds a policy, and no run to continue
-            self.env_steps, self.seed = saved["env_steps"], saved["seed"]
-            self.episodes = Episodes(saved["episodes"])
-            self._clock = Clock(saved["elapsed"])
-            self._resume.saved = saved
-            for name in self.schedules.keys() & saved.get("schedules", {}).keys():
-                self.schedules[name].state = saved["schedules"][name]
+            saving.take_progress(self, saved)
+            self._clock, self._resume.saved = Clock(saved["elapsed"]), saved
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         # With a GradScaler, a fused optimiser would show hooks gradients that are still scaled.
@@ -448,20 +419,7 @@ class OnPolicy(LightningModule, metaclass=Recorded):
         return made
 
     def on_train_start(self) -> None:
-        assert self.seed is not None
-        building.switch_off_dropout(self.agent)  # not earlier, or Lightning warns of eval mode
-        acting, shuffling, others = randomness.derive_seeds(
-            self.seed, self.global_rank, self.env_steps, count=3
-        )
-        self.shuffling.manual_seed(shuffling)
-        if self.trainer.world_size > 1:
-            randomness.seed_globals(others)
-        for part in (self.agent, *parts.transforms(self)):
-            part.local_state = {}
-        building.agree_on_spaces(self)
-        self.data.start(self.agent, acting)
-        if evaluation.periodic_evaluations(self.trainer):
-            self.data.require_evaluable()
+        starting.start_collecting(self)
         self._resume.restore(self)
         self.coefficients.reset_outdated()
         self._begun = []
@@ -475,13 +433,7 @@ class OnPolicy(LightningModule, metaclass=Recorded):
             self.update.refresh()
         self._row.restart()
         self._clock.start(self.env_steps)
-
-        self.trainer.should_stop = self.env_steps >= self.data.total_steps
-        if self.trainer.should_stop and self.trainer.ckpt_path is None:
-            warn(
-                f"There is nothing to train: the model has taken {self.env_steps:,} steps, and "
-                f"total_steps={self.data.total_steps:,} counts those too. Raise it."
-            )
+        starting.stop_if_finished(self)
 
     def log(
         self,
@@ -511,13 +463,10 @@ class OnPolicy(LightningModule, metaclass=Recorded):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoints.make_loadable(checkpoint)
-        checkpoint[checkpoints.KEY] = self.policy_record() | {
-            "elapsed": self.elapsed,
-            "episodes": list(self.episodes.latest),
-            "schedules": parts.schedule_states(self),
-            "changes": self._changes.record(self),
-            "processes": self._resume.states(self),
-        }
+        record = self.policy_record() | saving.progress_record(self)
+        record["changes"] = self._changes.record(self)
+        record["processes"] = self._resume.states(self)
+        checkpoint[checkpoints.KEY] = record
 
     def on_train_end(self) -> None:
         self._clock.stop()

@@ -53,6 +53,7 @@ NAMES = {
     "processes": {"connect": "runtime.moved.connect", "disconnect": "runtime.moved.disconnect"},
     "rollouts.torchrl_backend": {"IS_INIT": "runtime.moved.IS_INIT"},
     "resumable": {
+        "MASK_SOURCES": "algorithms.starting.MASK_SOURCES",
         "Resumable": "algorithms.on_policy.OnPolicy",
         "PRECISIONS": "callbacks.stock.PRECISIONS",
     },

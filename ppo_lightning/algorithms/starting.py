@@ -1,0 +1,61 @@
+"""What happens between a call of ``fit`` and its first rollout."""
+
+from typing import Any
+
+import torch
+from lightning.pytorch.utilities import rank_zero_info
+
+from ppo_lightning.algorithms import building, hyperparameters, parts
+from ppo_lightning.callbacks import evaluation
+from ppo_lightning.errors import warn
+from ppo_lightning.runtime import processes, randomness
+from ppo_lightning.spaces import Spaces
+
+MASK_SOURCES = {
+    "info": 'info["action_mask"]',
+    "observation": "the action_mask observation entry",
+    "method": "the action_masks() method",
+}
+
+
+def shared_seed() -> int:
+    """One draw from torch's generator, the same in every process."""
+    return processes.gather(int(torch.randint(2**31, ())))[0]
+
+
+def warn_of_surprises(module: Any) -> None:
+    hyperparameters.warn_of_edits(module)
+    building.warn_if_not_plain(module.agent)
+    parts.warn_of_untrained(module)
+
+
+def announce_masks(spaces: Spaces) -> None:
+    if spaces.mask_source:
+        rank_zero_info(f"Using action masks from {MASK_SOURCES[spaces.mask_source]}.")
+
+
+def start_collecting(module: Any) -> None:
+    """Seed this process and start its environments. A resume then puts its own state back."""
+    building.switch_off_dropout(module.agent)  # not earlier, or Lightning warns of eval mode
+    acting, shuffling, others = randomness.derive_seeds(
+        module.seed, module.global_rank, module.env_steps, count=3
+    )
+    module.shuffling.manual_seed(shuffling)
+    if module.trainer.world_size > 1:
+        randomness.seed_globals(others)
+    for part in (module.agent, *parts.transforms(module)):
+        part.local_state = {}
+    building.agree_on_spaces(module)
+    module.data.start(module.agent, acting)
+    if evaluation.periodic_evaluations(module.trainer):
+        module.data.require_evaluable()
+
+
+def stop_if_finished(module: Any) -> None:
+    trainer, total_steps = module.trainer, module.data.total_steps
+    trainer.should_stop = module.env_steps >= total_steps
+    if trainer.should_stop and trainer.ckpt_path is None:
+        warn(
+            f"There is nothing to train: the model has taken {module.env_steps:,} steps, and "
+            f"total_steps={total_steps:,} counts those too. Raise it."
+        )
