@@ -33,6 +33,15 @@ NOISE = re.compile(
     r"Does not validate against|Subtypes:|Errors:|Given value type|Expected a <class 'NoneType'>"
     r"|Problem with given class_path|^Validation failed:$"
 )
+# Errors that it buries under a guess that the value is a file's path.
+REWORDED = {
+    r"Expected a dot import path string: (\S+)": (
+        r"no class is named '\1'; give your own as file.Class"
+    ),
+    r"Expected '(\S+)' to be a function that returns <class '(\w+)'>": (
+        r"the function \1 must be annotated to return \2, or a subclass"
+    ),
+}
 
 
 class Parser(LightningArgumentParser):
@@ -64,10 +73,12 @@ class Parser(LightningArgumentParser):
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         lines = dict.fromkeys(line.strip(" -") for line in message.splitlines())
         text = " ".join(line[:300] for line in lines if line and not NOISE.search(line))
-        if unknown := re.search(r"Expected a dot import path string: (\S+)", text):
-            where = "".join(re.findall(r'^(?:"[^"]+": )+', text.removeprefix("Parser key ")))
-            text = f"{where}no class is named '{unknown[1]}'; give your own as file.Class"
-        raise SettingError(text.removeprefix("Parser key ")[:700] or message) from ex
+        text = text.removeprefix("Parser key ")
+        where = "".join(re.findall(r'^(?:"[^"]+": )+', text))
+        for theirs, ours in REWORDED.items():
+            if found := re.search(theirs, message):
+                text = where + found.expand(ours)
+        raise SettingError(text[:700] or message) from ex
 
 
 def as_meant(args: list[str]) -> list[str]:

@@ -92,7 +92,8 @@ def test_a_config_saved_on_windows_reads_the_same(encoding, capsys):
     ("flag", "named"),
     [
         ("--model.lerning_rate=1", "lerning_rate"),
-        ("--model.policy_loss=ClipLos", "ClipLos"),
+        ("--model.policy_loss=ClipLos", "no class is named 'ClipLos'"),
+        ("--model.optimizer=helpers.rows", "helpers.rows must be annotated to return Optimizer"),
         ("--model.policy_loss=nowhere.Loss", "nowhere"),
         ("--data.env_id=CartPol-v1", "CartPol"),
         ("--data.env_kwargs={gravty: 1}", "gravty"),
