@@ -1,4 +1,4 @@
-# What each half of DampedActorCritic is worth, on the two tasks that are large enough to be damped.
+# What each part of DampedActorCritic is worth, on the two tasks that are large enough to be damped.
 base: mujoco
 envs: [Ant-v5, Humanoid-v5]
 seeds: [4, 5, 6]
@@ -10,3 +10,5 @@ variants:
     model: {agent: {init_args: {observations: 1000}}}
   neither:
     model: {agent: {init_args: {actions: 1000, observations: 1000}}}
+  no least noise:
+    model: {agent: {init_args: {least_noise: 0}}}

@@ -19,13 +19,17 @@ class DampedActorCritic(ActorCritic):
     Args:
         observations: A vector with more numbers than this is multiplied by this over its size.
         actions: A Gaussian's first deviation is likewise, for an action with more numbers.
+        least_noise: The least that the deviation is multiplied by, so that a large body explores.
     """
 
-    def __init__(self, *, observations: int = 17, actions: int = 6, **kwargs: Any) -> None:
+    def __init__(
+        self, *, observations: int = 17, actions: int = 6, least_noise: float = 0.75, **kwargs: Any
+    ) -> None:
         super().__init__(**kwargs)
         require_range("observations", observations, 1)
         require_range("actions", actions, 1)
-        self.observations, self.actions = observations, actions
+        require_range("least_noise", least_noise, 0, 1)
+        self.observations, self.actions, self.least_noise = observations, actions, least_noise
 
     def make_encoder(self, entry: Entry) -> Encoder:
         encoder = super().make_encoder(entry)
@@ -34,6 +38,7 @@ class DampedActorCritic(ActorCritic):
     def make_head(self, entry: Entry) -> Head:
         head = super().make_head(entry)
         if isinstance(head, Gaussian):
-            head.initial_log_std += math.log(min(1, self.actions / entry.size))
+            share = max(self.least_noise, min(1, self.actions / entry.size))
+            head.initial_log_std += math.log(share)
             head.reset_deviation()
         return head

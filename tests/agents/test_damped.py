@@ -19,10 +19,11 @@ def test_small_spaces_train_exactly_as_undamped(env):
     assert_close(*weights, rtol=0, atol=0)
 
 
-def test_a_large_body_starts_with_less_noise_and_returns_to_it():
-    agent = DampedActorCritic(actions=2, initial_log_std=-1)
+@pytest.mark.parametrize(("least", "share"), [(0, 2 / 6), (0.25, 2 / 6), (0.5, 0.5), (1, 1)])
+def test_a_large_body_starts_with_less_noise_and_returns_to_it(least, share):
+    agent = DampedActorCritic(actions=2, least_noise=least, initial_log_std=-1)
     agent.build(small_data("HalfCheetah-v5").spaces, critic=True)
-    (head,), expected = agent.heads.heads, torch.full([6], math.log(math.exp(-1) * 2 / 6))
+    (head,), expected = agent.heads.heads, torch.full([6], math.log(math.exp(-1) * share))
     assert_close(head.log_std.data, expected)
     head.log_std.data.zero_()
     agent.reset_exploration()
