@@ -29,7 +29,7 @@ def find_config(name: str, shipped_only: bool = False) -> Path:
         return path
     names = (path.relative_to(SHIPPED).with_suffix("") for path in SHIPPED.rglob("*.yaml"))
     shipped = sorted(each.as_posix() for each in names)
-    nearest = ", ".join(difflib.get_close_matches(name[:200], shipped, n=5, cutoff=0))
+    nearest = ", ".join(difflib.get_close_matches(name[:200].lower(), shipped, n=5, cutoff=0))
     raise SettingError(
         f"the config '{name:.200}' is neither a file nor a shipped one; the nearest are {nearest}"
     )
@@ -49,10 +49,21 @@ def read_config(name: str) -> dict[str, Any]:
         raise SettingError(
             f"{path} is not UTF-8 text (at byte {error.position}); save it as UTF-8"
         ) from error
-    except (OSError, yaml.YAMLError) as error:
-        raise SettingError(f"cannot read {path}: {' '.join(str(error).split())}") from error
+    except OSError as error:
+        raise SettingError(f"cannot read {path}: {error}") from error
+    except yaml.YAMLError as error:
+        problem = " ".join(str(error).split())
+        raise SettingError(f"cannot read {path}: {problem}{_odd_space(source)}") from error
     if not isinstance(config, dict):
         raise SettingError(
             f"{path} must hold settings such as 'model:' and 'data:', and holds none"
         )
     return config
+
+
+def _odd_space(source: bytes) -> str:
+    """Text from a web page may hold one. It cannot be seen, and YAML blames another place."""
+    for number, line in enumerate(source.splitlines(), 1):
+        if "\N{NO-BREAK SPACE}".encode() in line:
+            return f"; line {number} holds a no-break space, which YAML does not take for a space"
+    return ""

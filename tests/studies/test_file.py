@@ -50,6 +50,8 @@ def test_every_variant_of_a_shipped_study_passes_its_check(name, capsys):
         ("seeds: [1, 1]\nvariants: {a: {}}", "twice"),
         ("seeds: [one]\nvariants: {a: {}}", "whole numbers"),
         (f"base: [{'x' * 300}, ~nobody_at_all/a]\nvariants: {{a: {{}}}}", "neither a file"),
+        ("base: MUJOCO\nvariants: {a: {}}", "the nearest are mujoco,"),
+        ("seeds: [1]\nbase:\xa0cartpole\nvariants: {a: {}}", "line 2 holds a no-break space"),
         ("base: cartpole", "needs 'variants'"),
         ("variants: {a: {seed_everything: 3}}", "which the study sets itself"),
         ("grid: {model.learning_rate: 3}", "lists of values"),
