@@ -5,6 +5,7 @@ python benchmarks/plot.py [NAME ...]
 
 import sys
 from collections import defaultdict
+from math import ceil
 from statistics import median
 
 import matplotlib.pyplot as plt
@@ -13,6 +14,7 @@ from timing import HERE, read_rows
 
 RESULTS, PLOTS = HERE / "results", HERE.parent / "docs" / "plots"
 COLORS = [*(f"C{index}" for index in range(10)), "black"]  # C10 would be C0 again
+PANELS_IN_A_ROW = 4
 
 
 def grouped(rows: list[dict], key: str) -> dict[str, list[dict]]:
@@ -27,9 +29,13 @@ def column(rows: list[dict], key: str) -> list[float]:
 
 
 def panels(count: int) -> tuple[plt.Figure, np.ndarray]:
-    size = (max(10, 2.8 * count), 3.2) if count > 1 else (5, 3)
-    figure, axes = plt.subplots(1, count, figsize=size, layout="constrained", squeeze=False)
-    return figure, axes[0]
+    rows = ceil(count / PANELS_IN_A_ROW)
+    columns = ceil(count / rows)
+    size = (max(10, 3.2 * columns), 3.2 * rows) if count > 1 else (5, 3)
+    figure, axes = plt.subplots(rows, columns, figsize=size, layout="constrained", squeeze=False)
+    for unused in axes.flat[count:]:
+        unused.remove()
+    return figure, axes.flat[:count]
 
 
 def curves(study: str) -> None:
