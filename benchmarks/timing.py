@@ -48,11 +48,13 @@ def write_rows(path: Path, rows: list[dict]) -> None:
 
 
 def replace_rows(path: Path, rows: list[dict]) -> None:
-    """Rows of other runs are kept."""
+    """Rows of other runs are kept, and so is the order of variants: the first is the baseline."""
 
     def key(row: dict) -> tuple[str, ...]:
         return tuple(str(row[name]) for name in KEY)
 
     fresh = set(map(key, rows))
     old = read_rows(path) if path.exists() else []
-    write_rows(path, [row for row in old if key(row) not in fresh] + rows)
+    variants = list(dict.fromkeys(row["variant"] for row in old + rows))
+    merged = [row for row in old if key(row) not in fresh] + rows
+    write_rows(path, sorted(merged, key=lambda row: variants.index(row["variant"])))
