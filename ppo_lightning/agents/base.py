@@ -141,6 +141,10 @@ class Agent(nn.Module, metaclass=Recorded):
         """The observation entries that ``act`` reads."""
         return [entry.name for entry in spaces.observation]
 
+    def source_digests(self) -> dict[str, str]:
+        """A digest of each file that it was built from, such as a pretrained model, by name."""
+        return {}
+
     def gains_from_compiling(self) -> bool:
         """Whether its update is mostly Python overhead, which is what compiling removes."""
         heavy = (nn.Conv2d, nn.RNNBase, nn.RNNCellBase)

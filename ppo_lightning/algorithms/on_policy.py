@@ -107,6 +107,8 @@ class OnPolicy(LightningModule, metaclass=Recorded):
         self.env_steps = 0
         self.seed: int | None = None
         self.evaluation_seed: int | None = None
+        #: A digest of the weights that a warm start gave it.
+        self.started_from: str | None = None
         self.episodes = Episodes()
         self.coefficients = Coefficients()
         self._row, self._clock, self._resume = Row(), Clock(), Resume()
@@ -356,6 +358,14 @@ class OnPolicy(LightningModule, metaclass=Recorded):
         self._check_parts()
         building.require_fitting(self, data)
         streaming.require_signals(self._parts.streams, data)
+
+    def source_digests(self, data: Rollouts) -> dict[str, str]:
+        """A digest of everything that a run on ``data`` reads beside its settings."""
+        digests = data.source_digests()
+        for part in (self.agent, *parts.transforms(self)):
+            if isinstance(part, Agent | Transform):
+                digests |= part.source_digests()
+        return digests
 
     def policy_record(self) -> dict[str, Any]:
         """All that a checkpoint needs, beside the weights, to rebuild the policy and the module."""

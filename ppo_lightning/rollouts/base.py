@@ -73,6 +73,11 @@ class Rollouts(LightningDataModule, metaclass=Recorded):
         """The metric that picks ``best.ckpt`` in a run with no evaluations."""
         return "episode/return"
 
+    @property
+    def score_is_constant(self) -> bool:
+        """Whether returns say nothing about skill, as when one policy plays both sides."""
+        return False
+
     def require_suitable(self, agent: Acting) -> None:
         """Refuse an agent that these rollouts cannot train, before its networks are made."""
 
@@ -89,6 +94,13 @@ class Rollouts(LightningDataModule, metaclass=Recorded):
 
     def rollout_metrics(self) -> dict[str, float]:
         """Figures about this process's latest rollout, which are logged under these names."""
+        return {}
+
+    def source_digests(self) -> dict[str, str]:
+        """A digest of each thing that it reads from outside, under a name such as "the prompts".
+
+        A resume, a report and a study compare them. It may be asked before ``fit``.
+        """
         return {}
 
     def samples(self) -> list[dict[str, Any]]:

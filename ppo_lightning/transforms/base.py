@@ -31,6 +31,10 @@ class Transform(nn.Module, ABC, metaclass=Recorded):
     def before_training(self, env_steps: int) -> None:
         """Called as each ``fit`` begins, with the steps that the model has taken so far."""
 
+    def source_digests(self) -> dict[str, str]:
+        """A digest of each file that it reads, by name. It is asked after ``build``."""
+        return {}
+
     def metrics(self) -> dict[str, float]:
         """Figures about the latest rollout, logged under the class's name in snake case."""
         return {}

@@ -4,13 +4,15 @@ import os
 import re
 from typing import Any
 
+import torch
+
 from ppo_lightning.agents.value_heads import ValueHead
 from ppo_lightning.algorithms import building
 from ppo_lightning.algorithms.on_policy import OnPolicy
 from ppo_lightning.errors import SettingError, warn
 from ppo_lightning.rollouts.base import Rollouts
 from ppo_lightning.spaces import Spaces
-from ppo_lightning.storage import checkpoints
+from ppo_lightning.storage import checkpoints, digests
 from ppo_lightning.storage.recipes import recipe_or_none
 
 #: Agent settings that do not change what given weights compute.
@@ -73,6 +75,7 @@ def warm_start(
     }
     loaded |= {name: weights[name] for name in units & weights.keys()}
     model.load_state_dict(loaded, strict=False)
+    model.started_from = digests.of_tensors(filter(torch.is_tensor, loaded.values()))
     if reset_noise:
         try:
             model.agent.reset_exploration()
