@@ -103,9 +103,10 @@ class TokenCollector(RolloutCollector):
         prompts = [self.prompts[index] for index in chosen for _ in range(size)]
         encoded = [self.encoded[index] for index in chosen for _ in range(size)]
         padded = pad_left(encoded).to(self.state.device)
-        tokens, log_probs = self.policy.generate(
-            padded, self.steps, None if self.greedy else self.generator
-        )
+        with self.autocast.entered():
+            tokens, log_probs = self.policy.generate(
+                padded, self.steps, None if self.greedy else self.generator
+            )
         finished = self.policy.has_ended(padded, tokens).tolist()
         lengths = (tokens != PADDING).sum(1).tolist()
         texts = list(map(self.policy.decode, encoded, tokens.tolist()))

@@ -14,6 +14,7 @@ from ppo_lightning.acting import Acting
 from ppo_lightning.errors import SettingError, require_range, warn
 from ppo_lightning.rollouts.collector import ArrayCollector, RolloutCollector
 from ppo_lightning.rollouts.environments import Environments
+from ppo_lightning.rollouts.precision import Autocast
 from ppo_lightning.rollouts.tensor_env import TensorEnv
 from ppo_lightning.runtime.recorded import Recorded
 from ppo_lightning.spaces import Spaces
@@ -151,6 +152,10 @@ class Rollouts(LightningDataModule, metaclass=Recorded):
         self.collector.set_seed(seed)
         if isinstance(self.collector, ArrayCollector):
             self.collector.needs_trial = True
+        if self.trainer is not None:
+            # Acting in the update's precision keeps the first ratio at 1.
+            with self.trainer.precision_plugin.forward_context():
+                self.collector.act_under(Autocast.current(self.collector.autocast.device))
         return self.collector
 
     def stop(self) -> None:
@@ -216,12 +221,9 @@ class NextRollout:
         return 1
 
     def __iter__(self) -> Iterator[TensorDict]:
-        collector, trainer = self.rollouts.collector, self.rollouts.trainer
-        assert collector is not None and trainer is not None
+        collector = self.rollouts.collector
+        assert collector is not None
         self.rollouts._set_waiting()  # again, since a resume's snapshot may have undone it
         self.rollouts._waiting = {}
         self.rollouts.in_progress = True
-        # Acting in the update's precision keeps the first ratio at 1.
-        with trainer.precision_plugin.forward_context():
-            rollout = next(iter(collector))
-        yield rollout
+        yield next(iter(collector))

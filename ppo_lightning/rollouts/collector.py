@@ -21,6 +21,7 @@ from ppo_lightning.rollouts.environments import (
     PartlyRestored,
     Reachable,
 )
+from ppo_lightning.rollouts.precision import Autocast, AutocastAgent
 from ppo_lightning.rollouts.signals import Signals
 from ppo_lightning.rollouts.snapshots import trial
 from ppo_lightning.spaces import Arrays, Entry, Spaces
@@ -46,6 +47,8 @@ class RolloutCollector(Reachable, BaseCollector):
         self.greedy = greedy
         self.steps_taken = 0
         self.signals = Signals()
+        #: ``agent`` acts under it. A collector that runs a network in another way enters it itself.
+        self.autocast = Autocast(self.state.device.type)
 
     @abstractmethod
     def rollout(self) -> TensorDict: ...
@@ -54,9 +57,16 @@ class RolloutCollector(Reachable, BaseCollector):
     def restart(self, seed: int) -> None:
         """Start a new episode in every environment."""
 
+    def act_under(self, autocast: Autocast) -> None:
+        self.autocast = autocast
+        if autocast.dtype is not None:
+            self.agent = AutocastAgent(self.agent, autocast)
+
     def iterator(self) -> Iterator[TensorDict]:
+        # Inside an outer context, torch keeps its casts of the weights from step to step.
+        full_precision = Autocast(self.autocast.device)
         while True:
-            with torch.no_grad(), self._announced(self.steps):
+            with torch.no_grad(), full_precision.entered(), self._announced(self.steps):
                 batch = self.rollout()
                 if self.signals.names:
                     self._add_signals(batch)
