@@ -6,6 +6,8 @@ data:
   rollout_steps: 16
   total_steps: 300_000
 model:
+  agent:
+    value_head: null  # one linear output
   transforms: [ScaleRewards]
   estimator:
     class_path: NStep

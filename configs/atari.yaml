@@ -14,6 +14,7 @@ data:
 model:
   agent:
     hidden_sizes: []
+    value_head: null  # one linear output
   transforms: [ClipRewards]
   policy_loss:
     epsilon: 0.1

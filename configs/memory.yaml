@@ -10,6 +10,7 @@ model:
     memory: gru
     hidden_sizes: [32]
     shared: true
+    value_head: null  # one linear output
   transforms: [ScaleRewards]
   estimator:
     gamma: 0.8

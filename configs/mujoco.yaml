@@ -10,6 +10,7 @@ model:
     init_args:
       hidden_sizes: [128, 128]
       initial_log_std: -0.7
+      value_head: null  # one linear output
   transforms: [ScaleRewards]
   estimator:
     gae_lambda: 0.92

@@ -9,6 +9,7 @@ model:
   agent:
     hidden_sizes: [64, 64]
     activation: tanh
+    value_head: null  # one linear output
   transforms: [ScaleRewards]
   estimator:
     gamma: 0.99

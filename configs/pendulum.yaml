@@ -5,6 +5,8 @@ data:
   rollout_steps: 256
   total_steps: 98_304
 model:
+  agent:
+    value_head: null  # one linear output
   transforms: [ScaleRewards]
   estimator:
     gamma: 0.95

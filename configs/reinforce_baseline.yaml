@@ -5,6 +5,8 @@ data:
   rollout_steps: 1000
   total_steps: 300_000
 model:
+  agent:
+    value_head: null  # one linear output
   transforms: [ScaleRewards]  # so that the critic can reach the returns in few steps
   estimator: MonteCarlo
   policy_loss: UnclippedLoss

@@ -13,6 +13,7 @@ model:
     activation: relu
     normalize_observations: false
     encoders: {observation: Flatten}
+    value_head: null  # one linear output
   estimator:
     gamma: 1
     gae_lambda: 0.8

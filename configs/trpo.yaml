@@ -7,6 +7,8 @@ data:
 model:
   class_path: TRPO
   init_args:
+    agent:
+      value_head: null  # one linear output
     transforms: [ScaleRewards]
     max_kl: 0.01
     update_epochs: 5

@@ -22,7 +22,7 @@ from ppo_lightning.agents.heads import (
 from ppo_lightning.agents.memory import Memory
 from ppo_lightning.agents.normalizer import SMALLEST_PICTURE, Normalizer, image_sides
 from ppo_lightning.agents.tower import MemoryChoice, Tower
-from ppo_lightning.agents.value_heads import ValueHead
+from ppo_lightning.agents.value_heads import NormalizedValue, ValueHead
 from ppo_lightning.errors import SettingError, require_range
 from ppo_lightning.runtime.capacity import require_memory
 from ppo_lightning.spaces import Entry, Spaces, require_entries
@@ -50,8 +50,8 @@ class ActorCriticNetworks(Agent):
         sequence_length: With memory, the steps that a gradient flows back through.
         encoders: An encoder for an observation entry, by name, instead of the default.
         critic_only: Observation entries that the actor, and so the saved policy, does not get.
-        value_head: How the value is represented and fitted, such as NormalizedValue. By default it
-            is one linear output.
+        value_head: How the value is represented and fitted. The default learns returns of any
+            size. None gives one linear output, as in the PPO paper.
     """
 
     memory: MemoryChoice
@@ -74,7 +74,7 @@ class ActorCriticNetworks(Agent):
         sequence_length: int = 16,
         encoders: dict[str, Encoder] | None = None,
         critic_only: Sequence[str] = (),
-        value_head: ValueHead | None = None,
+        value_head: ValueHead | None = NormalizedValue(),
     ) -> None:
         super().__init__()
         for size in hidden_sizes:
@@ -109,6 +109,7 @@ class ActorCriticNetworks(Agent):
         self.sequence_length = sequence_length if memory else 1
         self.encoders = dict(encoders or {})
         self.critic_only = list(critic_only)
+        self.register_load_state_dict_pre_hook(_keep_stored_value_output)
 
     def make_body(self, inputs: int) -> nn.Module:
         """The layers from encoded observations ``[N, inputs]`` to features. Override at will."""
@@ -195,7 +196,9 @@ class ActorCriticNetworks(Agent):
 
     def _live_arguments(self) -> dict[str, object]:
         head, tower = getattr(self, "critic_output", None), getattr(self, "actor_tower", None)
-        live: dict[str, object] = {"value_head": head} if isinstance(head, ValueHead) else {}
+        live: dict[str, object] = {
+            "value_head": head if isinstance(head, ValueHead) else self._value_head
+        }
         if tower is not None and isinstance(self.memory, Memory):
             live["memory"] = tower.memory
         return live
@@ -229,6 +232,16 @@ class ActorCriticNetworks(Agent):
                 nn.init.orthogonal_(module.weight, gains.get(module, 2**0.5))
                 if module.bias is not None:
                     nn.init.zeros_(module.bias)
+
+
+def _keep_stored_value_output(agent: Any, weights: dict[str, Any], prefix: str, *_: Any) -> None:
+    """A critic that was stored with one linear output, as was once the default, stays so."""
+    is_default = type(getattr(agent, "critic_output", None)) is NormalizedValue
+    if is_default and f"{prefix}critic_output.weight" in weights:
+        device, agent._value_head = agent.actor_output.weight.device, None
+        agent.critic_output = nn.utils.skip_init(
+            nn.Linear, agent.critic_feature_count, 1, device=device
+        )
 
 
 def _require_choice(name: str, value: object, choices: list[Any]) -> None:

@@ -17,6 +17,7 @@ from ppo_lightning.errors import SettingError, warn
 from ppo_lightning.runtime import lifeline
 from ppo_lightning.storage import checkpoints, names
 from ppo_lightning.storage.config_files import read_config
+from ppo_lightning.storage.migrations import migrate_config
 from ppo_lightning.storage.settings import changes
 from ppo_lightning.storage.yaml_text import dump_yaml, parse_yaml
 
@@ -91,6 +92,7 @@ def plan_run(args: list[str]) -> RunPlan:
     base = edited or saved
     if checkpoint is None and "init_from" in given:
         base = parse_yaml(checkpoints.read_checkpoint(given["init_from"]).get("config") or "{}")
+        base = migrate_config(base)
         for key in ("trainer", "variant"):  # its name, limits and loggers belong to that run
             base.pop(key, None)
     layers = as_flags([base, *configs])
@@ -153,8 +155,7 @@ def _saved_config(path: Path) -> dict[str, Any]:
         raise SettingError(
             f"{path} was made in Python; continue it there with trainer.fit(ckpt_path=...)"
         )
-    config: dict[str, Any] = parse_yaml(checkpoint["config"])
-    return config
+    return migrate_config(parse_yaml(checkpoint["config"]))
 
 
 def _edited_config(run_dir: Path, saved: dict[str, Any]) -> dict[str, Any] | None:

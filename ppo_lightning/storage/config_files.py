@@ -7,6 +7,7 @@ from typing import Any
 import yaml
 
 from ppo_lightning.errors import SettingError
+from ppo_lightning.storage.migrations import migrate_config
 from ppo_lightning.storage.yaml_text import parse_yaml
 
 MAX_BYTES = 1_000_000
@@ -58,7 +59,7 @@ def read_config(name: str) -> dict[str, Any]:
         raise SettingError(
             f"{path} must hold settings such as 'model:' and 'data:', and holds none"
         )
-    return config
+    return migrate_config(config)
 
 
 def _odd_space(source: bytes) -> str:

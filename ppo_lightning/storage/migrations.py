@@ -1,0 +1,20 @@
+"""Bringing what earlier releases stored up to date, so that it means what it meant."""
+
+from typing import Any
+
+#: The settings of an ``ActorCritic``, as a run of the first release wrote them all out.
+FIRST_AGENT_SETTINGS = {
+    *("hidden_sizes", "activation", "initial_log_std", "orthogonal_init", "shared", "encoders"),
+    *("normalize_observations", "freeze_normalizer", "continuous_head", "rescale_actions"),
+    *("memory", "memory_size", "sequence_length", "critic_only"),
+}
+
+
+def migrate_config(config: dict[str, Any]) -> dict[str, Any]:
+    """The first release had no ``value_head``, and its critics were what null gives."""
+    agent: Any = config
+    for key in ("model", "init_args", "agent", "init_args"):
+        agent = agent.get(key) if isinstance(agent, dict) else None
+    if isinstance(agent, dict) and agent.keys() >= FIRST_AGENT_SETTINGS:
+        agent.setdefault("value_head", None)
+    return config
