@@ -7,8 +7,20 @@ are written into the new environment's objects of the same names (``contents``).
 pickled, and ``trial`` tests the result.
 """
 
+from ppo_lightning.rollouts.snapshots.checkpoint import as_tensors, restore, save
 from ppo_lightning.rollouts.snapshots.parts import Parts
 from ppo_lightning.rollouts.snapshots.pickling import dump, load
 from ppo_lightning.rollouts.snapshots.released import CPU, MODEL_PREFIXES
+from ppo_lightning.rollouts.snapshots.trust import trusted
 
-__all__ = ["CPU", "MODEL_PREFIXES", "Parts", "dump", "load"]
+__all__ = [
+    "CPU",
+    "MODEL_PREFIXES",
+    "Parts",
+    "as_tensors",
+    "dump",
+    "load",
+    "restore",
+    "save",
+    "trusted",
+]

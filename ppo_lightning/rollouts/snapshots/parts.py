@@ -28,9 +28,10 @@ class Parts:
     Args:
         envs: The environments.
         makers: What made them, and may have shared its own objects with them.
+        make: Their ``EnvMaker``.
     """
 
-    def __init__(self, envs: Sequence[Any], makers: Sequence[Any] = ()) -> None:
+    def __init__(self, envs: Sequence[Any], makers: Sequence[Any] = (), make: Any = None) -> None:
         self.by_name: dict[str, Any] = {}
         #: By an object's id. One that the program holds is known best by the program's name for it.
         self.names: dict[int, list[str]] = {}

@@ -38,6 +38,10 @@ class Trial:
         return {"snapshot": self.snapshot, "actions": actions, "outcome": self.outcome.digest()}
 
 
+def replay(envs: Environments, record: dict[str, Any]) -> tuple[dict[str, Any], bool]:
+    return record, passes(envs, record)
+
+
 def passes(envs: Environments, record: dict[str, Any]) -> bool:
     """Whether these environments, once restored, step as the recorded ones did."""
     envs.restore(record["snapshot"])
