@@ -172,3 +172,43 @@ class Choir(EnvBase):
 
     def _set_seed(self, seed):
         pass
+
+
+class Payout(ParallelEnv):
+    """One step, which pays a row of ``table``: each in turn, from the game's ``index`` on."""
+
+    metadata = {}  # noqa: RUF012
+
+    def __init__(self, table, index=0):
+        self.table, self.next = table, index
+        self.possible_agents = [f"p{seat}" for seat in range(len(table[0]))]
+
+    def observation_space(self, agent):
+        return Discrete(2)
+
+    def action_space(self, agent):
+        return Discrete(2)
+
+    def reset(self, seed=None, options=None):
+        self.agents = list(self.possible_agents)
+        return dict.fromkeys(self.agents, 0), {}
+
+    def step(self, actions):
+        rewards = dict(zip(self.agents, self.table[self.next % len(self.table)], strict=True))
+        self.agents, self.next = [], self.next + 1
+        costs = {agent: {"cost": reward} for agent, reward in rewards.items()}
+        return {}, rewards, dict.fromkeys(actions, True), {}, costs
+
+
+class Duel(Choir):
+    """A batched game in which the singers share a prize of 1 a step."""
+
+    def __init__(self):
+        super().__init__()
+        own = Composite(reward=Unbounded((2, 2, 1)), shape=(2, 2))
+        self.reward_spec = Composite(singers=own, shape=(2,))
+
+    def _step(self, tensordict):
+        share = 0.1 + 0.3 * tensordict["singers", "action"][:, :1]
+        after = super()._step(tensordict).exclude("reward")
+        return after.set(("singers", "reward"), torch.cat([share, 1 - share], 1)[..., None])

@@ -13,9 +13,11 @@ from ppo_lightning.runtime import processes
 
 class Episodes:
     def __init__(self, latest: list[dict[str, float]] | None = None) -> None:
-        self.latest = deque(latest or (), maxlen=WINDOW)
+        self.latest = deque(latest or ())
 
     def add(self, rollout: TensorDict) -> None:
+        """A game's rollout also has its own ``window``, and ``ended_at`` orders its episodes."""
+        window = rollout.get_non_tensor("window", WINDOW)
         columns = {
             "episode/return": rollout["episode_return"],
             "episode/length": rollout["episode_length"],
@@ -27,11 +29,13 @@ class Episodes:
                 columns[f"info/{key}"] = values
         env, step = rollout["episode_length"].nonzero(as_tuple=True)
         ended, valid = step, rollout.get("valid", None)
-        if valid is not None:
+        if "ended_at" in rollout.keys():
+            ended = rollout["ended_at"][env, step]
+        elif valid is not None:
             # Padded rows end together; by their step, the window would keep only the longest.
             padding = (~valid).flip(1).cumprod(1).sum(1)
             ended = step + padding[env]
-        latest = ended.argsort(stable=True)[-WINDOW:]
+        latest = ended.argsort(stable=True)[-window:]
         env, step, ended = env[latest], step[latest], ended[latest]
         rows = zip(*(values[env, step].tolist() for values in columns.values()), strict=True)
         own = [
@@ -39,6 +43,7 @@ class Episodes:
             for at, row in zip(ended.tolist(), rows, strict=True)
         ]
         finished = [episode for episodes in processes.gather(own) for episode in episodes]
+        self.latest = deque(self.latest, window)
         self.latest.extend(episode for _, episode in sorted(finished, key=lambda pair: pair[0]))
 
     def means(self) -> dict[str, float]:

@@ -7,12 +7,14 @@ from typing import Any
 
 import torch
 from gymnasium.spaces import Box, Space
+from tensordict import TensorDict
 from torch import Tensor
 from torchrl import data
 from torchrl.envs import EnvBase, StepCounter, TransformedEnv
 
 from ppo_lightning.errors import SettingError, SimulatorError, missing_extra
 from ppo_lightning.games.making import Declared, TeamPatterns, spaces_of
+from ppo_lightning.games.scores import Episode, Outcome
 from ppo_lightning.rollouts.backends.torchrl_specs import as_space
 from ppo_lightning.rollouts.batched import attributes, values
 from ppo_lightning.rollouts.batched.stepping import Batched
@@ -77,6 +79,18 @@ def _state(env: Any, step: Any) -> Any:
     if "state" in step.keys():
         return step["state"]
     return torch.cat([step[group, "observation"].flatten(1).float() for group in env.group_map], 1)
+
+
+def finished(rollout: TensorDict, games: int) -> tuple[list[Episode], list[Outcome]]:
+    """The episodes and the games that ended in a rollout, in order."""
+    returns, ended = rollout["episode_return"].T, rollout["episode_length"].T > 0
+    places, totals = ended.nonzero().tolist(), returns[ended].tolist()
+    episodes = [
+        Episode(move, row, total) for (move, row), total in zip(places, totals, strict=True)
+    ]
+    size = len(rollout) // games
+    starts = range(0, len(episodes), size)
+    return episodes, [Outcome(episodes[at].move, totals[at : at + size]) for at in starts]
 
 
 class BatchedGames(Batched):

@@ -11,11 +11,12 @@ from tensordict import TensorDict
 from ppo_lightning.acting import Acting
 from ppo_lightning.batch import pack, unpack
 from ppo_lightning.games.league import League
+from ppo_lightning.games.scores import Episode, Outcome
 from ppo_lightning.games.seating import Seating
 from ppo_lightning.games.tables import MOVING, RESULT, TURN, UNPLAYED
 from ppo_lightning.games.tape import Tape
 from ppo_lightning.rollouts.collector import ArrayCollector, entry_key
-from ppo_lightning.rollouts.environments import Environments, PartlyRestored
+from ppo_lightning.rollouts.environments import Ending, Environments, PartlyRestored
 from ppo_lightning.rollouts.snapshots import trial
 from ppo_lightning.spaces import MASK, Arrays
 from ppo_lightning.spaces.teams import seats
@@ -41,11 +42,9 @@ class GameCollector(ArrayCollector):
         self.seating = Seating(league, self.num_envs // self.size, self.size)
         #: Enough for each row to fill, where agents move one at a time and sit half the games out.
         self.most_moves = 2 * steps * self.size
-        #: For each game that ended in the latest rollout: its number, and each side's return.
-        self.results: list[tuple[int, float, float]] = []
-        self.all_returns: list[dict[int, float]] = []
-        #: The learner's episodes of that rollout, as they ended: row, return, and whether it moved.
-        self.ended: list[tuple[int, float, bool]] = []
+        #: What ended in the latest rollout: whole games, and the learner's episodes.
+        self.outcomes: list[Outcome] = []
+        self.episodes: list[Episode] = []
 
     def restart(self, seed: int) -> None:
         super().restart(seed)
@@ -62,8 +61,7 @@ class GameCollector(ArrayCollector):
     def rollout(self) -> TensorDict:
         envs, tape = self.envs, Tape(self.envs, self.steps, self.signals.names)
         tried = trial.Trial(envs, self.steps) if self.needs_trial else None
-        records, self.results, self.all_returns = self._reopen(tape), [], []
-        self.ended = []
+        records, self.outcomes, self.episodes = self._reopen(tape), [], []
         for move in range(self.most_moves + 1):
             turn = np.array([TURN in info for info in envs.info])
             learner = self.seating.players == 0
@@ -78,7 +76,8 @@ class GameCollector(ArrayCollector):
             records.append(record)
             self.is_init = self.is_init & ~moving
             in_trial = tried and tried.first_step <= move < self.steps
-            self._note(tape, (tried if in_trial else envs).step(actions))  # type: ignore[union-attr]
+            endings = (tried if in_trial else envs).step(actions)  # type: ignore[union-attr]
+            self._note(tape, endings, move)
         if tried:
             self.trial_record, self.needs_trial = tried.record(), False
         return self._batch(tape, records)
@@ -99,24 +98,23 @@ class GameCollector(ArrayCollector):
         sent = {e.name: actions[e.name].cpu().numpy().astype(e.dtype) for e in envs.spaces.action}
         return sent | {MOVING: moving}, TensorDict(record, [self.num_envs])
 
-    def _note(self, tape: Tape, endings: Any) -> None:
+    def _note(self, tape: Tape, endings: list[Ending], move: int) -> None:
         tape.credit()
         learner = self.seating.players == 0
-        self.ended += [(each.env, each.score[0], True) for each in endings if learner[each.env]]
         for row, info in enumerate(self.envs.info):
             if UNPLAYED in info and learner[row]:
-                self.ended.append((row, info[UNPLAYED], False))
+                self.episodes.append(Episode(move, row, info[UNPLAYED], has_steps=False))
             for name in self.signals.names:
                 if name in info:
                     value = self.signals.read(name, info[name])
                     if tape.is_open[row]:
                         tape.info[name][row, tape.count[row] - 1] = value
             if RESULT in info:
-                game = row // self.size
-                self.results.append((game, *self.seating.conclude(game, info[RESULT])))
-                self.all_returns.append(info[RESULT])
+                self.outcomes.append(self.seating.conclude(row // self.size, info[RESULT], move))
         for ending in endings:
-            tape.end(ending)
+            if learner[ending.env] and ending.score is not None:
+                self.episodes.append(Episode(move, ending.env, ending.score[0]))
+            tape.end(ending, move)
             self.is_init[ending.env] = True
 
     def _require_playable(self, moving: np.ndarray, move: int) -> None:
@@ -153,7 +151,7 @@ class GameCollector(ArrayCollector):
         batch["next_observation"] = pack(self._tensors(tape.following), "observation", tape.shape)
         if tape.info:
             batch["info"] = TensorDict(self._tensors(tape.info), tape.shape)
-        self.waiting = None
+        self.ended_at, self.waiting = torch.from_numpy(tape.ended_at).to(device), None
         if tape.is_open.any():
             latest = torch.from_numpy(np.maximum(tape.count - 1, 0)).to(device)
             kept = batch.select("observation", "action", "is_init", MASK, strict=False)

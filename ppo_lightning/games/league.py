@@ -1,7 +1,7 @@
 """The opponents of one run, and who sits at each game."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -13,6 +13,7 @@ from torch import Tensor
 from ppo_lightning.acting import Decision
 from ppo_lightning.agents.heads import WIDEST
 from ppo_lightning.errors import ContractError, SettingError
+from ppo_lightning.games.scores import Outcome
 from ppo_lightning.games.self_play import Opponent, SelfPlay
 from ppo_lightning.spaces import Spaces
 from ppo_lightning.spaces.teams import seats
@@ -95,6 +96,11 @@ class League:
         self.players[number : number + 1] = [self._copy()]
         self.opponents[number : number + 1] = [Opponent(f"rollout {self.rollouts - 1}", "earlier")]
 
+    def add_results(self, outcomes: Iterable[Outcome]) -> None:
+        for outcome in outcomes:
+            if outcome.opponent:
+                self.opponents[outcome.opponent].results.append(outcome.means)
+
     def metrics(self) -> dict[str, float]:
         groups: dict[str, list[tuple[float, float]]] = {}
         for opponent in self.opponents[1:]:
@@ -114,7 +120,8 @@ class League:
             for opponent, player in zip(self.opponents, self.players, strict=True)
             if opponent.kind == "earlier"
         ]
-        return {"rollouts": self.rollouts, "pool": pool}
+        results = {opponent.name: list(opponent.results) for opponent in self.opponents}
+        return {"rollouts": self.rollouts, "pool": pool, "results": results}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.rollouts = state["rollouts"]
@@ -122,6 +129,8 @@ class League:
             self.players.append(self._copy())
             self.players[-1].load_state_dict(weights)
             self.opponents.append(Opponent(name, "earlier"))
+        for opponent in self.opponents:
+            opponent.results.extend(state.get("results", {}).get(opponent.name, ()))
 
     def _copy(self) -> Any:
         made = copy.deepcopy(self.players[0]).requires_grad_(False)

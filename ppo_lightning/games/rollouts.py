@@ -1,10 +1,11 @@
 """The data module for games with many agents."""
 
-from collections import deque
+import math
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
+from itertools import chain
 from pathlib import Path
 from statistics import fmean
 from typing import Any, Literal
@@ -13,12 +14,12 @@ from tensordict import TensorDict
 from torchrl.envs import EnvBase
 
 from ppo_lightning.acting import Acting
-from ppo_lightning.batch import WINDOW
 from ppo_lightning.errors import SettingError, SimulatorError, require_positive, require_range, warn
 from ppo_lightning.games import batched, making
 from ppo_lightning.games.collector import GameCollector
 from ppo_lightning.games.filming import filmed
 from ppo_lightning.games.league import League, summary
+from ppo_lightning.games.scores import Scores, window
 from ppo_lightning.games.self_play import SelfPlay
 from ppo_lightning.games.tables import Tables
 from ppo_lightning.rollouts.backends.workers import Workers
@@ -94,9 +95,9 @@ class PettingZooRollouts(Rollouts):
         self.signals = signal_names(signals, ())
         self.use_masks = use_masks
         self.league: League | None = None
-        self._saved_league: dict[str, Any] | None = None
-        self._returns: dict[str, deque[float]] = {}
-        self._told_of_zero_sum = False
+        #: What a checkpoint holds, until ``fit`` takes it up.
+        self._saved: dict[str, Any] = {}
+        self._told_of_constant_sum = False
 
     @property
     def make_env(self) -> making.GameMaker:
@@ -110,6 +111,22 @@ class PettingZooRollouts(Rollouts):
     @property
     def score_key(self) -> str:
         return "episode/return" if self.opponents is None else "versus/fixed/return"
+
+    @property
+    def score_is_constant(self) -> bool:
+        return self.opponents is None and self._scores.sum_is_constant
+
+    @cached_property
+    def _scores(self) -> Scores:
+        scores = Scores(
+            [
+                f"team/{place.team.name}" if self.teams else f"agent/{agent}"
+                for agent, (place, _) in seats(self.spaces).items()
+            ]
+        )
+        if self._saved:
+            scores.load_state_dict(self._saved)
+        return scores
 
     @property
     def is_batched(self) -> bool:
@@ -148,14 +165,15 @@ class PettingZooRollouts(Rollouts):
 
     def make_collector(self, agent: Acting) -> RolloutCollector:
         collector: RolloutCollector
+        if self.trainer is not None and self.trainer.lightning_module.env_steps == 0:
+            self.load_state_dict({})  # any earlier games were another model's
         if self.is_batched:
             game = self._make(agent.initial_state(1).device, self.num_envs)
             collector = SteppingCollector(
                 batched.BatchedGames(game, self.spaces, self.signals), agent, self.rollout_steps
             )
         else:
-            saved = self._saved_league or (self.league and self.league.state_dict())
-            self._saved_league = None
+            saved = self.league.state_dict() if self.league else self._saved.pop("league", None)
             self.league = League(self.opponents, agent, self.spaces) if self.opponents else None
             if self.league and saved:
                 self.league.load_state_dict(saved)
@@ -171,54 +189,49 @@ class PettingZooRollouts(Rollouts):
         return collector
 
     def played(self, rollout: TensorDict) -> TensorDict:
-        """It notes each agent's or team's returns on the way."""
-        names = [
-            f"team/{place.team.name}" if self.teams else f"agent/{agent}"
-            for agent, (place, _) in seats(self.spaces).items()
-        ]
-        ended = self._ended(rollout)
-        # The batch lacks an episode with no step, so from the first of those on, all count here.
-        if not all(moved for *_, moved in ended):
-            self._returns.setdefault("episode", deque(maxlen=WINDOW))
-        for row, value, _ in ended:
-            self._returns.setdefault(names[row % len(names)], deque(maxlen=WINDOW)).append(value)
-            if "episode" in self._returns:
-                self._returns["episode"].append(value)
-        self._notice_zero_sum()
-        return rollout
-
-    def _ended(self, rollout: TensorDict) -> list[tuple[int, float, bool]]:
+        """It notes the returns of all processes' games on the way."""
+        played = rollout.copy().set_non_tensor("window", window(self.rows // self.num_envs))
         if isinstance(self.collector, GameCollector):
-            return self.collector.ended
-        step, row = rollout["episode_length"].T.nonzero(as_tuple=True)
-        returns = rollout["episode_return"][row, step].tolist()
-        return [(at, value, True) for at, value in zip(row.tolist(), returns, strict=True)]
+            played["ended_at"] = self.collector.ended_at
+            own = sorted(self.collector.episodes), self.collector.outcomes
+        else:
+            own = batched.finished(rollout, self.num_envs)
+        episodes, outcomes = (
+            sorted(chain(*shares), key=lambda ended: ended.move)
+            for shares in zip(*processes.gather(own), strict=True)
+        )
+        self._scores.add_episodes(episodes)
+        if self.league is not None:
+            self.league.add_results(outcomes)
+        else:
+            self._scores.add_games([outcome.returns for outcome in outcomes])
+            self._suggest_opponents()
+        return played
 
-    def _notice_zero_sum(self) -> None:
-        games = [list(game.values()) for game in getattr(self.collector, "all_returns", ())]
-        decided = [game for game in games if any(game)]
-        if self.opponents is None and not self._told_of_zero_sum and len(decided) >= 4:
-            self._told_of_zero_sum = True
-            if not any(abs(sum(game)) > 1e-6 for game in decided):
-                warn(
-                    "This game's returns add up to 0, so episode/return and best.ckpt show no "
-                    "progress. Add --data.opponents=SelfPlay, which measures it against others."
-                )
+    def _suggest_opponents(self) -> None:
+        games = self._scores.games
+        if self._told_of_constant_sum or self.is_batched or not games:
+            return
+        is_zero = math.isclose(sum(games[0]), 0, abs_tol=1e-6)
+        # A few games may have the same sum by chance, though seldom one of 0.
+        if sum(map(any, games)) >= (4 if is_zero else 20) and games.count(games[0]) < len(games):
+            self._told_of_constant_sum = True
+            warn(
+                f"This game's returns add up to {0 if is_zero else 'a constant'}, so "
+                "episode/return shows no progress, and best.ckpt is the latest policy. To measure "
+                "it against others, add --data.opponents=SelfPlay."
+            )
 
     def rollout_metrics(self) -> dict[str, float]:
-        returns = {
-            f"{name}/return": fmean(values) for name, values in sorted(self._returns.items())
-        }
-        return returns | (self.league.metrics() if self.league else {})
+        return self._scores.metrics() | (self.league.metrics() if self.league else {})
 
     def state_dict(self) -> dict[str, Any]:
-        returns = processes.gather({name: list(values) for name, values in self._returns.items()})
-        return {"returns": returns} | ({"league": self.league.state_dict()} if self.league else {})
+        league = self.league.state_dict() if self.league else self._saved.get("league")
+        return self._scores.state_dict() | ({"league": league} if league else {})
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._saved_league, shares = state_dict.get("league"), state_dict["returns"]
-        own = shares[(self.trainer.global_rank if self.trainer else 0) % len(shares)]
-        self._returns = {name: deque(values, WINDOW) for name, values in own.items()}
+        self._saved, self.league = dict(state_dict), None
+        vars(self).pop("_scores", None)
 
     def evaluate(
         self, agent: Acting, episodes: int, seed: int, sample: bool = False
@@ -254,7 +267,7 @@ class PettingZooRollouts(Rollouts):
         try:
             collector.set_seed(seed)
             for _ in collector:
-                results += [(own, others) for _, own, others in collector.results]
+                results += [outcome.means for outcome in collector.outcomes]
                 if len(results) >= episodes:
                     break
                 if collector.steps_taken > (len(results) + 1) * LONGEST_EVALUATION_EPISODE:

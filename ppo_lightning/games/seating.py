@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ppo_lightning.games.league import League
+from ppo_lightning.games.scores import Outcome
 
 
 class Seating:
@@ -38,18 +39,17 @@ class Seating:
             )
             self.dealt[game] += 1
 
-    def conclude(self, game: int, returns: Mapping[int, float]) -> tuple[float, float]:
-        """The mean returns of the learner's agents and of the others'. Then it deals anew."""
+    def conclude(self, game: int, returns: Mapping[int, float], move: int) -> Outcome:
+        """``returns`` has those of the agents that took part. Then it deals anew."""
         players = self.players.reshape(-1, self.size)[game]
         own, others = (
             [value for seat, value in returns.items() if (players[seat] == 0) == is_own]
             for is_own in (True, False)
         )
-        result = fmean(own or [0]), fmean(others or [0])
-        if self.league is not None and players.any():
-            self.league.opponents[players.max()].results.append(result)
+        each = [returns.get(seat, 0.0) for seat in range(self.size)]
+        outcome = Outcome(move, each, int(players.max()), (fmean(own or [0]), fmean(others or [0])))
         self.deal(game)
-        return result
+        return outcome
 
     def act(
         self,
@@ -84,16 +84,13 @@ class Seating:
             "players": torch.tensor(self.players),
             "dealt": torch.tensor(self.dealt),
             "states": {number: state.to("cpu", copy=True) for number, state in self.states.items()},
-            "results": [list(each.results) for each in self.league.opponents]
-            if self.league
-            else [],
         }
 
     def load_state_dict(self, state: Mapping[str, Any], device: torch.device) -> None:
         self.generator.set_state(state["generator"])
         self.players, self.dealt = state["players"].numpy(), state["dealt"].numpy()
         self.states = {number: held.to(device) for number, held in state["states"].items()}
-        for opponent, results in zip(
-            self.league.opponents if self.league else [], state["results"], strict=True
-        ):
-            opponent.results.extend(results)
+        if self.league is not None:  # earlier releases kept the results here
+            saved = zip(self.league.opponents, state.get("results", ()), strict=False)
+            for opponent, results in saved:
+                opponent.results.extend(results)

@@ -18,7 +18,7 @@ class Opponent:
 
     Attributes:
         kind: The learner itself, an earlier copy of it, or one that never changes.
-        results: For this process's latest games, the learner's return and this opponent's.
+        results: For the latest games before this rollout, the learner's return and its own.
     """
 
     name: str

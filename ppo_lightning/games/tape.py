@@ -33,6 +33,8 @@ class Tape:
             self.arrays[MASK] = np.ones((*self.shape, envs.mask.shape[1]), bool)
         #: For each step, which of the agent's calls chose its action.
         self.call = np.zeros(self.shape, np.int64)
+        #: For a step that ends an episode, the move of the rollout on which it did.
+        self.ended_at = np.zeros(self.shape, np.int64)
 
     def open(
         self, rows: np.ndarray, call: int, observation: Arrays, mask: Any, is_init: np.ndarray
@@ -57,7 +59,7 @@ class Tape:
             self.following[name][self._latest(rows)] = values[rows]
         self.is_open &= ~rows
 
-    def end(self, ending: Ending) -> None:
+    def end(self, ending: Ending, move: int) -> None:
         if not self.is_open[ending.env]:  # an opponent's
             return
         at = ending.env, self.count[ending.env] - 1
@@ -66,7 +68,7 @@ class Tape:
         self.arrays["done"][at], self.arrays["terminated"][at] = True, ending.terminated
         assert ending.score is not None
         self.arrays["episode_return"][at], self.arrays["episode_length"][at] = ending.score
-        self.is_open[ending.env] = False
+        self.ended_at[at], self.is_open[ending.env] = move, False
 
     def cut(self) -> None:
         """Open steps wait for the next rollout, and a row that stops early is cut where it does."""
