@@ -99,6 +99,11 @@ def periodic_evaluations(trainer: Trainer) -> list[PeriodicEvaluation]:
     return [callback for callback in _requests(trainer) if callback.every is not None]
 
 
+def validates(trainer: Any) -> bool:
+    """Whether ``fit`` ever runs the validation loop."""
+    return bool(periodic_evaluations(trainer)) or _has_validation_data(trainer.datamodule)
+
+
 def play_and_log(module: Any, key: str) -> list[float]:
     """Play this process's share of the episodes, log the mean of all, and return each return."""
     trainer, requests = module.trainer, _requests(module.trainer)

@@ -9,7 +9,7 @@ from helpers import checkpoint, fit, rows, small_data, small_ppo
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from optuna_integration import PyTorchLightningPruningCallback
-from toy_envs import Counter, GlobalDice
+from toy_envs import Counter, GlobalDice, Toll
 
 from ppo_lightning import PPO, PeriodicEvaluation, PPOWarning, run_folder
 
@@ -113,3 +113,34 @@ def test_optuna_prunes():
         ("PRUNED", 3),
     ]
     assert [model.env_steps for model in models] == [192, 64]
+
+
+def test_optuna_prunes_by_the_training_return_from_the_first_episode_on():
+    def objective(trial):
+        pruning = PyTorchLightningPruningCallback(trial, monitor="episode/return")
+        data = small_data(Counter, rollouts=4, env_kwargs={"lengths": [30 - 10 * trial.number]})
+        return fit(small_ppo(), data, [pruning])[-1]["episode/return"]
+
+    study = optuna.create_study(direction="maximize", pruner=optuna.pruners.MedianPruner(1))
+    study.optimize(objective, n_trials=2)
+    assert [(trial.state.name, trial.intermediate_values) for trial in study.trials] == [
+        ("COMPLETE", {1: 30, 2: 30, 3: 30}),
+        ("PRUNED", {1: 20}),
+    ]
+
+
+def test_callbacks_that_wait_for_validation_act_after_each_rollout_if_there_is_none():
+    stopping = EarlyStopping("episode/cost", patience=2, check_on_train_epoch_end=False)
+    saving = ModelCheckpoint("kept", "{epoch}", save_top_k=-1, save_on_train_epoch_end=False)
+    data = small_data(Toll, rollouts=9, env_kwargs={"lengths": [20]}, signals=["cost"])
+    assert len(fit(small_ppo(), data, [stopping, saving], enable_checkpointing=True)) == 4
+    assert len(list(Path("kept").iterdir())) == 4
+
+
+@pytest.mark.parametrize(
+    ("key", "words"),
+    [("eval/return", "plays no evaluation"), ("episode/retrun", "nearest are episode/return")],
+)
+def test_a_monitor_that_never_gets_its_metric_is_reported(key, words):
+    with pytest.warns(PPOWarning, match=words):
+        fit(small_ppo(), small_data(Counter), [EarlyStopping(key)])
