@@ -49,7 +49,7 @@ def _run(args: list[str], name: str, log: str) -> None:
 
 
 def _wait(child: int) -> int:
-    """The study stops a run with SIGTERM. A terminal's or a scheduler's signal reaches it too."""
+    """A terminal's or a scheduler's signal is for the run, whose exit is still to be reported."""
 
     def pass_on(number: int, frame: object) -> None:
         with suppress(ProcessLookupError):

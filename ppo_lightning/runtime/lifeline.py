@@ -1,6 +1,7 @@
-"""Stopping a study's run when the study is gone, however that ended.
+"""Stopping a study's run when the study asks, or is gone, however that ended.
 
-The study holds the run's standard input open, and the system closes it when the study exits.
+The study holds the run's standard input open. It closes it to ask, and the system does so when the
+study exits. Unlike a signal, that reaches a process on every system.
 """
 
 import os

@@ -38,11 +38,11 @@ class Launcher:
         return int(answer) if answer else self.process.wait()
 
     def stop(self) -> None:
-        """Ask the run to save itself and end."""
+        """Ask the run to save itself and end. On Windows, ``terminate`` would kill it unsaved."""
         if self.process is not None:
-            self.process.terminate()
+            self.process.stdin.close()  # type: ignore[union-attr]
 
     def close(self) -> None:
         if self.process is not None:
-            self.process.communicate()  # which closes the lifeline
-            self.process = None
+            with self.process:  # which closes the lifeline, and waits
+                self.process = None

@@ -49,18 +49,21 @@ def _run_on(launchers: Sequence[Launcher], jobs: Sequence[Job]) -> int:
                 launcher.start(job.begin(), str(job), job.folder / LOG)
                 running[threads.submit(launcher.wait)] = job, launcher
                 bar.write(f"Started {job}.", file=sys.stderr)
-            # With a time limit, since Windows delivers no signal during a wait.
-            for future in wait(running, 1, FIRST_COMPLETED).done:
+            for launcher in launchers if signals else ():
+                launcher.stop()
+            # With a time limit, since a signal does not end a wait.
+            for future in wait(running, 0.2, FIRST_COMPLETED).done:
                 (job, launcher), ended = running.pop(future), ended + 1
                 idle.append(launcher)
-                outcome = _conclude(job, future.result())
+                outcome = _conclude(job, future.result(), asked_to_stop=bool(signals))
                 bar.write(f"[{ended}/{len(jobs)}] {job}: {outcome}", file=sys.stderr)
                 bar.update()
     return signals[0] if signals else 0
 
 
-def _conclude(job: Job, code: int) -> str:
-    if code == 0 or code in STOPPED:
+def _conclude(job: Job, code: int, asked_to_stop: bool) -> str:
+    # On Windows, a run that is stopped as it starts up has codes that read as failed or diverged.
+    if code == 0 or code in STOPPED or asked_to_stop:
         job.record("interrupted" if code else "finished")
         value = final_return(read_metrics(job.folder))
         return job.status + ("" if value is None else f", return {number(value)}")
@@ -73,18 +76,12 @@ def _conclude(job: Job, code: int) -> str:
 @contextmanager
 def _stop_requests(launchers: Sequence[Launcher]) -> Iterator[list[int]]:
     signals: list[int] = []
-
-    def stop(kind: int, frame: object = None) -> None:
-        signals.append(kind)
-        for launcher in launchers:
-            launcher.stop()
-
     wanted = [signal.SIGINT, signal.SIGTERM, *filter(None, [slurm.warning_signal()])]
-    before = {kind: signal.signal(kind, stop) for kind in wanted}
+    before = {kind: signal.signal(kind, lambda kind, _: signals.append(kind)) for kind in wanted}
     try:
         yield signals
     finally:
-        stop(0)  # after an error here, no job is left running unwatched
-        signals.pop()
+        for launcher in launchers:  # after an error here, no job is left running unwatched
+            launcher.stop()
         for kind, handler in before.items():
             signal.signal(kind, handler)

@@ -1,6 +1,8 @@
 import csv
 import json
 import shutil
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -8,6 +10,8 @@ import psutil
 import pytest
 from helpers import ROOT, assert_same_run, cli, finish, rows, start, wait_for_rows
 from wandb_files import logged_records
+
+from ppo_lightning.studies import launcher
 
 SIZES = "data: {num_envs: 2, rollout_steps: 32, total_steps: 128}\nmodel: {update_epochs: 1}\n"
 LOSS = """
@@ -19,6 +23,22 @@ class Loss(Objective):
         print("about to look")
         assert not Path("broken").exists(), "the disk fell off"
         return {"loss": -batch["log_ratio"].exp() * batch["advantage"] * 2}
+"""
+#: Stands in for a run, since a real one takes ten seconds of imports. It presses Ctrl-C itself.
+CTRL_C = """
+import os, pathlib, signal, sys, time
+from ppo_lightning.runtime import lifeline
+
+def save(*_):
+    pathlib.Path("saved").touch()
+    sys.exit(3)  # what SIGTERM gives on Windows, and also the code for a diverged run
+
+input()
+signal.signal(signal.SIGTERM, save)
+lifeline.watch()
+os.kill(os.getppid(), signal.SIGINT)
+while True:
+    time.sleep(0.01)
 """
 
 
@@ -127,3 +147,11 @@ def test_a_damaged_record_is_named(old, new, capsys):
     Path("out/study.json").write_text(Path("out/study.json").read_text().replace(old, new))
     assert cli("report", "out") == 2
     assert "study.json is damaged" in capsys.readouterr().err
+
+
+def test_ctrl_c_saves_a_run_also_where_terminate_would_kill_it(monkeypatch):
+    monkeypatch.setattr(subprocess.Popen, "terminate", subprocess.Popen.kill)  # as on Windows
+    monkeypatch.setattr(launcher, "COMMAND", [sys.executable, "-c", CTRL_C])
+    assert cli(*write_study("seeds: [0, 1]\nvariants: {a: {}}"), "--jobs=1") == 130
+    assert [row["status"] for row in results()] == ["interrupted", "pending"]
+    assert Path("saved").exists()
