@@ -11,6 +11,7 @@ from lightning.pytorch.utilities import CombinedLoader
 from tensordict import TensorDict
 
 from ppo_lightning.acting import Acting
+from ppo_lightning.batch import WINDOW
 from ppo_lightning.errors import SettingError, require_range, warn
 from ppo_lightning.rollouts.collector import ArrayCollector, RolloutCollector
 from ppo_lightning.rollouts.environments import Environments
@@ -73,6 +74,11 @@ class Rollouts(LightningDataModule, metaclass=Recorded):
     def score_key(self) -> str:
         """The metric that picks ``best.ckpt`` in a run with no evaluations."""
         return "episode/return"
+
+    @property
+    def score_window(self) -> int:
+        """About how many episodes it takes to renew those that ``score_key`` averages."""
+        return WINDOW
 
     @property
     def score_is_constant(self) -> bool:

@@ -14,6 +14,7 @@ from torchrl.collectors import BaseCollector
 from ppo_lightning.acting import Acting
 from ppo_lightning.batch import pack
 from ppo_lightning.errors import SimulatorError
+from ppo_lightning.rollouts import snapshots
 from ppo_lightning.rollouts.environments import (
     CannotSnapshot,
     Ending,
@@ -268,11 +269,11 @@ class ArrayCollector(RolloutCollector):
     def state_dict(self) -> OrderedDict[str, Any]:
         state = super().state_dict()
         try:
-            state["simulators"] = _as_tensors(self.envs.snapshot())
+            state["simulators"] = snapshots.save(self.envs)
         except CannotSnapshot as reason:
             state["unsaved_because"] = str(reason)
         if self.trial_record is not None:
-            state["trial"] = _as_tensors(self.trial_record)
+            state["trial"] = snapshots.as_tensors(self.trial_record)
         state["memory"] = self.state.cpu()
         state["is_init"] = torch.tensor(self.is_init)
         state["info"] = {key: torch.tensor(latest) for key, latest in self.info.items()}
@@ -282,22 +283,18 @@ class ArrayCollector(RolloutCollector):
         super().load_state_dict(state_dict)
         if "simulators" not in state_dict:
             raise CannotSnapshot(state_dict.get("unsaved_because", "another back end saved them"))
-        whole = True
-        if "trial" in state_dict:
-            self.trial_record, self.needs_trial = _as_bytes(state_dict["trial"]), False
-            whole = trial.passes(self.envs, self.trial_record)
-        self.envs.restore(_as_bytes(state_dict["simulators"]))
+        self.trial_record, flaw = snapshots.restore(
+            self.envs, state_dict["simulators"], state_dict.get("trial")
+        )
+        self.needs_trial = self.needs_trial and self.trial_record is None
         self.state = state_dict["memory"].to(self.state.device)
         self.is_init = state_dict["is_init"].numpy()
         self.signals.load_state_dict(state_dict.get("signals"))
         self.info.update(
             {key: v.numpy() for key, v in state_dict["info"].items() if key in self.info}
         )
-        if not whole:
-            raise PartlyRestored(
-                "a restored copy of the simulators did not step as the original had; they depend "
-                "on something outside them, such as a global variable, a clock or a file"
-            )
+        if flaw:
+            raise PartlyRestored(flaw)
 
     def shutdown(
         self, timeout: float | None = None, close_env: bool = True, raise_on_error: bool = True
@@ -307,20 +304,3 @@ class ArrayCollector(RolloutCollector):
 
 def entry_key(role: str, name: str) -> str:
     return role if name == "observation" else f"{role}/{name}"
-
-
-def _as_tensors(snapshot: Any) -> Any:
-    # torch.save would write bytes as escaped text, half as large again and slow to parse.
-    if isinstance(snapshot, list):
-        return [_as_tensors(part) for part in snapshot]
-    if isinstance(snapshot, dict):
-        return {key: _as_tensors(part) for key, part in snapshot.items()}
-    return torch.frombuffer(bytearray(snapshot), dtype=torch.uint8)
-
-
-def _as_bytes(saved: Any) -> Any:
-    if isinstance(saved, list):
-        return [_as_bytes(part) for part in saved]
-    if isinstance(saved, dict):
-        return {key: _as_bytes(part) for key, part in saved.items()}
-    return saved.numpy().tobytes()

@@ -104,8 +104,8 @@ class GymRollouts(Rollouts):
         self.num_workers = num_workers
         self.worker_timeout = worker_timeout
         self.wrappers = list(wrappers)
-        self.info_keys = [info_keys] if isinstance(info_keys, str) else list(info_keys)
-        self.drop = [drop] if isinstance(drop, str) else list(drop)
+        self.info_keys = _listed(info_keys)
+        self.drop = _listed(drop)
         self.use_masks = use_masks
         self.signals = signal_names(signals, self.info_keys)
         if (
@@ -120,6 +120,17 @@ class GymRollouts(Rollouts):
         #: Where a vector environment says that it runs; known once the spaces are read.
         self.simulator_device = "cpu"
         self._spare = Spare()
+
+    def _live_arguments(self) -> dict[str, Any]:
+        """It works with copies of these, which a script may change."""
+        if type(self).__init__ is not GymRollouts.__init__:  # a subclass may have added its own
+            return {}
+        given = vars(self)["_arguments"]
+        lists = {name: getattr(self, name) for name in ("wrappers", "info_keys", "drop", "signals")}
+        live = {name: now for name, now in lists.items() if now != _listed(given[name])}
+        if self.env_kwargs or given["env_kwargs"]:
+            live["env_kwargs"] = self.env_kwargs
+        return live | {"env_id": self.env_id}
 
     @property
     def make_env(self) -> EnvMaker:
@@ -288,3 +299,7 @@ class GymRollouts(Rollouts):
         else:
             envs = users_backend(self.backend).open(make, spaces, 1, ())
         return ArrayCollector(envs, agent, steps, greedy)
+
+
+def _listed(items: Any) -> list[Any]:
+    return [items] if isinstance(items, str) else list(items)

@@ -12,7 +12,7 @@ from helpers import collect, fit, small_data, small_ppo
 from lightning.pytorch import Trainer
 from toy_envs import Counter
 
-from ppo_lightning import run_folder
+from ppo_lightning import GymRollouts, run_folder
 from ppo_lightning.callbacks import PeriodicEvaluation
 from ppo_lightning.errors import SettingError
 
@@ -49,6 +49,16 @@ def test_a_setting_changed_after_the_spaces_were_read_reaches_the_environment():
     assert data.spaces
     data.env_kwargs["offset"] = 7
     assert collect(data)["observation"][0, 0] == 7
+
+
+def test_a_setting_changed_after_construction_is_the_one_that_is_saved():
+    model, data = small_ppo(), small_data(Counter, rollouts=1)
+    data.env_kwargs["offset"] = 7
+    data.wrappers.append("ClipAction")
+    fit(model, data)
+    model.trainer.save_checkpoint("saved.ckpt")
+    loaded = GymRollouts.load_from_checkpoint("saved.ckpt")
+    assert (loaded.env_kwargs, loaded.wrappers) == ({"offset": 7}, ["ClipAction"])
 
 
 class Parent(Counter):

@@ -42,7 +42,7 @@ class InProcess(Environments):
         except BaseException:
             self.close()
             raise
-        self.parts = snapshots.Parts(self.envs, [make.env_id, *make.wrappers])
+        self.parts = snapshots.Parts(self.envs, [make.env_id, *make.wrappers], make)
         self.returns = [0.0] * num_envs
         self.lengths = [0] * num_envs
         self.targets = [(reading.reader(e), self.observation[e.name]) for e in spaces.observation]
