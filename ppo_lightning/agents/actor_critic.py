@@ -10,9 +10,10 @@ from torch import Tensor, nn
 
 from ppo_lightning.acting import Actor, Decision
 from ppo_lightning.agents import numpy_actor
-from ppo_lightning.agents.base import NUMBERS_PER_PIECE, in_pieces, run_pass
+from ppo_lightning.agents.base import in_pieces, run_pass
 from ppo_lightning.agents.encoders import Damped, Flatten
 from ppo_lightning.agents.networks import ActorCriticNetworks
+from ppo_lightning.agents.pieces import steps_per_piece
 from ppo_lightning.agents.value_heads import ValueHead
 from ppo_lightning.batch import pack, unpack, valid_rows, valid_steps
 from ppo_lightning.runtime import private, processes
@@ -85,7 +86,8 @@ class ActorCritic(ActorCriticNetworks):
     ) -> tuple[Tensor, Tensor]:
         of_steps = type(self)._step_features if as_features else type(self)._step_value
         observation = unpack(batch["observation"], "observation")
-        piece = max(1, NUMBERS_PER_PIECE // sum(v[0, 0].numel() for v in observation.values()))
+        assert self.built_for is not None
+        piece = steps_per_piece(self.built_for[0].observation)
         # Elsewhere the next observation is the next step's, whose value is known already.
         is_cut = batch["done"].clone()
         is_cut[:, -1] = True

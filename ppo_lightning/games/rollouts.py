@@ -20,7 +20,7 @@ from ppo_lightning.games.collector import GameCollector
 from ppo_lightning.games.filming import filmed
 from ppo_lightning.games.league import League, summary
 from ppo_lightning.games.scores import Scores, window
-from ppo_lightning.games.self_play import SelfPlay
+from ppo_lightning.games.self_play import GAMES, SelfPlay
 from ppo_lightning.games.tables import Tables
 from ppo_lightning.rollouts.backends.workers import Workers
 from ppo_lightning.rollouts.base import Rollouts
@@ -113,6 +113,12 @@ class PettingZooRollouts(Rollouts):
         return "episode/return" if self.opponents is None else "versus/fixed/return"
 
     @property
+    def score_window(self) -> int:
+        if self.opponents is None:
+            return window(self.rows // self.num_envs)
+        return round(GAMES * len(self.opponents.fixed) / (self.opponents.fixed_share or 1))
+
+    @property
     def score_is_constant(self) -> bool:
         return self.opponents is None and self._scores.sum_is_constant
 
@@ -185,14 +191,22 @@ class PettingZooRollouts(Rollouts):
                 else workers(*arguments, self.num_workers or usable_cores(), self.worker_timeout)
             )
             collector = GameCollector(envs, agent, self.rollout_steps, self.league)
-        collector.signals = Signals(self.signals)
+        collector.signals, self._noted_at = Signals(self.signals), 0
         return collector
 
     def played(self, rollout: TensorDict) -> TensorDict:
-        """It notes the returns of all processes' games on the way."""
+        """It notes the returns of all processes' games on the way, once for each rollout."""
+        assert self.collector is not None
+        if self._noted_at != self.collector.steps_taken:
+            self._noted_at = self.collector.steps_taken
+            self._note_returns(rollout)
         played = rollout.copy().set_non_tensor("window", window(self.rows // self.num_envs))
         if isinstance(self.collector, GameCollector):
             played["ended_at"] = self.collector.ended_at
+        return played
+
+    def _note_returns(self, rollout: TensorDict) -> None:
+        if isinstance(self.collector, GameCollector):
             own = sorted(self.collector.episodes), self.collector.outcomes
         else:
             own = batched.finished(rollout, self.num_envs)
@@ -206,7 +220,6 @@ class PettingZooRollouts(Rollouts):
         else:
             self._scores.add_games([outcome.returns for outcome in outcomes])
             self._suggest_opponents()
-        return played
 
     def _suggest_opponents(self) -> None:
         games = self._scores.games

@@ -47,7 +47,7 @@ class Tables(Environments):
         self.envs: list[Any] = [make(first + number) for number in range(games)]
         if len({id(env.unwrapped) for env in self.envs}) < games:
             raise SettingError(f"{make.name} gave the same game twice; make a new one in each call")
-        self.parts = snapshots.Parts(self.envs, [make.env_id])
+        self.parts = snapshots.Parts(self.envs, [make.env_id], make)
         kind = TurnBased if is_turn_based(self.envs[0], make.name) else Parallel
         self.games: list[Any] = [kind(env) for env in self.envs]
         self.readers = [

@@ -97,6 +97,19 @@ def test_every_agent_of_a_large_game_counts_in_its_means():
     assert row["episode/return"] == row["episode/cost"] == row["team/all/return"] == 74.5
 
 
+def test_a_rollout_counts_once_however_often_it_is_asked_about():
+    def ask(trainer, model, batch, number):
+        if trainer.current_epoch == 0:
+            model.data.played(batch)
+
+    _, rows = train(
+        data(partial(Payout, [[0], [1]]), 1, num_envs=1),
+        2,
+        [LambdaCallback(on_train_batch_start=ask)],
+    )
+    assert [row["agent/p0/return"] for row in rows] == [0, 0.5]
+
+
 def seen_by_each(rollouts, read, devices):
     save = LambdaCallback(
         on_train_epoch_end=lambda trainer, m: torch.save(read(m), f"{trainer.global_rank}.pt")
