@@ -10,7 +10,13 @@ from lightning.pytorch.cli import LightningArgumentParser
 
 from ppo_lightning.cli.values import make_part, parse_value
 from ppo_lightning.errors import SettingError
-from ppo_lightning.storage.yaml_text import PYTHON_WORDS, SCIENTIFIC, dump_yaml, parse_yaml
+from ppo_lightning.storage.yaml_text import (
+    PYTHON_WORDS,
+    SCIENTIFIC,
+    AmbiguousValue,
+    dump_yaml,
+    parse_yaml,
+)
 
 MODE = "ppo_lightning"
 jsonargparse.set_loader(MODE, parse_value, exceptions=(yaml.YAMLError,))
@@ -25,7 +31,13 @@ TEXT_FLAGS = (
     "--team",
     "--output",
     "--env_id",
+    "--config",
+    "--run_dir",
+    "--ckpt_path",
+    "--init_from",
 )
+#: Values that are respelled or checked, also where a space stands between them and their flag.
+NEEDS_A_LOOK = re.compile(r"None|-\.?inf|(?i:yes|no|on|off)|[\[{].*|", re.DOTALL)
 #: For the dots in ``--env_kwargs.a.b=1``, at which jsonargparse would drop the rest of ``a``.
 STEP = "\0"
 # Lines in which jsonargparse only lists the alternatives that it tried.
@@ -33,6 +45,13 @@ NOISE = re.compile(
     r"Does not validate against|Subtypes:|Errors:|Given value type|Expected a <class 'NoneType'>"
     r"|Problem with given class_path|^Validation failed:$"
 )
+KINDS = {
+    "int": "Expected a whole number, written like 100000 or 1e5",
+    "float": "Expected a number, written like 0.001 or 1e-3",
+    "bool": "Expected true or false",
+    "str": "Expected text, which needs quotes if it looks like something else",
+    "collections.abc.Sequence": "Expected a list, written like [a, b]",
+}
 # Errors that it buries under a guess that the value is a file's path.
 REWORDED = {
     r"Expected a dot import path string: (\S+)": (
@@ -73,8 +92,13 @@ class Parser(LightningArgumentParser):
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         lines = dict.fromkeys(line.strip(" -") for line in message.splitlines())
         text = " ".join(line[:300] for line in lines if line and not NOISE.search(line))
-        text = text.removeprefix("Parser key ")
-        where = "".join(re.findall(r'^(?:"[^"]+": )+', text))
+        text = text.replace("Parser key ", "")
+        quoted = "".join(re.findall(r'^(?:"[^"]+": )+', text))
+        keys = [key for key in re.findall(r'"([^"]+)"', quoted) if key != "config"]
+        where = f"{'.'.join(keys)}: " if keys else ""
+        text = where + text.removeprefix(quoted)
+        for theirs, ours in KINDS.items():
+            text = text.replace(f"Expected a <class '{theirs}'>", ours)
         for theirs, ours in REWORDED.items():
             if found := re.search(theirs, message):
                 text = where + found.expand(ours)
@@ -91,15 +115,19 @@ def _joined(args: list[str]) -> Iterator[str]:
     while rest:
         arg = rest.pop()
         takes_next = arg.startswith("--") and "=" not in arg and rest
-        if takes_next and (rest[-1] in ("None", "-inf", "-.inf") or SCIENTIFIC.match(rest[-1])):
+        if takes_next and (NEEDS_A_LOOK.fullmatch(rest[-1]) or SCIENTIFIC.match(rest[-1])):
             arg = f"{arg}={rest.pop()}"
         yield arg
 
 
 def _respell(arg: str) -> str:
     flag, equals, value = arg.partition("=")
+    if equals and not value and flag.startswith("--") and "kwargs." not in flag:
+        raise SettingError(f"{flag} has no value; give one, give null for none, or leave it out")
     if flag in TEXT_FLAGS or not flag.startswith("--"):
         return arg
+    if equals:
+        _require_clear(flag, value)
     before, marker, path = flag.partition("env_kwargs.")
     flag = before + marker + path.replace(".", STEP)
     if SCIENTIFIC.match(value):  # it takes 1e6 for a float, and refuses that as a count
@@ -107,6 +135,17 @@ def _respell(arg: str) -> str:
     if value in PYTHON_WORDS:
         return f"{flag}={dump_yaml(PYTHON_WORDS[value], one_line=True)}"
     return flag + equals + value
+
+
+def _require_clear(flag: str, value: str) -> None:
+    """jsonargparse would take for text whatever the reader refuses."""
+    try:
+        parse_yaml(f"{flag}: {value}")
+    except AmbiguousValue as error:
+        raise SettingError(f"{flag}: {error.problem}") from error
+    except yaml.YAMLError as error:
+        if value.startswith(("{", "[")) and "${env:" in value:
+            raise SettingError(f'{flag}: in brackets, "${{env:NAME}}" needs quotes') from error
 
 
 def _paths_nested(arguments: dict[Any, Any]) -> dict[Any, Any]:

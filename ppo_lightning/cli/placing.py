@@ -1,7 +1,9 @@
 """Where ``fit`` runs, if the user has not said: which device, and who starts the processes."""
 
 import os
+import re
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -19,7 +21,7 @@ from ppo_lightning.runtime import slurm
 
 
 def make_trainer(given: dict[str, Any], alone: bool, prefers_cpu: Callable[[], bool]) -> Trainer:
-    given = dict(given)
+    given = given | {"max_time": _duration(given["max_time"])}
     single = str(given["devices"]) == "1" and given["num_nodes"] == 1
     unasked = given["accelerator"] == "auto" and single and given["precision"] != "16-mixed"
     if unasked and _has_accelerator() and prefers_cpu():
@@ -40,8 +42,17 @@ def make_trainer(given: dict[str, Any], alone: bool, prefers_cpu: Callable[[], b
         return Trainer(**given)
     except RuntimeError as error:
         raise SettingError(
-            f"the SLURM job does not fit the Trainer ({first_line(error)})"
+            f"the SLURM job does not fit the Trainer ({first_line(error)}); ask for as many tasks "
+            "as num_nodes times devices"
         ) from error
+
+
+def _duration(given: Any) -> Any:
+    """Lightning reads only DD:HH:MM:SS, and a clock shows H:MM:SS."""
+    if not (isinstance(given, str) and re.fullmatch(r"\d+:\d\d:\d\d", given)):
+        return given
+    hours, minutes, seconds = map(int, given.split(":"))
+    return timedelta(hours=hours, minutes=minutes, seconds=seconds)
 
 
 def _has_accelerator() -> bool:

@@ -55,7 +55,7 @@ def plan_run(args: list[str]) -> RunPlan:
     parser.add_argument("-c", "--config", action="append", default=[])
     for name in ("run_dir", "resume", "ckpt_path", "init_from"):
         parser.add_argument(f"--{name}")
-    known, flags = parser.parse_known_args(args)
+    known, flags = parser.parse_known_args(as_meant(args))
     configs = [read_config(name) for name in known.config]
     given = {
         key: config.pop(key) for config in configs for key in list(config) if key in vars(known)
@@ -98,7 +98,7 @@ def plan_run(args: list[str]) -> RunPlan:
     layers = as_flags([base, *configs])
     placement = as_flags([given])
     return RunPlan(
-        [*layers, *placement, *as_meant(flags)],
+        [*layers, *placement, *flags],
         run_dir or _new_folder(),
         checkpoint,
         saved,

@@ -6,9 +6,10 @@ understands what ``str`` writes.
 """
 
 import re
-from typing import Any
+from typing import Any, ClassVar
 
 import jsonargparse.typing
+import yaml
 
 from ppo_lightning.storage import yaml_text
 
@@ -19,11 +20,24 @@ class Text(str):
     def __repr__(self) -> str:
         return yaml_text.dump_yaml(self, one_line=True)
 
+    def read(self, size: int) -> str:
+        """Where a number is wanted, PyYAML's C reader gets it, and takes it for a stream."""
+        raise yaml.YAMLError("it is text")
+
 
 jsonargparse.typing.register_type(Text, serializer=Text)
 
 
 class ValueLoader(yaml_text.Loader):
+    yaml_implicit_resolvers: ClassVar = yaml_text.Loader.yaml_implicit_resolvers | {
+        "!python": re.compile(r"(None|-?inf|nan)$")
+    }
+
+    def is_kept(self, node: Any, place: tuple[str, ...]) -> bool:
+        if not super().is_kept(node, place):  # such as "Answer:", which is then left as it is
+            raise yaml.YAMLError("it is text")
+        return True
+
     def construct_document(self, node: Any) -> Any:
         value = super().construct_document(node)
         if isinstance(value, str):  # alone, it is text for good only if it was quoted
@@ -37,7 +51,6 @@ class ValueLoader(yaml_text.Loader):
 
 ValueLoader.add_constructor(yaml_text.TEXT_TAG, ValueLoader.construct_text)
 ValueLoader.add_constructor("!python", lambda _, node: yaml_text.PYTHON_WORDS[node.value])
-ValueLoader.add_implicit_resolver("!python", re.compile(r"^(None|-?inf|nan)$"), list("N-in"))
 
 
 def parse_value(text: str) -> Any:

@@ -1,6 +1,7 @@
 """Finding and reading config files."""
 
 import difflib
+import re
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,13 @@ from ppo_lightning.storage.migrations import migrate_config
 from ppo_lightning.storage.yaml_text import parse_yaml
 
 MAX_BYTES = 1_000_000
+#: Slips that cannot be seen, or for which YAML blames another place.
+SLIPS = {
+    "\N{NO-BREAK SPACE}".encode(): "holds a no-break space, which YAML does not take for a space",
+    rb"^```": "is a Markdown fence; delete it",
+    rb"^ *\t": "is indented with a tab; use spaces",
+    rb"""[{\[].*(?<!["'])\$\{env:""": 'needs quotes around "${env:NAME}", since it is in brackets',
+}
 _PACKAGE = Path(__file__).parents[1]
 # The build copies configs/ into the package; in a checkout it lies beside it.
 SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
@@ -43,18 +51,14 @@ def read_config(name: str) -> dict[str, Any]:
             source = file.read(MAX_BYTES + 1)
         if len(source) > MAX_BYTES:
             raise SettingError(
-                f"{path} is larger than the {MAX_BYTES:,} bytes that a config may be"
+                f"{path} is larger than the {MAX_BYTES:,} bytes that a config may be; keep data in "
+                "a file of its own"
             )
         config = parse_yaml(source)
-    except yaml.reader.ReaderError as error:
-        raise SettingError(
-            f"{path} is not UTF-8 text (at byte {error.position}); save it as UTF-8"
-        ) from error
     except OSError as error:
         raise SettingError(f"cannot read {path}: {error}") from error
     except yaml.YAMLError as error:
-        problem = " ".join(str(error).split())
-        raise SettingError(f"cannot read {path}: {problem}{_odd_space(source)}") from error
+        raise SettingError(f"cannot read {path}: {error}{_likely_cause(source)}") from error
     if not isinstance(config, dict):
         raise SettingError(
             f"{path} must hold settings such as 'model:' and 'data:', and holds none"
@@ -62,9 +66,9 @@ def read_config(name: str) -> dict[str, Any]:
     return migrate_config(config)
 
 
-def _odd_space(source: bytes) -> str:
-    """Text from a web page may hold one. It cannot be seen, and YAML blames another place."""
+def _likely_cause(source: bytes) -> str:
     for number, line in enumerate(source.splitlines(), 1):
-        if "\N{NO-BREAK SPACE}".encode() in line:
-            return f"; line {number} holds a no-break space, which YAML does not take for a space"
+        for slip, advice in SLIPS.items():
+            if re.search(slip, line):
+                return f"; line {number} {advice}"
     return ""

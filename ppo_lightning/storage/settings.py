@@ -3,8 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
-#: Settings whose keys are the user's own, so that a new key is a change and not a new default.
-OPEN_ENDED = ("env_kwargs", "extra_objectives", "encoders", "streams", "teams")
+from ppo_lightning.storage.secrets import is_reference, without_secrets
+
+#: Settings that are handed on as they were written, so that no default fills their ``init_args``.
+OPEN_ENDED = ("env_kwargs", "wrappers")
 
 
 def flatten(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
@@ -17,17 +19,39 @@ def flatten(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def changes(saved: dict[str, Any], current: dict[str, Any]) -> dict[str, Any]:
-    """The saved value of each setting that differs now. One that a later version added does not."""
-    before, after = dict(flatten(saved)), dict(flatten(current))
-    return {
-        key: before.get(key)
-        for key in sorted(before.keys() | after.keys())
-        if (key in before and (key not in after or not _same(before[key], after[key])))
-        or (key not in before and any(f".{name}." in key for name in OPEN_ENDED))
-    }
+    """The saved value of each setting that differs now.
+
+    An argument that a later version added is no change, and nor is another value of a secret.
+    """
+    found = _changes(without_secrets(saved), without_secrets(current), "", fixed_keys=True)
+    return dict(sorted(found, key=lambda change: change[0]))
+
+
+def _changes(before: Any, after: Any, key: str, fixed_keys: bool) -> Iterator[tuple[str, Any]]:
+    """With ``fixed_keys`` the keys are a constructor's arguments, and otherwise the user's own."""
+    handed_on = not set(OPEN_ENDED).isdisjoint(key.split("."))
+    if isinstance(before, dict) and isinstance(after, dict):
+        for name in before | after:
+            inner = key if name == "init_args" else f"{key}.{name}".lstrip(".")
+            are_arguments = (name == "init_args" or inner == "trainer") and not handed_on
+            if name == "init_args":
+                yield from _changes(before.get(name, {}), after.get(name, {}), key, are_arguments)
+            elif name in before and name in after:
+                yield from _changes(before[name], after[name], inner, are_arguments)
+            elif name in before:
+                yield from flatten(before[name], inner)
+            elif not fixed_keys:
+                yield from ((added, None) for added, _ in flatten(after[name], inner))
+    elif isinstance(before, list) and isinstance(after, list) and len(before) == len(after):
+        if any(any(_changes(*pair, key, False)) for pair in zip(before, after, strict=True)):
+            yield key, before
+    elif not _same(before, after):
+        yield from flatten(before, key)
 
 
 def _same(first: Any, second: Any) -> bool:
+    if is_reference(first) and is_reference(second):
+        return True
     return first == second or repr(first) == repr(second)  # NaN differs from itself
 
 

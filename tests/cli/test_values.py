@@ -4,14 +4,18 @@ import json
 import math
 from pathlib import Path
 
+import pytest
 import yaml
 from helpers import ROOT, SMALL, cli, rows
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from lightning.pytorch.callbacks import Timer
 from toy_envs import Keeps
 
 from ppo_lightning.cli.fit import FitCLI
 from ppo_lightning.cli.run_plan import plan_run
+from ppo_lightning.errors import SettingError
+from ppo_lightning.storage.settings import changes
 from ppo_lightning.storage.yaml_text import dump_yaml, parse_yaml
 from ppo_lightning.studies.file import read_study
 
@@ -101,6 +105,77 @@ def test_flags_as_a_sweep_writes_them():
     assert command.model.max_kl is None and command.model.agent.memory is None
     assert command.datamodule.env_kwargs == {"a": {"b": None, "c": True, "d": {0: -math.inf}}}
     assert command.settings["variant"] == "1e-3"
+
+
+def test_a_setting_with_no_value_is_left_as_it_was_and_null_is_none():
+    Path("own.yaml").write_text(
+        "data:\nmodel:\n  policy_loss:\n    # epsilon: 0.1\n  entropy: null\n  estimator:\n"
+        "    gamma:\n  transforms:\n    - ScaleRewards\n    - # ClipRewards\n"
+    )
+    model = made("--config=cartpole", "--config=own.yaml").model
+    assert type(model.policy_loss).__name__ == "ClipLoss" and model.entropy is None
+    assert (model.estimator.gamma, len(model.transforms)) == (0.98, 1)
+    assert parse_yaml("variants:\n  plain:\n  same:\n    model:\n") == {
+        "variants": {"plain": None, "same": {}}
+    }
+
+
+def test_numbers_times_and_switches_are_as_typed():
+    Path("own.yaml").write_text(
+        "seed_everything: 010\nrun_dir: 2026_01.10\nreport: no\ntrainer: {max_time: 1:30:00}\n"
+        "data: {env_kwargs: {on: 4:3, sizes: [64,128], day: 2026-01-01}}"
+    )
+    command = made("--config=own.yaml", "--config=mujoco", "--model.transforms=[]")
+    (timer,) = (each for each in command.trainer.callbacks if isinstance(each, Timer))
+    assert (command.config.seed_everything, timer.time_remaining()) == (10, 5400)
+    assert (command.plan.run_dir.name, command.config.report) == ("2026_01.10", False)
+    assert command.datamodule.env_kwargs == {"on": "4:3", "sizes": [64, 128], "day": "2026-01-01"}
+    assert not command.model.transforms
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "named"),
+    [
+        ("data.total_steps", "100k", r"data.total_steps: .*whole number.* 100k"),
+        ("data.total_steps", "100,000", r"data.total_steps: .* 100,000"),
+        ("model.agent.hidden_sizes", "[1,024]", "1,024 may be one number or two"),
+        ("model.estimator", "{gamma: 0,99}", "'99' has no value"),
+        ("data.env_kwargs.is_slippery", "no", 'write false, or "no"'),
+        ("data.env_kwargs", "{api_key: ${env:KEY}}", "needs quotes"),
+    ],
+)
+def test_a_value_that_could_be_misread_is_refused_in_a_file_and_in_a_flag(key, value, named):
+    *path, last = key.split(".")
+    lines = [*(f"{name}:" for name in path), f"{last}: {value}"]
+    Path("own.yaml").write_text("\n".join("  " * at + line for at, line in enumerate(lines)))
+    for args in (["--config=own.yaml"], [f"--{key}={value}"], [f"--{key}", value]):
+        with pytest.raises(SettingError, match=named):
+            made(*args)
+
+
+def test_a_flag_whose_variable_was_empty_is_refused():
+    with pytest.raises(SettingError, match="--run_dir has no value"):
+        made("--run_dir=")
+
+
+def part(name, **arguments):
+    return {"class_path": name, "init_args": arguments}
+
+
+@pytest.mark.parametrize(
+    ("key", "before", "after", "changed"),
+    [
+        ("reward", part("W", weights={"a": 1}), part("W", weights={"a": 1, "b": 1}), ".weights.b"),
+        ("schedules", {"a": part("L")}, {"a": part("L"), "b": part("L")}, ".b"),
+        ("transforms", [part("A")], [part("A"), part("B")], ""),
+        ("wrappers", [part("A")], [part("A", size=2)], ""),
+        ("transforms", [{"class_path": "A"}], [part("A", new_default=2)], None),
+        ("streams", {"cost": part("C")}, {"cost": part("C", new_default=2)}, None),
+    ],
+)
+def test_a_users_new_key_is_a_change_and_a_new_default_is_not(key, before, after, changed):
+    found = changes(*({"data": part("D", **{key: value})} for value in (before, after)))
+    assert list(found)[:1] == ([] if changed is None else [f"data.{key}{changed}"])
 
 
 def test_an_emoji_that_json_has_cut_in_two_is_one_letter():
