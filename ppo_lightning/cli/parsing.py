@@ -93,8 +93,9 @@ class Parser(LightningArgumentParser):
         lines = dict.fromkeys(line.strip(" -") for line in message.splitlines())
         text = " ".join(line[:300] for line in lines if line and not NOISE.search(line))
         text = text.replace("Parser key ", "")
-        quoted = "".join(re.findall(r'^(?:"[^"]+": )+', text))
-        keys = [key for key in re.findall(r'"([^"]+)"', quoted) if key != "config"]
+        # A part has a parser of its own, whose error comes through here first.
+        quoted = "".join(re.findall(r'^(?:"[^"]+": )+(?:[a-z][\w.]*: )?', text))
+        keys = [key for key in re.findall(r'[^": ]+', quoted) if key != "config"]
         where = f"{'.'.join(keys)}: " if keys else ""
         text = where + text.removeprefix(quoted)
         for theirs, ours in KINDS.items():
