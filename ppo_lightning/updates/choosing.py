@@ -91,6 +91,8 @@ def _needs_backward(module: LightningModule, losses: Losses) -> str | None:
     known, trained = set(map(id, private.parameters_in(losses))), _trained(module)
     if not trained:
         return "every parameter is frozen"
+    if len({parameter.dtype for parameter in trained}) > 1:
+        return "the parameters are of several types"
     if any(map(private.has_gradient_hooks, trained)):
         return "a parameter has a gradient hook"
     if not known.issuperset(map(id, trained)):

@@ -10,16 +10,16 @@ import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities import rank_zero_info
 from tensordict import TensorDict
-from torch import Tensor, nn
+from torch import Tensor
 
 from ppo_lightning.errors import SettingError, first_line
-from ppo_lightning.runtime import private, processes
+from ppo_lightning.runtime import private, processes, randomness
 from ppo_lightning.runtime.graph import Graph, HeldParameter
 from ppo_lightning.runtime.products import NetworkGraph
 from ppo_lightning.updates.eager import GRADIENT_NORM, Update
 from ppo_lightning.updates.losses import RATIO_ERROR, Losses
 from ppo_lightning.updates.passes import CompiledPasses
-from ppo_lightning.updates.pieces import is_uneven, share_of_steps
+from ppo_lightning.updates.pieces import has_scalar_loss, is_uneven, share_of_steps
 
 log = logging.getLogger(__name__)
 ADAM_STATE = ("step", "exp_avg", "exp_avg_sq")
@@ -36,6 +36,9 @@ class CompiledGradient(Update):
         super().__init__(module, losses, max_grad_norm)
         self.required = required
         self.gather_weights()
+        self.gather_gradients()  # again, since the weights may have lain otherwise
+        (self.gradient,) = self.vectors
+        self.is_checked = processes.count() == 1
         names = {parameter: name for name, parameter in losses.named_parameters()}
         self.layout = [(names[parameter], tuple(parameter.shape)) for parameter in self.parameters]
         self.sizes = [parameter.numel() for parameter in self.parameters]
@@ -47,10 +50,14 @@ class CompiledGradient(Update):
 
     def gather_weights(self) -> None:
         """Make each parameter a view of one vector: a new one, as the user may hold the old."""
-        self.weights = nn.utils.parameters_to_vector(self.parameters).detach()
+        self.weights = torch.cat([each.detach().flatten() for each in self.parameters])
         for parameter, view in zip(self.parameters, self.views(self.weights), strict=True):
             parameter.data = view
         self.addresses = [parameter.data_ptr() for parameter in self.parameters]
+
+    def views(self, vector: Tensor) -> list[Tensor]:
+        parts = vector.split([parameter.numel() for parameter in self.parameters])
+        return [part.view(p.shape) for part, p in zip(parts, self.parameters, strict=True)]
 
     def refresh(self) -> None:
         if self.addresses != [parameter.data_ptr() for parameter in self.parameters]:
@@ -80,7 +87,18 @@ class CompiledGradient(Update):
         self.read_columns(samples)
         super().run_steps(samples, minibatches)
 
+    def check_losses(self, samples: TensorDict) -> None:
+        """A graph sees one process's steps, and a scalar loss may be any function of them all."""
+        self.is_checked = True
+        with torch.no_grad(), randomness.undisturbed():
+            returned = self.losses.unaveraged(self.losses.agent(samples[:2]))
+        if any(processes.gather(has_scalar_loss(returned))):
+            rank_zero_info("The update runs eagerly, since a scalar loss spans several processes.")
+            self.graph, self.description = None, Update.description
+
     def read_columns(self, samples: TensorDict) -> None:
+        if not self.is_checked:
+            self.check_losses(samples)
         if samples is not self.samples and self.graph is not None:
             items = list(samples.items(include_nested=True, leaves_only=True))
             self.samples, self.keys = samples, [key for key, _ in items]

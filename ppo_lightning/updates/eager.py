@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from ppo_lightning.runtime import processes
 from ppo_lightning.updates.losses import KL, RATIO_ERROR, Losses
-from ppo_lightning.updates.optimizers import all_parameters
-from ppo_lightning.updates.pieces import Pieces, is_uneven
+from ppo_lightning.updates.optimizers import all_parameters, match_layout
+from ppo_lightning.updates.pieces import Pieces
 
 GRADIENT_NORM = "update/gradient_norm"
 
@@ -37,16 +37,21 @@ class Update:
                 self.parameters.append(parameter)
             else:
                 parameter.grad = None  # or momentum would go on moving it
-        # Each .grad is a view of one vector, so zeroing, averaging and clipping are one call each.
-        self.gradient = torch.zeros(0, device=module.device)
-        if self.parameters:
-            self.gradient = nn.utils.parameters_to_vector(self.parameters).detach().zero_()
-        self.gradients = self.views(self.gradient)
+        self.gather_gradients()
         self.epochs: list[list[tuple[list[str], Tensor]]] = []
 
-    def views(self, vector: Tensor) -> list[Tensor]:
-        parts = vector.split([parameter.numel() for parameter in self.parameters])
-        return [part.view(p.shape) for part, p in zip(parts, self.parameters, strict=True)]
+    def gather_gradients(self) -> None:
+        """Each ``.grad`` is a view of one vector for its type, so most steps are one call each."""
+        by_type: dict[torch.dtype, list[nn.Parameter]] = {}
+        for parameter in self.parameters:
+            by_type.setdefault(parameter.dtype, []).append(parameter)
+            match_layout(self.optimizer.state.get(parameter, {}), parameter)
+        self.vectors: list[Tensor] = []
+        self.gradients: dict[nn.Parameter, Tensor] = {}
+        for alike in by_type.values():
+            self.vectors.append(alike[0].new_zeros(sum(each.numel() for each in alike)))
+            self.gradients |= zip(alike, views_of(self.vectors[-1], alike), strict=True)
+        self.vectors = self.vectors or [torch.zeros(0, device=self.module.device)]
 
     def refresh(self) -> None:
         """The contents of the parameters or of the optimiser's state may have been replaced."""
@@ -58,18 +63,20 @@ class Update:
 
     def run_steps(self, samples: TensorDict, minibatches: Sequence[Tensor]) -> None:
         for indices in minibatches:
-            for parameter, gradient in zip(self.parameters, self.gradients, strict=True):
+            for parameter, gradient in self.gradients.items():
                 if parameter.grad is not gradient:
                     parameter.grad = gradient
             terms = self.compute_gradient(samples, indices)
-            processes.average_(self.gradient)
-            terms[GRADIENT_NORM] = clip_(self.gradient, self.max_grad_norm, self._loss_scale())
+            for vector in self.vectors:
+                processes.average_(vector)
+            terms[GRADIENT_NORM] = clip_(self.vectors, self.max_grad_norm, self._loss_scale())
             self.optimizer.step()
             self.epochs[-1].append((list(terms), torch.stack(list(terms.values()))[None]))
 
     def compute_gradient(self, samples: TensorDict, indices: Tensor) -> dict[str, Tensor]:
-        self.gradient.zero_()
-        if self.parts > 1 or is_uneven(samples):
+        for vector in self.vectors:
+            vector.zero_()
+        if self.parts > 1 or processes.count() > 1:
             pieces = Pieces(self.losses, samples, indices, self.parts)
             return pieces.backward(self._backward, self.module.global_rank, self._loss_scale)
         loss, terms = self.losses(samples if len(indices) == len(samples) else samples[indices])
@@ -108,11 +115,21 @@ class Update:
         return 1.0 if scaler is None else float(scaler.get_scale())
 
 
-def clip_(gradient: Tensor, max_norm: float | None, scale: float = 1.0) -> Tensor:
+def views_of(vector: Tensor, parameters: Sequence[nn.Parameter]) -> list[Tensor]:
+    """One for each parameter, laid out in memory as it is, such as with channels last."""
+    parts = vector.split([parameter.numel() for parameter in parameters])
+    strides = (torch.empty_like(parameter, device="meta").stride() for parameter in parameters)
+    shaped = zip(parts, parameters, strides, strict=True)
+    return [part.as_strided(parameter.shape, stride) for part, parameter, stride in shaped]
+
+
+def clip_(gradient: Sequence[Tensor], max_norm: float | None, scale: float = 1.0) -> Tensor:
     """Shrink a gradient that is ``scale`` times too large, and return its true norm."""
-    norm = (gradient if scale == 1 else gradient / scale).norm()
+    norms = [(part if scale == 1 else part / scale).norm().float() for part in gradient]
+    norm = norms[0] if len(norms) == 1 else torch.stack(norms).norm()
     if max_norm is not None:
-        gradient *= (max_norm / (norm + 1e-6)).clamp(max=1)
+        for part in gradient:
+            part *= (max_norm / (norm + 1e-6)).clamp(max=1)
     # GradScaler overflows on purpose now and then, and skips that step.
     return norm if scale == 1 else norm.nan_to_num(0, 0)
 

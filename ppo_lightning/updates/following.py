@@ -78,9 +78,10 @@ class Following:
             "the optimiser's settings or hooks": choice,
         }
 
-    def _trained(self) -> list[tuple[int, Any]]:
+    def _trained(self) -> list[tuple[Any, ...]]:
         parameters = all_parameters(self.module.trainer.optimizers[0])
-        return [(id(each), each.shape) for each in parameters if each.requires_grad]
+        trained = (each for each in parameters if each.requires_grad)
+        return [(id(each), each.shape, each.dtype, each.is_contiguous()) for each in trained]
 
     def _remake(self, losses: Any, choice: choosing.Choice, changed: str) -> Update:
         module, (form, obstacle) = self.module, choice

@@ -47,9 +47,12 @@ class Losses(nn.Module):
         def weighed(mean: Tensor, over: Mean) -> Tensor:
             return mean if shares is None else mean * shares[MEANS.index(over)]
 
+        log_ratio = scored["log_ratio"].detach()
+        if "carried" in scored.keys():  # earlier weights chose those steps
+            log_ratio = torch.where(scored["carried"], 0, log_ratio)
         terms = {
             KL: weighed(valid_mean(scored["kl"], scored.get("valid", None)), "tokens"),
-            RATIO_ERROR: scored["log_ratio"].detach().exp().sub(1).abs().max(),
+            RATIO_ERROR: log_ratio.exp().sub(1).abs().max(),
         }
         for name, over, returned in zip(self.names, self.means(), unaveraged, strict=True):
             for key, values in returned.items():

@@ -103,6 +103,14 @@ def all_parameters(optimizer: Optimizer) -> list[nn.Parameter]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
+def match_layout(state: dict[str, Any], parameter: nn.Parameter) -> None:
+    """A fused optimiser reads its state as it lies in memory, so it must lie as the weights do."""
+    for key, value in state.items():
+        alike = torch.is_tensor(value) and value.ndim > 1 and value.shape == parameter.shape
+        if alike and value.stride() != parameter.stride():
+            state[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+
+
 @contextmanager
 def frozen(parameters: Sequence[nn.Parameter]) -> Iterator[None]:
     for parameter in parameters:

@@ -23,7 +23,6 @@ class Pieces:
         self.indices = indices
         # In order, so that the responses to one prompt meet in a piece, and share its pass.
         self.pieces = indices.sort().values.chunk(parts)
-        self.across_processes = is_uneven(samples)
 
     def backward(
         self, backward: Callable[[Tensor], None], rank: int, loss_scale: Callable[[], float]
@@ -33,8 +32,8 @@ class Pieces:
         scored = self.score(0)
         returned = self.losses.unaveraged(scored)
         whole = divisors(valid[self.indices]).float()
-        is_scalar = any(terms["loss"].ndim == 0 for terms in returned)
-        if self.across_processes:
+        is_scalar = has_scalar_loss(returned)
+        if is_uneven(self.samples):
             whole, is_scalar = _pooled(whole, is_scalar)
         if is_scalar:
             return self.backward_as_one(scored, backward, rank, loss_scale())
@@ -62,11 +61,11 @@ class Pieces:
         """
         with torch.no_grad():
             own = _joined([first.detach(), *map(self.score, range(1, len(self.pieces)))])
-        others = processes.gather(own.cpu()) if self.across_processes else [own]
+        others = processes.gather(own.cpu()) if processes.count() > 1 else [own]
         entries = own.items(include_nested=True, leaves_only=True)
         leaves = {key: value.requires_grad_() for key, value in entries if first[key].requires_grad}
         everyones = [other.to(self.indices.device) for other in others]
-        everyones[rank if self.across_processes else 0] = own
+        everyones[rank] = own
         whole = _joined(everyones)
         terms = self.losses.averaged(whole, self.losses.unaveraged(whole))
         backward(self.losses.total(terms))
@@ -82,6 +81,10 @@ class Pieces:
 
     def score(self, number: int) -> TensorDict:
         return self.losses.agent(self.samples[self.pieces[number]])
+
+
+def has_scalar_loss(returned: Sequence[Terms]) -> bool:
+    return any(terms["loss"].ndim == 0 for terms in returned)
 
 
 def is_uneven(samples: TensorDict) -> bool:

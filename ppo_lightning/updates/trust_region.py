@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from ppo_lightning.errors import require_positive, require_range
 from ppo_lightning.runtime import processes
 from ppo_lightning.updates.eager import GRADIENT_NORM
-from ppo_lightning.updates.losses import KL, Losses
+from ppo_lightning.updates.losses import KL, RATIO_ERROR, Losses
+from ppo_lightning.updates.pieces import is_uneven, share_of_steps
 
 SHRINK = 0.8
 
@@ -37,7 +38,7 @@ class TrustRegion:
                 )
             )
 
-        terms = losses.terms(samples)
+        terms = _weighed_terms(losses, samples)
         gradient = processes.average_(gradient_of(losses.total(terms)))
         slope = gradient_of(terms[KL], again=True)
 
@@ -64,12 +65,21 @@ class TrustRegion:
         start = _flat(parameters)
         for share in (SHRINK**tries for tries in range(self.backtracks + 1)):
             _assign(parameters, start + share * step)
-            terms = losses.terms(samples)
+            terms = _weighed_terms(losses, samples)
             change, kl = processes.average_(torch.stack([losses.total(terms) - before, terms[KL]]))
             if change < 0 and kl <= self.max_kl:
                 return share
         _assign(parameters, start)
         return 0.0
+
+
+def _weighed_terms(losses: Losses, samples: TensorDict) -> dict[str, Tensor]:
+    """Such that their means over the processes are means over all the valid steps."""
+    terms = losses.terms(samples)
+    if not is_uneven(samples):
+        return terms
+    share = share_of_steps(samples["valid"])
+    return {key: term if key == RATIO_ERROR else term * share for key, term in terms.items()}
 
 
 def conjugate_gradient(times: Callable[[Tensor], Tensor], target: Tensor, steps: int) -> Tensor:
