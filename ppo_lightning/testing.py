@@ -6,6 +6,7 @@ Each raises ``ContractError`` with what is wrong, and leaves the component as it
 import copy
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from itertools import islice
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from ppo_lightning.advantages import AdvantageEstimator
 from ppo_lightning.agents import ActorCritic, Agent
 from ppo_lightning.algorithms.estimating import add_next_images
 from ppo_lightning.algorithms.parts import TransformLoss
-from ppo_lightning.batch import as_samples, require_keys
+from ppo_lightning.batch import as_samples, require_keys, valid_rows
 from ppo_lightning.errors import ContractError, SimulatorError
 from ppo_lightning.objectives.base import Objective, reduce_terms
 from ppo_lightning.rollouts.backends.tensor import TensorCollector
@@ -28,6 +29,7 @@ from ppo_lightning.runtime import randomness
 from ppo_lightning.transforms import Transform
 
 SCORED = ("log_prob", "entropy", "value", "log_ratio", "kl")
+SAMPLES = 1024
 
 
 def example_batch(num_envs: int = 3, steps: int = 8, seed: int = 0) -> TensorDict:
@@ -134,7 +136,7 @@ def check_transform(transform: Transform, data: Rollouts | None = None) -> None:
         batch = _annotated_rollout(agent, data)
         add_next_images(data.spaces, batch)
         vars(transform)["agent"] = agent
-    if hasattr(type(transform), "build"):
+    if hasattr(type(transform), "build") and (data or getattr(transform, "needs_spaces", True)):
         _require(data is not None, f"{name} builds from the spaces; pass data")
         transform.build(data.spaces)  # type: ignore[operator, union-attr]
     transform.before_training(0)
@@ -167,7 +169,7 @@ def _annotated_rollout(agent: Agent, data: Rollouts) -> TensorDict:
 
 
 def check_agent(agent: Agent, data: Rollouts) -> None:
-    """On one real rollout, a newly made agent scores what it did with ratio 1 and KL 0."""
+    """A newly made agent scores what it did with ratio 1 and KL 0, and samples what it scores."""
     name, agent = type(agent).__name__, copy.deepcopy(agent)
     batch = _annotated_rollout(agent, data)
     scored = agent(as_samples(batch, agent.sequence_length or data.rollout_steps))
@@ -181,6 +183,33 @@ def check_agent(agent: Agent, data: Rollouts) -> None:
     scored["log_prob"].sum().backward()
     leaks = any(p.grad is not None and p.grad.any() for p in agent.critic_parameters())
     _require(not leaks, f"{name}'s log_prob depends on parameters that it lists as the critic's")
+    _check_samples(agent, data)
+
+
+@torch.no_grad()
+def _check_samples(agent: Agent, data: Rollouts) -> None:
+    """Over samples from a distribution, the mean of ``-log_prob`` is its entropy."""
+    length, wanted = agent.sequence_length or data.rollout_steps, 1
+    if agent.sequence_length is not None:  # a language model's one rollout is long enough
+        generator, wanted = torch.Generator().manual_seed(0), SAMPLES
+        for weight in agent.actor_parameters():  # near uniform, any sample would pass
+            weight += 0.1 * torch.randn(weight.shape, generator=generator).to(weight.device)
+    gaps = torch.zeros(0)
+    try:
+        for rollout in islice(data.start(agent, seed=0), SAMPLES):
+            scored = agent(as_samples(agent.annotate(rollout), length))
+            gap = valid_rows(scored["log_prob"] + scored["entropy"], scored)
+            gaps = torch.cat([gaps, gap.cpu()])
+            if len(gaps) >= wanted:
+                break
+    finally:
+        data.stop()
+    mean, error = float(gaps.mean()), float(gaps.std(correction=0)) / len(gaps) ** 0.5
+    _require(
+        abs(mean) < 6 * error + 0.02 or len(gaps) < SAMPLES / 10,
+        f"{type(agent).__name__} does not sample from the distribution that it scores, or gives "
+        f"another's entropy: the mean of log_prob + entropy is {mean:.2g}, and should be 0",
+    )
 
 
 @torch.no_grad()

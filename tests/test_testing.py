@@ -1,10 +1,10 @@
 import pytest
 from custom_agent import LinearAgent
-from helpers import small_data
+from helpers import collect, small_data
 from toy_envs import Masked
 from user_parts import ForgetsMask, Returns
 
-from ppo_lightning import GAE, ClipLoss, ScaleRewards, testing
+from ppo_lightning import GAE, ActorCritic, ClipLoss, Gaussian, ScaleRewards, testing
 from ppo_lightning.errors import ContractError
 
 
@@ -53,3 +53,31 @@ def test_the_agent_check_finds_a_dropped_mask():
     testing.check_agent(LinearAgent(), small_data())
     with pytest.raises(ContractError, match="scores differently"):
         testing.check_agent(ForgetsMask(), small_data(Masked))
+
+
+class ByState(Gaussian):
+    """Its deviation comes from the network, and is about 0.135 at first."""
+
+    def __init__(self, entry):
+        super().__init__(entry)
+        self.input_size = 2 * self.size
+
+    def forward(self, outputs, mask):
+        mean, log_std = outputs.chunk(2, -1)
+        return torch.cat([mean, log_std - 2], -1)
+
+
+class SamplesWidely(ByState):
+    def sample(self, distribution, generator):
+        return super().sample(distribution + torch.tensor([0, 0.5]), generator)
+
+
+def test_a_gaussian_samples_what_it_scores_and_the_check_finds_one_that_does_not():
+    def agent(head):
+        return type("Own", (ActorCritic,), {"make_head": lambda _, entry: head(entry)})()
+
+    data = small_data("Pendulum-v1", rollout_steps=256)
+    assert collect(data, agent(ByState))["action"].std() == pytest.approx(0.135, rel=0.1)
+    testing.check_agent(agent(ByState), data)
+    with pytest.raises(ContractError, match="does not sample from the distribution that it scores"):
+        testing.check_agent(agent(SamplesWidely), data)

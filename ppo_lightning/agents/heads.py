@@ -209,18 +209,23 @@ class Gaussian(Continuous):
         if self.planned is not None:
             self.planned = None
 
-    def noise(self, shape: Sequence[int], generator: torch.Generator) -> Tensor:
+    def unit_noise(self, shape: Sequence[int], generator: torch.Generator) -> Tensor:
         if self.planned is None:
-            unit = torch.randn(tuple(shape), generator=generator, device=generator.device)
-        else:
-            plan, step = self.planned
-            unit = plan.index_select(0, step)[0]
-            step += 1
-        return unit * self.log_std.detach().exp()
+            return torch.randn(tuple(shape), generator=generator, device=generator.device)
+        plan, step = self.planned
+        unit = plan.index_select(0, step)[0]
+        step += 1
+        return unit
+
+    def noise(self, shape: Sequence[int], generator: torch.Generator) -> Tensor:
+        """What is added to the means of many steps, where the deviation ignores the state."""
+        return self.unit_noise(shape, generator) * self.log_std.detach().exp()
 
     def sample(self, distribution: Tensor, generator: torch.Generator | None) -> Tensor:
-        mean = distribution[..., : self.size]
-        return mean if generator is None else mean + self.noise(mean.shape, generator)
+        mean, log_std = distribution.chunk(2, -1)
+        if generator is None:
+            return mean
+        return mean + self.unit_noise(mean.shape, generator) * log_std.detach().exp()
 
     def log_prob(self, distribution: Tensor, action: Tensor) -> Tensor:
         mean, log_std = distribution.chunk(2, -1)
