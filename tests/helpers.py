@@ -80,7 +80,7 @@ def cli(*args):
 
 def start(*args, launcher=(), fresh=False, **variables):
     """Run the command in a process of its own; with ``fresh``, imports and exit are its own too."""
-    paths = os.pathsep.join(str(ROOT / name) for name in ("tests", "examples"))
+    paths = os.pathsep.join(str(ROOT / name) for name in ("", "tests", "examples"))
     inherited = {key: value for key, value in os.environ.items() if not key.startswith("PL_")}
     variables = inherited | {"PYTHONPATH": paths} | variables
     if not (fresh or launcher):

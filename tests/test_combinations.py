@@ -24,9 +24,10 @@ from ppo_lightning import (
     Distillation,
     NormalizedValue,
     PPOError,
-    PPOWarning,
+    ScaleRewards,
     Stream,
     Transform,
+    ValueHead,
     ValueLoss,
     load_policy,
     warm_start,
@@ -204,10 +205,11 @@ def test_changes_just_before_a_checkpoint_take_effect_and_survive_a_resume(featu
 
 def test_a_warm_start_takes_what_was_learned_and_keeps_the_new_settings():
     trained, _ = run(model_with(["constraint", "cloning", "rnd"]), 1, "old.ckpt")
-    model = model_with(["head", "cloning", "rnd"], learning_rate=0)
+    model = model_with(["cloning", "rnd"], learning_rate=0)
+    model.agent = ActorCritic(hidden_sizes=[8], value_head=ValueHead())
     model.streams["cost"] = Constraint(1, value_loss=ValueLoss(weight=5))
     data = small_data(CostlyRecall, 1, rollout_steps=8, signals=["cost"])
-    with pytest.raises(PPOError, match="reset a critic"), pytest.warns(PPOWarning):
+    with pytest.raises(PPOError, match="reset a critic"):
         warm_start(model, data, "old.ckpt")
     warm_start(model, data, "old.ckpt", reset_critic=True)
     assert model.streams["cost"].value_loss.weight == 5
@@ -215,5 +217,26 @@ def test_a_warm_start_takes_what_was_learned_and_keeps_the_new_settings():
     fit(model, data)
     for key in ("agent.actor_output.weight", "transforms.0.target.body.0.weight"):
         assert model.state_dict()[key].equal(trained[key])
-    with pytest.warns(PPOWarning, match="matched by their position"):
-        warm_start(model_with(["cloning"]), data, "old.ckpt")
+
+
+def test_a_warm_start_finds_each_part_by_its_class_wherever_it_stands():
+    class Twin(ScaleRewards):
+        pass
+
+    def with_transforms(*transforms):
+        cost = Constraint(0.5, transforms=[type(each)() for each in transforms])
+        agent = ActorCritic(value_head=None if len(transforms) == 1 else NormalizedValue())
+        return small_ppo(agent=agent, transforms=transforms, streams={"cost": cost})
+
+    old = with_transforms(ScaleRewards())
+    trained, _ = run(old, 1, "old.ckpt")
+    model = with_transforms(Twin(), ScaleRewards())
+    warm_start(model, small_data(CostlyRecall, signals=["cost"]), "old.ckpt")
+    for prefix, (twin, scale) in (
+        ("", model.transforms),
+        ("streams.cost.", model.streams["cost"].transforms),
+    ):
+        assert (twin.returns.samples, scale.returns.samples) == (0, 16)
+        assert scale.returns.variance == trained[f"{prefix}transforms.0.returns.variance"]
+    features = torch.randn(3, 64)  # a linear critic carries over into the default head
+    assert_close(model.agent.critic_output(features), old.agent.critic_output(features)[:, 0])

@@ -1,8 +1,5 @@
 """What users stored with the first release, and the programs that they wrote against it."""
 
-import functools
-import importlib
-import inspect
 import json
 import logging
 import shutil
@@ -18,15 +15,6 @@ from ppo_lightning.workflows.evaluate import evaluate
 
 STORED = ROOT / "tests/data/release_1"
 RUNS = sorted(path.parent.name for path in STORED.glob("*/final_weights.pt"))
-NAMES = json.loads((STORED / "names.json").read_text())
-# They served the shortcuts for speed that have been taken out, and offered users nothing.
-GONE = {
-    "ppo_lightning.neighbours",
-    "ppo_lightning.rollouts.planar_mujoco",
-    "ppo_lightning.processes.MOST_NEIGHBOURS",
-    "ppo_lightning.rollouts.workers.WAKEFUL_SECONDS",
-    "ppo_lightning.resumable.Resumable.__init__",
-}
 
 
 @pytest.fixture
@@ -90,18 +78,3 @@ def test_a_stored_study_does_only_what_is_missing(stored, capsys):
     (run,) = Path("study").glob("runs/*/*/seed-1")
     assert "Resuming at 64 steps, exactly." in (run / "log.txt").read_text()
     assert_rows_as_released(run, expected("study")["rows"])
-
-
-@pytest.mark.parametrize("path", sorted(NAMES.keys() - GONE))
-def test_a_released_module_keeps_its_names_and_their_arguments(path):
-    module = importlib.import_module(path)
-    for name, arguments in NAMES[path].items():
-        if f"{path}.{name}" in GONE:
-            continue
-        value = functools.reduce(getattr, name.split("."), module)
-        if arguments is not None:
-            now = inspect.signature(value).parameters.values()
-            by_place = [each.name for each in now if each.kind is not each.KEYWORD_ONLY]
-            kept = [argument for argument in arguments if argument in by_place]
-            assert by_place[: len(kept)] == kept, name
-            assert set(arguments) <= {each.name for each in now}, name

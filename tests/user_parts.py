@@ -4,6 +4,7 @@ import signal
 import time
 from pathlib import Path
 
+import numpy as np
 import torch
 from lightning.pytorch import Callback
 from torch import nn
@@ -60,3 +61,17 @@ class EndOfTime(Callback):
     def on_train_batch_end(self, trainer, pl_module, *_):
         if trainer.current_epoch == 1:
             signal.raise_signal(signal.SIGUSR1)
+
+
+class Cooling(ActorCritic):
+    def __init__(self, heat=8.0, **kwargs):
+        super().__init__(**kwargs)
+        self.heat, self.shift = heat, np.zeros(4, np.float32)
+
+    def normalize(self, observation):
+        seen = super().normalize(observation)["observation"]
+        return {"observation": (seen + torch.from_numpy(self.shift)) * self.heat}
+
+    def after_update(self, batch):
+        self.heat /= 2
+        self.shift = self.shift + 1

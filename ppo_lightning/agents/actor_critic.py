@@ -49,7 +49,7 @@ class ActorCritic(ActorCriticNetworks):
         batch["old_log_prob"] = self.heads.log_prob(batch["old_distribution"], action)
         if self.critic_output is None:
             return batch
-        if self.memory and not self.shared:
+        if self.memory and not self.shares_features:
             self._add_critic_state(batch)
         batch["old_value"], batch["next_value"] = self._values(batch, batch.get("old_value", None))
         return batch
@@ -94,7 +94,7 @@ class ActorCritic(ActorCriticNetworks):
         cut = is_cut.nonzero(as_tuple=True)
         ends = TensorDict({"observation": batch["next_observation"][cut]}, cut[0].shape)
         if self.memory:
-            start = self._start(batch, "actor_state" if self.shared else "critic_state")
+            start = self._start(batch, "actor_state" if self.shares_features else "critic_state")
             value, after = self._critic_features(self.normalize(observation), *start)
             value = value if as_features else self._read_value(value)
             ends["state"] = after[cut]
@@ -185,7 +185,7 @@ class ActorCritic(ActorCriticNetworks):
         if self.critic_tower is not None:
             features, after = self.critic_tower(observation, state, is_init)
             parts.append(features)
-        if self.shared:
+        if self.shares_features:
             if actor_features is None:
                 actor_features, after = self.actor_tower(observation, state, is_init)
             parts.append(actor_features)

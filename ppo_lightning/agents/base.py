@@ -15,6 +15,7 @@ from ppo_lightning.batch import require_keys
 from ppo_lightning.errors import ContractError, SettingError
 from ppo_lightning.runtime.recorded import Recorded
 from ppo_lightning.spaces import Spaces
+from ppo_lightning.storage.state.attributes import forget_start
 
 # About how many observed numbers go through a network at once when it reads a whole rollout.
 NUMBERS_PER_PIECE = 4_000_000
@@ -161,6 +162,7 @@ def _noted(build: Callable[..., None]) -> Any:
 
     @functools.wraps(build)
     def noting(self: Agent, spaces: Spaces, *args: Any, **kwargs: Any) -> None:
+        forget_start(self)
         build(self, spaces, *args, **kwargs)
         self.built_for = (spaces, kwargs.get("critic", True))
 

@@ -148,10 +148,8 @@ class ActorCriticNetworks(Agent):
             raise SettingError(
                 f"critic_only={self.critic_only} leaves the actor nothing to observe"
             )
-        if self.shared is None:
-            self.shared = any(
-                e.is_image and min(image_sides(e)) >= SMALLEST_PICTURE for e in public
-            )
+        has_picture = any(e.is_image and min(image_sides(e)) >= SMALLEST_PICTURE for e in public)
+        self.shares_features = has_picture if self.shared is None else self.shared
 
         self.masked = spaces.mask_source is not None
         self.normalizers: Any = nn.ModuleList(
@@ -169,12 +167,12 @@ class ActorCriticNetworks(Agent):
         self.critic_output: nn.Linear | ValueHead | None = None
         self.critic_feature_count = None
         if critic:
-            if not self.shared:
+            if not self.shares_features:
                 self.critic_tower = self._tower(entries, self.memory)
             elif private:
                 self.critic_tower = self._tower(private, None)
             own = self.critic_tower.size if self.critic_tower else 0
-            self.critic_feature_count = own + (self.actor_tower.size if self.shared else 0)
+            self.critic_feature_count = own + (self.actor_tower.size if self.shares_features else 0)
             self.critic_output = self._value_output(self.critic_feature_count)
         if self.orthogonal_init:
             self._initialize()

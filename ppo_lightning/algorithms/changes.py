@@ -6,7 +6,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ppo_lightning.algorithms.hyperparameters import current_settings
-from ppo_lightning.errors import warn
+from ppo_lightning.errors import SettingError, warn
 from ppo_lightning.storage.descriptions import describe_all
 from ppo_lightning.updates import optimizers
 
@@ -68,14 +68,20 @@ class Changes:
             "groups": [[names.get(each) for each in group["params"]] for group in groups],
         }
 
-    def repeat(self, module: Any, record: dict[str, Any] | None) -> None:
-        """Make a run's changes again, except where the user now sets something else."""
+    def repeat(self, module: Any, record: dict[str, Any] | None) -> list[str]:
+        """Make a run's changes again, except where the user now sets something else.
+
+        It returns the names of the settings whose change cannot be made again.
+        """
         if record is None or record["at_start"] is None:
-            return
-        first, last, now = record["at_start"], record["now"], _situation(module)
+            return []
+        first, last, now, lost = record["at_start"], record["now"], _situation(module), []
         for name, value in last["settings"].items():
             if now["settings"].get(name) == first["settings"].get(name) != value:
-                setattr(module, name, value)
+                try:
+                    setattr(module, name, value)
+                except SettingError:  # such as a class that was defined inside a function
+                    lost.append(f"model.{name}")
             elif now["settings"].get(name) != value:
                 first["settings"][name] = now["settings"].get(name)
         frozen, toggled = set(last["frozen"]), set(last["frozen"]) ^ set(first["frozen"])
@@ -84,6 +90,7 @@ class Changes:
                 parameter.requires_grad_(name not in frozen)
         self.at_start, self.saved_groups = first, record["groups"]
         self.not_yet_offered = record.get("new", [])
+        return lost
 
     def regroup(self, module: Any, optimizer: Optimizer) -> None:
         """Give a new optimiser the saved one's groups, so that the saved state fits it."""

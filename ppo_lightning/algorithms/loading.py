@@ -10,6 +10,7 @@ from lightning.pytorch.core.saving import load_hparams_from_tags_csv, load_hpara
 from torch import Tensor
 
 from ppo_lightning.algorithms import building, parts
+from ppo_lightning.algorithms.continuing import attributes_of
 from ppo_lightning.algorithms.episodes import Episodes
 from ppo_lightning.algorithms.hyperparameters import current_settings
 from ppo_lightning.errors import SettingError, first_line, warn
@@ -83,6 +84,7 @@ def note_networks(module: Any, state: Any, prefix: str, metadata: dict[str, Any]
             "seed": module.seed,
             "metrics": module.metrics,
             "episodes": list(module.episodes.latest),
+            "attributes": attributes_of(module).capture(),
         }
 
 
@@ -91,9 +93,11 @@ def build_as_noted(module: Any, state: Any, prefix: str, metadata: dict[str, Any
     if noted and module.spaces is None:
         building.build_networks(module, Spaces.from_plain(noted["spaces"]), critic=noted["critic"])
         parts.connect(module)
+        attributes_of(module)  # which notes how each part starts
     if progress := noted.get("progress"):
         module.env_steps, module.seed = progress["env_steps"], progress["seed"]
         module.metrics, module.episodes = progress["metrics"], Episodes(progress["episodes"])
+        attributes_of(module).restore(progress["attributes"], module.device)
 
 
 def _assign_later_changes(module: Any, record: dict[str, Any], but: Container[str]) -> set[str]:

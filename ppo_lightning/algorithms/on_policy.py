@@ -8,6 +8,7 @@ from typing import Any, Literal, Self, cast
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
+from lightning_utilities import apply_to_collection
 from tensordict import TensorDict
 from torch import nn
 
@@ -15,6 +16,7 @@ from ppo_lightning.advantages import AdvantageEstimator
 from ppo_lightning.agents import Agent
 from ppo_lightning.algorithms import (
     building,
+    continuing,
     estimating,
     hyperparameters,
     loading,
@@ -29,7 +31,7 @@ from ppo_lightning.algorithms.changes import Changes
 from ppo_lightning.algorithms.coefficients import LEARNING_RATE, Coefficients, named_transforms
 from ppo_lightning.algorithms.episodes import Episodes
 from ppo_lightning.algorithms.metrics import Clock, Row, require_finite
-from ppo_lightning.algorithms.resume import Resume
+from ppo_lightning.algorithms.resume import FinishResume, Resume, restore_attributes
 from ppo_lightning.batch import as_samples, require_keys
 from ppo_lightning.callbacks import evaluation
 from ppo_lightning.callbacks.attaching import attach_callbacks
@@ -42,6 +44,7 @@ from ppo_lightning.runtime.recorded import Recorded
 from ppo_lightning.schedules import Schedule
 from ppo_lightning.spaces import Spaces
 from ppo_lightning.storage import checkpoints
+from ppo_lightning.storage.migrations import migrate_checkpoint
 from ppo_lightning.streams import Stream
 from ppo_lightning.transforms import Transform
 from ppo_lightning.updates import Losses, Update, optimizers
@@ -74,6 +77,8 @@ class OnPolicy(LightningModule, metaclass=Recorded):
     objective_slots: tuple[str, ...] = ("policy_loss", "value_loss", "entropy")
     critic_warmup_steps = 0
     accumulation = 1
+    #: Whether a resume may restore simulators by running code that the checkpoint names.
+    trust = False
 
     def __init__(
         self,
@@ -109,6 +114,8 @@ class OnPolicy(LightningModule, metaclass=Recorded):
         self.evaluation_seed: int | None = None
         #: A digest of the weights that a warm start gave it.
         self.started_from: str | None = None
+        #: A digest of what that run had in common with its other seeds, if its checkpoint said.
+        self.parent_variant: str | None = None
         self.episodes = Episodes()
         self.coefficients = Coefficients()
         self._row, self._clock, self._resume = Row(), Clock(), Resume()
@@ -190,8 +197,9 @@ class OnPolicy(LightningModule, metaclass=Recorded):
     def apply_transforms(self, batch: TensorDict) -> TensorDict:
         """Pass the batch through each transform in turn, and then each stream through its own."""
         parts.begin(self, self._begun)
-        batch = estimating.transformed(self, batch)
-        streaming.apply_transforms(self._parts.streams, batch)
+        with self._full_precision():
+            batch = estimating.transformed(self, batch)
+            streaming.apply_transforms(self._parts.streams, batch)
         return batch
 
     @torch.no_grad()
@@ -203,8 +211,9 @@ class OnPolicy(LightningModule, metaclass=Recorded):
         if fresh_values:
             with self._passes():
                 self._look_again(given)
-        estimated = estimating.estimated(self.estimator, given)
-        streaming.add_advantages(streams, estimated)
+        with self._full_precision():
+            estimated = estimating.estimated(self.estimator, given)
+            streaming.add_advantages(streams, estimated)
         estimated = estimating.finish_advantages(estimated, self.normalize_advantages)
         if fresh_values:
             return estimating.with_earlier_values(estimated, batch, streams)
@@ -276,8 +285,9 @@ class OnPolicy(LightningModule, metaclass=Recorded):
     @torch.no_grad()
     def adapt_parts(self) -> None:
         """Let each objective, transform, stream and schedule react to this rollout's metrics."""
-        for part in parts.adaptive(self):
-            part.adapt(self.metrics)
+        with self._full_precision():
+            for part in parts.adaptive(self):
+                part.adapt(self.metrics)
 
     @torch.no_grad()
     def move_normalizers(self, batch: TensorDict) -> None:
@@ -356,6 +366,7 @@ class OnPolicy(LightningModule, metaclass=Recorded):
         if self.spaces is None:
             building.build_networks(self, data.spaces, critic="value_loss" in self.objectives)
         self._check_parts()
+        continuing.attributes_of(self, data)
         building.require_fitting(self, data)
         streaming.require_signals(self._parts.streams, data)
 
@@ -376,10 +387,19 @@ class OnPolicy(LightningModule, metaclass=Recorded):
         building.require_critic(self)
         self._parts = parts.connect(self)
         self.coefficients.follow(parts.by_prefix(self, self._parts.streams), self.schedules)
+        if self.spaces is not None:
+            continuing.attributes_of(self)  # which notes how each new part starts
+
+    def _live_settings(self) -> dict[str, Any]:
+        return hyperparameters.current_settings(self)
 
     def _passes(self) -> AbstractContextManager[None]:
         """Forward passes over a whole rollout are compiled if the update is."""
         return self._update.passes() if isinstance(self._update, Following) else nullcontext()
+
+    def _full_precision(self) -> AbstractContextManager[Any]:
+        """Mixed precision is for the networks, and not for rewards and advantages."""
+        return torch.autocast(self.device.type, enabled=False)
 
     def _is_resuming(self) -> bool:
         trainer = private.attached_trainer(self)
@@ -392,6 +412,9 @@ class OnPolicy(LightningModule, metaclass=Recorded):
         LightningModule.trainer.fset(self, trainer)  # type: ignore[attr-defined]
         if trainer is not None:
             attach_callbacks(trainer, self)
+            callbacks = trainer.callbacks  # type: ignore[attr-defined]
+            if not any(isinstance(callback, FinishResume) for callback in callbacks):
+                callbacks.insert(1, FinishResume())
 
     def setup(self, stage: str) -> None:
         self.build(self.data)
@@ -406,15 +429,27 @@ class OnPolicy(LightningModule, metaclass=Recorded):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoints.require_known_format(checkpoint, "the checkpoint")
         saved = checkpoint[checkpoints.KEY]
+        migrate_checkpoint(checkpoint, saved)
         saving.take_networks(self, saved)
-        if self._is_resuming():
-            self._changes.repeat(self, saved.get("changes"))
         self._check_parts()
+        if self._is_resuming():
+            self._resume.changes = continuing.changes(self, saved)
+            restore_attributes(self, saved)  # or a part that has moved on would be made anew
+            self._resume.changes += self._changes.repeat(self, saved.get("changes"))
+            saving.take_networks(self, saved)
+            self._check_parts()
+        restore_attributes(self, saved)  # it may add buffers and layers, which the weights fill
+        if self._is_resuming():
+            continuing.require_fitting_weights(self, checkpoint["state_dict"])
         self.coefficients.compare(saved)
         self.evaluation_seed = saved.get("seed")
+        self.started_from = saved.get("started_from")
+        self.parent_variant = saved.get("parent_variant")
         if "processes" in saved:  # best.ckpt holds a policy, and no run to continue
             saving.take_progress(self, saved)
-            self._clock, self._resume.saved = Clock(saved["elapsed"]), saved
+            # A map_location has moved every tensor, and generators take theirs from the CPU.
+            on_cpu = apply_to_collection(saved["processes"], torch.Tensor, torch.Tensor.cpu)
+            self._clock, self._resume.saved = Clock(saved["elapsed"]), saved | {"processes": on_cpu}
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         # With a GradScaler, a fused optimiser would show hooks gradients that are still scaled.
@@ -424,6 +459,9 @@ class OnPolicy(LightningModule, metaclass=Recorded):
         made = optimizers.make_optimizer(
             self.optimizer, actor, parameters, fuse, self.learning_rate
         )
+        self._resume.optimizer = continuing.optimizer_record(made)
+        if self._resume.saved is not None and self.trainer.ckpt_path is not None:
+            continuing.require_same_optimizer(self._resume.optimizer, self._resume.saved)
         self._changes.regroup(self, made)
         self._changes.start(self)
         return made
@@ -473,8 +511,9 @@ class OnPolicy(LightningModule, metaclass=Recorded):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoints.make_loadable(checkpoint)
-        record = self.policy_record() | saving.progress_record(self)
+        record = self.policy_record() | saving.progress_record(self) | continuing.record(self)
         record["changes"] = self._changes.record(self)
+        record["optimizer"] = self._resume.optimizer
         record["processes"] = self._resume.states(self)
         checkpoint[checkpoints.KEY] = record
 

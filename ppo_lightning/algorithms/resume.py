@@ -5,11 +5,15 @@ from collections import OrderedDict
 from typing import Any
 
 import torch
+from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.utilities import rank_zero_info
 
+from ppo_lightning.algorithms import continuing
 from ppo_lightning.algorithms.parts import transforms
+from ppo_lightning.rollouts import snapshots
 from ppo_lightning.rollouts.environments import CannotSnapshot, PartlyRestored
 from ppo_lightning.runtime import processes, randomness
+from ppo_lightning.storage import digests
 
 
 class Resume:
@@ -18,6 +22,12 @@ class Resume:
         self.saved: dict[str, Any] | None = None
         #: For a ``save_checkpoint`` call after fit, when the environments are closed.
         self.final_states: list[dict[str, Any]] = []
+        #: The settings that differ from the checkpoint's.
+        self.changes: list[str] = []
+        #: Why this process's environments are not where they were, if they are not.
+        self.flaw: str | None = None
+        #: Digests of the optimiser's settings, as it was made.
+        self.optimizer: dict[str, str] = {}
 
     def states(self, module: Any) -> list[dict[str, Any]]:
         """Every process's own state. None is saved from a rollout that an error has cut short."""
@@ -29,21 +39,50 @@ class Resume:
         return [_stored_once(state, seen) for state in processes.gather(_own_state(module))]
 
     def restore(self, module: Any) -> None:
-        """Put back what can be, and say whether the run continues exactly."""
+        """Put back what can be, before the user's ``before_training`` and ``on_train_start``."""
+        if self.saved is not None:
+            restore_attributes(module, self.saved, module.data)
+            self.flaw = _restore(module, self.saved["processes"], self.changes)
+
+    def finish(self, module: Any) -> None:
+        """Undo what those hooks have begun anew, and say whether the run continues exactly."""
         saved, self.saved = self.saved, None
         if saved is None:
             return
-        failures = processes.gather(_restore(module, saved["processes"]))
-        reasons = [reason for reason in failures if reason]
+        flaws = [self.flaw, *restore_attributes(module, saved, module.data)]
+        if self.flaw is None:
+            generators = saved["processes"][module.global_rank]["generators"]
+            randomness.restore_global_state(generators, module.device)
+        unsaid = [name for name in self.changes if name.rpartition(".")[2] not in (self.flaw or "")]
+        if changed := [*unsaid, *continuing.changed_sources(module, saved)]:
+            flaws.append(f"there is a change in {', '.join(changed)}")
+        if module.trainer.ckpt_path is None:
+            flaws.append("the optimiser starts anew, since fit was given no ckpt_path")
+        reasons = dict.fromkeys(flaw for each in processes.gather(flaws) for flaw in each if flaw)
         how = "exactly"
         if reasons:
-            restarts = not isinstance(reasons[0], PartlyRestored)
-            how = f"not exactly: {'episodes restart, since ' if restarts else ''}{reasons[0]}"
-        elif module.trainer.ckpt_path is None:
-            how = "not exactly: the optimiser starts anew, since fit was given no ckpt_path"
+            how = f"not exactly: {'; '.join(reasons)}"
         elif module.device.type != "cpu":
             how = "with all of its state; only a CPU is promised to repeat a run bit for bit"
         rank_zero_info(f"Resuming at {module.env_steps:,} steps, {how}.")
+        self.changes = []
+
+
+class FinishResume(Callback):
+    """The first moment after every ``on_train_start``, or the end of a run with nothing to do."""
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: Any) -> None:
+        pl_module._resume.finish(pl_module)
+
+    on_train_end = on_train_epoch_start
+
+
+def restore_attributes(module: Any, saved: dict[str, Any], data: Any = None) -> list[str]:
+    """A process that the saved run did not have takes another's."""
+    states, attributes = saved.get("processes"), saved.get("attributes", {})
+    if states:
+        attributes = states[module.global_rank % len(states)].get("attributes", {})
+    return continuing.attributes_of(module, data).restore(attributes, module.device)
 
 
 def _own_state(module: Any) -> dict[str, Any]:
@@ -53,11 +92,23 @@ def _own_state(module: Any) -> dict[str, Any]:
         "collector": module.data.collector.state_dict(),
         "shuffling": module.shuffling.get_state(),
         "generators": randomness.global_state(module.device),
+        "attributes": continuing.attributes_of(module, module.data).capture(),
+        "own_weights": _own_weights(module),
         "parts": [
             {key: value.cpu() for key, value in part.local_state.items()}
             for part in (module.agent, *transforms(module))
         ],
     }
+
+
+def _own_weights(module: Any) -> dict[str, torch.Tensor]:
+    """Those that differ from the first process's, as a user's own optimiser may leave them."""
+    if processes.count() == 1:
+        return {}
+    weights = {key: each for key, each in module.state_dict().items() if torch.is_tensor(each)}
+    own = {key: digests.of_tensors([each]) for key, each in weights.items()}
+    first = processes.gather(own)[0]
+    return {key: weights[key].cpu() for key in own if own[key] != first.get(key)}
 
 
 def _stored_once(value: Any, seen: dict[bytes, torch.Tensor]) -> Any:
@@ -71,27 +122,38 @@ def _stored_once(value: Any, seen: dict[bytes, torch.Tensor]) -> Any:
     return value
 
 
-def _restore(module: Any, states: list[dict[str, Any]]) -> str | PartlyRestored | None:
-    """Put back this process's own state, or say why that cannot be done."""
+def _restore(module: Any, states: list[dict[str, Any]], changes: list[str]) -> str | None:
+    """Put back this process's environments, or say why that cannot be done."""
+    if obstacle := _obstacle(module, states, changes):
+        return f"episodes restart, since {obstacle}"
+    own, flaw = states[module.global_rank], None
+    if weights := own.get("own_weights"):
+        module.load_state_dict(module.state_dict() | weights)
+    module.shuffling.set_state(own["shuffling"])
+    collector = snapshots.trusted(own["collector"]) if module.trust else own["collector"]
+    try:
+        module.data.collector.load_state_dict(collector)
+    except PartlyRestored as reason:
+        flaw = str(reason)
+    except CannotSnapshot as reason:
+        return f"episodes restart, since the simulators could not be restored ({reason})"
+    randomness.restore_global_state(own["generators"], module.device)
+    for part, state in zip((module.agent, *transforms(module)), own["parts"], strict=True):
+        part.local_state = {key: value.to(module.device) for key, value in state.items()}
+    return flaw
+
+
+def _obstacle(module: Any, states: list[dict[str, Any]], changes: list[str]) -> str | None:
     if not states:
         return "the checkpoint was not saved between two rollouts"
     if len(states) != module.trainer.world_size:
         return f"the process count was {len(states)} and is now {module.trainer.world_size}"
-    own, parts = states[module.global_rank], (module.agent, *transforms(module))
+    own = states[module.global_rank]
     for key, now in (("device", module.device.type), ("num_envs", module.data.num_envs)):
         if own[key] != now:
             return f"{key} was {own[key]} and is now {now}"
-    if len(own["parts"]) != len(parts):
+    if len(own["parts"]) != 1 + len(transforms(module)):
         return "the transforms have changed"
-    module.shuffling.set_state(own["shuffling"])
-    flaw = None
-    try:
-        module.data.collector.load_state_dict(own["collector"])
-    except PartlyRestored as reason:
-        flaw = reason
-    except CannotSnapshot as reason:
-        return f"the simulators could not be saved ({reason})"
-    randomness.restore_global_state(own["generators"], module.device)
-    for part, state in zip(parts, own["parts"], strict=True):
-        part.local_state = {key: value.to(module.device) for key, value in state.items()}
-    return flaw
+    if any(map(continuing.changes_environments, changes)):
+        return f"there is a change in {', '.join(changes)}"
+    return None

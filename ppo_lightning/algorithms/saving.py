@@ -4,9 +4,12 @@ from typing import Any
 
 from ppo_lightning.algorithms import building, parts
 from ppo_lightning.algorithms.episodes import Episodes
+from ppo_lightning.objectives import Objective
 from ppo_lightning.spaces import Spaces
 from ppo_lightning.storage.checkpoints import FORMAT_VERSION
 from ppo_lightning.storage.recipes import recipe_or_none
+from ppo_lightning.storage.state.attributes import Attributes
+from ppo_lightning.transforms import Transform
 
 
 def policy_record(module: Any) -> dict[str, Any]:
@@ -21,6 +24,18 @@ def policy_record(module: Any) -> dict[str, Any]:
         "seed": module.seed,
         "configured": module.coefficients.configured,
         "scheduled": list(module.schedules),
+        "started_from": module.started_from,
+        "parent_variant": module.parent_variant,
+        "classes": part_classes(module),
+        "attributes": Attributes.of_agent(module.agent).capture(),
+    }
+
+
+def part_classes(module: Any) -> dict[str, str]:
+    """The class of each objective, transform and stream, by its place among the weights."""
+    named = module.named_modules()
+    return {
+        name: type(part).__name__ for name, part in named if isinstance(part, Objective | Transform)
     }
 
 

@@ -43,6 +43,8 @@ def start_collecting(module: Any) -> None:
     module.shuffling.manual_seed(shuffling)
     if module.trainer.world_size > 1:
         randomness.seed_globals(others)
+        # Or the first rollout would undo what a resume gives each process's buffers.
+        module.trainer.strategy.model.broadcast_buffers = False
     for part in (module.agent, *parts.transforms(module)):
         part.local_state = {}
     building.agree_on_spaces(module)

@@ -54,7 +54,8 @@ class HealthChecks(Callback):
             self._warn(
                 "values",
                 f"The value loss is {loss:.2g}: returns are too large for the critic to reach, and "
-                "it explains almost none of them. Add ScaleRewards to the model's transforms.",
+                "it explains almost none of them. Give an ActorCritic its default value_head, or "
+                "add ScaleRewards to the model's transforms.",
             )
         # Late in a run, a policy that has stopped exploring has more likely converged.
         early = pl_module.env_steps <= data.total_steps / 2

@@ -1,6 +1,7 @@
 """What cloning and distillation share: a source on disk, and running an agent over given steps."""
 
 import zlib
+from abc import abstractmethod
 from collections.abc import Iterable
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 from ppo_lightning.agents import Agent
 from ppo_lightning.agents.base import NUMBERS_PER_PIECE, in_pieces
 from ppo_lightning.batch import unpack
-from ppo_lightning.errors import SettingError, require_range, warn
+from ppo_lightning.errors import SettingError, require_range
 from ppo_lightning.spaces import MASK, Spaces
 from ppo_lightning.transforms import Transform
 
@@ -20,7 +21,11 @@ class Imitation(Transform):
 
     agent: Agent
     weight: Tensor
+    #: Of the source that the weights have learned from, and of the one that was last read.
     checksum: Tensor
+    source_checksum: int | None = None
+    #: What a message calls the source.
+    source_name: str
 
     def __init__(self, weight: float) -> None:
         super().__init__()
@@ -33,13 +38,24 @@ class Imitation(Transform):
             raise SettingError(f"{type(self).__name__} does not work on games with many agents")
         self.spaces = spaces
 
-    def note_source(self, name: object, contents: Iterable[Tensor], env_steps: int) -> None:
+    @abstractmethod
+    def read_source(self) -> Iterable[Tensor]:
+        """Read it anew, keep it, and give its contents."""
+
+    def source_digests(self) -> dict[str, str]:
+        if self.source_checksum is None:
+            self._read()
+        return {self.source_name: f"{self.source_checksum:08x}"}
+
+    def before_training(self, env_steps: int) -> None:
+        self.checksum.fill_(self._read())
+
+    def _read(self) -> int:
         checksum = 0
-        for tensor in contents:
+        for tensor in self.read_source():
             checksum = zlib.crc32(tensor.cpu().contiguous().numpy().data, checksum)
-        if env_steps and int(self.checksum) not in (-1, checksum):
-            warn(f"{name} has changed since this run last read it, so the run does not repeat.")
-        self.checksum.fill_(checksum)
+        self.source_checksum = checksum
+        return checksum
 
     @torch.no_grad()
     def replay(self, agent: Agent, steps: TensorDict) -> TensorDict:

@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from os import PathLike
 
@@ -31,6 +31,8 @@ class Cloning(Imitation):
         pretrain_rate: Their learning rate.
     """
 
+    source_name = "the demonstrations"
+
     def __init__(
         self,
         source: str | list[str],
@@ -46,11 +48,14 @@ class Cloning(Imitation):
         self.pretrain_steps = pretrain_steps
         self.pretrain_rate = pretrain_rate
 
-    def before_training(self, env_steps: int) -> None:
+    def read_source(self) -> Iterable[Tensor]:
         self.in_order = bool(self.agent.initial_state(1).numel())
         self.steps = read_demonstrations(self.sources, self.spaces, self.in_order)
+        return self.steps.values(True, True)
+
+    def before_training(self, env_steps: int) -> None:
         known = int(self.checksum)
-        self.note_source(" or ".join(self.sources), self.steps.values(True, True), env_steps)
+        super().before_training(env_steps)
         if not self.pretrain_steps or env_steps:
             return
         if known == int(self.checksum):

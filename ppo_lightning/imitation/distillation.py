@@ -1,3 +1,4 @@
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -25,16 +26,17 @@ class Distillation(Imitation):
     """
 
     agent: Any
+    source_name = "the teacher"
 
     def __init__(self, teacher: str, weight: float = 1.0) -> None:
         super().__init__(weight)
         self.source = str(teacher)
 
-    def before_training(self, env_steps: int) -> None:
+    def read_source(self) -> Iterable[Tensor]:
         self.teacher = load_policy(self.source)  # no module, so checkpoints leave it out
         self.teacher.agent.requires_grad_(False).to(self.weight.device)
         self._require_fitting(self.teacher)
-        self.note_source(self.source, self.teacher.agent.state_dict().values(), env_steps)
+        return self.teacher.agent.state_dict().values()
 
     def forward(self, batch: TensorDict, gamma: float) -> TensorDict:
         if KEY in batch.keys():

@@ -62,6 +62,13 @@ def parameters_in(module: nn.Module) -> list[nn.Parameter]:
     return list({id(each): each for each in owned if each is not None}.values())
 
 
+def persistence_of_buffers(part: object) -> dict[str, bool]:
+    """For each of a module's own buffers, whether its state dict holds it."""
+    if not isinstance(part, nn.Module):
+        return {}
+    return {name: name not in part._non_persistent_buffers_set for name in part._buffers}
+
+
 def has_forward_hooks(module: nn.Module) -> bool:
     return any(part._forward_hooks or part._forward_pre_hooks for part in modules_in(module))
 

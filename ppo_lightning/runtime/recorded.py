@@ -51,6 +51,12 @@ def arguments_of(instance: Any) -> dict[str, Any]:
     return arguments | changed | {name: live[name] for name in live.keys() & arguments.keys()}
 
 
+def settings_of(instance: Any) -> dict[str, Any]:
+    """Its arguments, and over them whatever it says has been assigned in their place."""
+    assigned = instance._live_settings() if hasattr(type(instance), "_live_settings") else {}
+    return arguments_of(instance) | assigned
+
+
 def own_copy(module: type, part: Part) -> Part:
     """Defaults stand in the signature for the command line to read; each instance gets a copy."""
     for parameter in inspect.signature(module).parameters.values():

@@ -18,3 +18,20 @@ def migrate_config(config: dict[str, Any]) -> dict[str, Any]:
     if isinstance(agent, dict) and agent.keys() >= FIRST_AGENT_SETTINGS:
         agent.setdefault("value_head", None)
     return config
+
+
+def migrate_checkpoint(checkpoint: dict[str, Any], saved: dict[str, Any]) -> None:
+    """Add to this library's entry, ``saved``, what an earlier release kept elsewhere."""
+    described = saved.get("algorithm", {}).get("settings", {}).get("transforms", [])
+    classes = {
+        f"transforms.{index}": part["class_path"].rpartition(".")[2]
+        for index, part in enumerate(described)
+    }
+    saved.setdefault("classes", classes)
+    names = {"Cloning": "the demonstrations", "Distillation": "the teacher"}
+    sources = {
+        names[name]: f"{int(checkpoint['state_dict'][f'{part}.checksum']):08x}"
+        for part, name in classes.items()
+        if name in names and f"{part}.checksum" in checkpoint["state_dict"]
+    }
+    saved.setdefault("sources", sources)

@@ -13,13 +13,14 @@ from ppo_lightning.acting import Decision
 from ppo_lightning.agents import Agent
 from ppo_lightning.agents.heads import Categorical
 from ppo_lightning.batch import pack
-from ppo_lightning.errors import SettingError
+from ppo_lightning.errors import SettingError, warn
 from ppo_lightning.language.agent import LanguageAgent
 from ppo_lightning.language.prompts import as_prompt
 from ppo_lightning.spaces import MASK, Spaces
 from ppo_lightning.spaces.reading import as_array
 from ppo_lightning.storage import checkpoints
 from ppo_lightning.storage.recipes import from_recipe
+from ppo_lightning.storage.state.attributes import Attributes
 from ppo_lightning.workflows import policy_inputs
 
 
@@ -212,6 +213,10 @@ def policy_from(checkpoint: dict[str, Any], agent: Agent | None = None) -> Polic
     spaces = Spaces.from_plain(saved["spaces"])
     with torch.random.fork_rng(devices=[]):  # the first weights are thrown away
         agent.build(spaces, critic=saved["critic"])
+    for flaw in Attributes.of_agent(agent).restore(
+        saved.get("attributes", {}), torch.device("cpu")
+    ):
+        warn(f"The agent may not act as it did in training: {flaw}.")
     weights = checkpoint["state_dict"].items()
     try:
         agent.load_state_dict(

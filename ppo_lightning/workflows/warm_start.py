@@ -6,14 +6,17 @@ from typing import Any
 
 import torch
 
-from ppo_lightning.agents.value_heads import ValueHead
+from ppo_lightning.agents.value_heads import NormalizedValue, ValueHead
 from ppo_lightning.algorithms import building
 from ppo_lightning.algorithms.on_policy import OnPolicy
 from ppo_lightning.errors import SettingError, warn
 from ppo_lightning.rollouts.base import Rollouts
 from ppo_lightning.spaces import Spaces
 from ppo_lightning.storage import checkpoints, digests
+from ppo_lightning.storage.migrations import migrate_checkpoint
 from ppo_lightning.storage.recipes import recipe_or_none
+from ppo_lightning.storage.state.attributes import Attributes
+from ppo_lightning.workflows.matching import Weights, in_new_places
 
 #: Agent settings that do not change what given weights compute.
 HARMLESS = {"freeze_normalizer", "initial_log_std", "orthogonal_init", "sequence_length"}
@@ -33,22 +36,18 @@ def warm_start(
     The optimiser, the schedules and the coefficients start anew.
     """
     checkpoint = checkpoints.read_checkpoint(path)
-    saved, weights = checkpoint[checkpoints.KEY], checkpoint["state_dict"]
+    saved = checkpoint[checkpoints.KEY]
+    migrate_checkpoint(checkpoint, saved)
     trained = Spaces.from_plain(saved["spaces"])
     data.read_as(trained)
     if model.spaces is not None:
         building.take_rules(model, trained)
     model.build(data)
-    before, now = map(_settings, (saved["agent"], recipe_or_none(model.agent)))
-    harmless = HARMLESS | ({"value_head"} if reset_critic else set())
-    changed = [key for key in before.keys() - harmless if now.get(key, before[key]) != before[key]]
-    if changed:
-        warn(
-            f"The agent differs from that of {path} ({', '.join(sorted(changed))}), so the loaded "
-            "weights may no longer act as they did."
-        )
-
+    _warn_of_another_agent(model, saved, path, reset_critic)
+    Attributes.of_agent(model.agent).restore(saved.get("attributes", {}), model.device)
+    weights = in_new_places(model, checkpoint["state_dict"], saved["classes"])
     fresh = _of_the_critic(model) if reset_critic or not saved["critic"] else set()
+    weights |= _as_normalized_values(model, weights)
     loaded = {}
     for name, own in model.state_dict(keep_vars=True).items():
         shape = getattr(own, "shape", None)
@@ -64,11 +63,6 @@ def warm_start(
             loaded[name] = weights[name]
         elif fits and (getattr(own, "requires_grad", False) or _is_statistic(name, own)):
             loaded[name] = weights[name]
-    unplaced = weights.keys() - model.state_dict().keys()
-    for name in sorted(name for name in unplaced if name.startswith("transforms.")):
-        if weights[name].ndim > 1:
-            warn(f"'{name}' of {path} is left out: transforms are matched by their position.")
-            break
     # A normaliser's units are in a state dict only once they differ from 1.
     units = {
         f"{name.removesuffix('variance')}unit" for name in loaded if name.endswith(".variance")
@@ -76,11 +70,38 @@ def warm_start(
     loaded |= {name: weights[name] for name in units & weights.keys()}
     model.load_state_dict(loaded, strict=False)
     model.started_from = digests.of_tensors(filter(torch.is_tensor, loaded.values()))
+    model.parent_variant = checkpoint.get("variant_digest")
     if reset_noise:
         try:
             model.agent.reset_exploration()
         except NotImplementedError as error:
             raise SettingError(f"reset_noise: {error}; raise entropy.weight instead") from error
+
+
+def _warn_of_another_agent(
+    model: OnPolicy, saved: dict[str, Any], path: object, reset_critic: bool
+) -> None:
+    before, now = map(_settings, (saved["agent"], recipe_or_none(model.agent)))
+    harmless = HARMLESS | ({"shared"} if now.get("shared") is None else set())
+    if reset_critic or before.get("value_head") is None:
+        harmless.add("value_head")
+    changed = [key for key in before.keys() - harmless if now.get(key, before[key]) != before[key]]
+    if changed:
+        warn(
+            f"The agent differs from that of {path} ({', '.join(sorted(changed))}), so the loaded "
+            "weights may no longer act as they did."
+        )
+
+
+def _as_normalized_values(model: OnPolicy, weights: Weights) -> Weights:
+    """A linear output is a ``NormalizedValue`` whose statistics have not moved yet."""
+    converted = {}
+    for name, head in model.named_modules():
+        if type(head) is NormalizedValue and f"{name}.weight" in weights:
+            converted |= head.state_dict(prefix=f"{name}.")
+            for key in ("weight", "bias"):
+                converted[f"{name}.layer.{key}"] = weights[f"{name}.{key}"]
+    return converted
 
 
 def _settings(recipe: dict[str, Any] | None) -> dict[str, Any]:

@@ -96,7 +96,7 @@ def test_recurrent_values_equal_a_replay_of_each_episode(memory, shared):
     data = small_data(
         Counter, num_envs=1, rollout_steps=4, env_kwargs={"lengths": [3, 2], "truncate": True}
     )
-    agent = ActorCritic(memory=memory, shared=shared, sequence_length=2)
+    agent = ActorCritic(memory=memory, shared=shared, sequence_length=2, value_head=None)
     rollouts = collect(data, agent, rollouts=2).split(4, 1)
     batch = torch.cat([agent.annotate(rollout.clone()) for rollout in rollouts], 1)
 
@@ -114,7 +114,7 @@ def test_recurrent_values_equal_a_replay_of_each_episode(memory, shared):
 
 
 def test_critic_only_entries_reach_only_the_value():
-    agent = ActorCritic(critic_only=["secret"])
+    agent = ActorCritic(critic_only=["secret"], value_head=None)
     batch = agent.annotate(collect(small_data(Recall), agent))
     changed = batch.clone()
     unpack(changed["observation"], "observation")["secret"] += 1

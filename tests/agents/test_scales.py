@@ -102,13 +102,14 @@ def test_actions_that_exploring_cannot_reach_are_reported(space):
         fit(small_ppo(), small_data(partial(AnySpaces, Discrete(2), space), 1))
 
 
-def test_huge_rewards_are_reported_unless_they_are_scaled():
+def test_huge_rewards_are_reported_only_for_a_plain_critic_and_unscaled_rewards():
     data = small_data(wrappers=[partial(TransformReward, func=lambda reward: 1e4 * reward)])
-    with pytest.warns(PPOWarning, match="Add ScaleRewards"):
-        fit(small_ppo(), copy.deepcopy(data))
+    with pytest.warns(PPOWarning, match="add ScaleRewards"):
+        fit(small_ppo(agent=ActorCritic(value_head=None)), copy.deepcopy(data))
     with warnings.catch_warnings():
         warnings.simplefilter("error", PPOWarning)
-        fit(small_ppo(transforms=[ScaleRewards()]), data)
+        fit(small_ppo(), copy.deepcopy(data))
+        fit(small_ppo(agent=ActorCritic(value_head=None), transforms=[ScaleRewards()]), data)
 
 
 def test_unequal_choices_take_memory_as_their_sum_and_act_as_one_table_does():

@@ -92,7 +92,8 @@ def test_a_kl_target_moves_the_rate_by_the_fourth_root_of_the_miss_within_bounds
 def test_a_kl_target_is_met_from_a_rate_that_is_too_low_or_too_high(rate):
     schedules = {"learning_rate": KLTarget(target=0.002, end=0.002, most=100)}
     # On fewer steps, one update's KL is mostly chance.
-    model = small_ppo(learning_rate=rate, schedules=schedules, minibatch_size=128)
+    agent = ActorCritic(value_head=None)
+    model = small_ppo(agent=agent, learning_rate=rate, schedules=schedules, minibatch_size=128)
     history = fit(model, small_data(rollouts=30, num_envs=8, rollout_steps=32))
     first, *_, late = torch.tensor([row["policy/kl"] for row in history]).split([1, 14, 15])
     assert 0.001 < late.median() < 0.004 and not 0.001 < first < 0.004

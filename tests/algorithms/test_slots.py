@@ -83,7 +83,7 @@ def test_a_second_fit_trains_on_or_says_that_it_will_not():
 
 
 def test_a_built_agent_keeps_its_weights_in_another_module():
-    first = small_ppo()
+    first = small_ppo(agent=ActorCritic(value_head=None))  # whose last layer only training moves
     trained = weights(first)
     assert torch.equal(weights(small_ppo(agent=first.agent, learning_rate=0)), trained)
 

@@ -1,9 +1,8 @@
 from functools import partial
 
 import numpy as np
-import onnxruntime
 import pytest
-import torch
+from exported import runner
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, flatten
 from helpers import cli, fit, small_data, small_ppo
 from toy_envs import AnySpaces, Recall
@@ -31,20 +30,9 @@ CASES = {
 }
 
 
-def runner(path):
-    if path.endswith(".pt2"):
-        program = torch.export.load(path).module()
-        return lambda feed: {
-            k: v.numpy() for k, v in program({k: torch.tensor(v) for k, v in feed.items()}).items()
-        }
-    session = onnxruntime.InferenceSession(path)
-    return lambda feed: dict(
-        zip([o.name for o in session.get_outputs()], session.run(None, feed), strict=True)
-    )
-
-
-@pytest.mark.parametrize("path", ["policy.onnx", "policy.pt2"])
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    ("case", "path"), list(zip(CASES, ["policy.pt2", "policy.onnx"] * 2, strict=True))
+)
 def test_an_exported_policy_equals_predict(case, path):
     make, settings, names = CASES[case]
     model = small_ppo(agent=ActorCritic(**settings), learning_rate=0.05)

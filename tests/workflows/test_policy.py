@@ -161,6 +161,7 @@ def test_a_warm_start_keeps_the_policy_and_resets_what_is_asked(capsys):
             *SHORT,
             "--data.env_id=Pendulum-v1",
             "--model.agent.hidden_sizes=[8]",
+            "--model.agent.value_head=null",
             "--model.policy_loss=AdaptiveKLLoss",
         )
         == 0

@@ -1,11 +1,8 @@
 """Made the files in this folder. Run it here, with commit 8da1df7 and tests/ on PYTHONPATH."""
 
-import ast
 import importlib
-import inspect
 import json
 import os
-import pkgutil
 import shutil
 import sys
 from pathlib import Path
@@ -15,7 +12,6 @@ import torch
 from helpers import cli, rows
 from tiny_language import save_model
 
-import ppo_lightning
 from ppo_lightning import load_policy
 
 # With Adam's usual eps, another CPU's rounding could decide the sign of a step.
@@ -123,40 +119,6 @@ def store_study():
         path.unlink()
 
 
-def store_names():
-    """Every public name that a module defines or lists, with methods and their arguments."""
-    names = {}
-    for found in pkgutil.walk_packages(ppo_lightning.__path__, "ppo_lightning."):
-        names[found.name] = public(importlib.import_module(found.name))
-    names["ppo_lightning"] = public(ppo_lightning)
-    lines = [f"{json.dumps(module)}: {json.dumps(names[module])}" for module in sorted(names)]
-    Path("names.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
-
-
-def public(module):
-    defined = set(getattr(module, "__all__", ()))
-    for node in ast.parse(inspect.getsource(module)).body:
-        if isinstance(node, ast.FunctionDef | ast.ClassDef):
-            defined.add(node.name)
-        elif isinstance(node, ast.Assign | ast.AnnAssign):
-            parts = (part for part in ast.walk(node) if isinstance(part, ast.Name))
-            defined |= {part.id for part in parts if isinstance(part.ctx, ast.Store)}
-    found = {}
-    for name in sorted(name for name in defined & set(dir(module)) if not name.startswith("_")):
-        value = getattr(module, name)
-        found[name] = arguments(value)
-        for cls in reversed(value.__mro__) if isinstance(value, type) else ():
-            if cls.__module__.startswith("ppo_lightning") and value.__module__ == module.__name__:
-                for key, member in vars(cls).items():
-                    if key == "__init__" or not key.startswith("_"):
-                        found[f"{name}.{key}"] = arguments(member)
-    return found
-
-
-def arguments(value):
-    return list(inspect.signature(value).parameters) if inspect.isfunction(value) else None
-
-
 if __name__ == "__main__":
     os.environ["WANDB_MODE"] = "disabled"
     sys.path.insert(0, str(Path.cwd()))
@@ -165,6 +127,5 @@ if __name__ == "__main__":
         store(name)
     store_python_run()
     store_study()
-    store_names()
     for path in [*Path().rglob("wandb"), *Path().rglob(".lock"), *Path().rglob("MUJOCO_LOG.TXT")]:
         shutil.rmtree(path) if path.is_dir() else path.unlink()

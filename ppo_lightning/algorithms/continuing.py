@@ -1,0 +1,135 @@
+"""Comparing a run that resumes with the saved one: each change takes effect, or is refused."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from ppo_lightning.errors import SettingError
+from ppo_lightning.runtime import private
+from ppo_lightning.runtime.recorded import Recorded, arguments_of
+from ppo_lightning.storage.recipes import recipe_or_none
+from ppo_lightning.storage.state import arguments
+from ppo_lightning.storage.state.attributes import Attributes
+from ppo_lightning.updates.optimizers import STARTS_AT
+
+#: These change nothing about the steps that both runs take.
+NEUTRAL = {"total_steps", "worker_timeout", "info_keys", "eval_prompts"}
+NEUTRAL |= {"optimizer"}  # compared once it is made
+#: Nor do these change the environments, and the collector knows what to do about them.
+SIZES = {"num_envs", "rollout_steps", "backend", "num_workers"}
+#: Of a part with weights, these are read at each use. Any other may have shaped the weights.
+READ_AT_EACH_USE = {"freeze_normalizer", "responses_per_pass", "gradient_checkpointing", "model"}
+READ_AT_EACH_USE |= {"source", "teacher", "weight", "gamma", "limit", "rate", "reaction"}
+
+
+def attributes_of(module: Any, data: Any = None) -> Attributes:
+    """Of every part of a run, each under a name that the same script gives it again."""
+    parts = dict(module.named_modules(prefix="model"))
+    for name, schedule in module.schedules.items():
+        if hasattr(schedule, "__dict__"):
+            parts[f"model.schedules.{name}"] = schedule
+    trainer = private.attached_trainer(module)
+    optimizers = enumerate(trainer.optimizers) if trainer else ()
+    others = {f"optimizer.{number}": optimizer for number, optimizer in optimizers}
+    return Attributes(parts | dict(_parts_in(data, "data")), others | {"trainer": trainer})
+
+
+def _parts_in(value: Any, name: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(type(value), Recorded):
+        yield name, value
+        value = arguments_of(value)
+    if isinstance(value, Mapping):
+        for key, each in value.items():
+            yield from _parts_in(each, f"{name}.{key}")
+
+
+def record(module: Any) -> dict[str, Any]:
+    parts = attributes_of(module, module.data)
+    recorded = (name for name, part in parts.components.items() if isinstance(type(part), Recorded))
+    return {
+        "arguments": {name: parts.arguments(name) for name in recorded},
+        "sources": module.source_digests(module.data),
+    }
+
+
+def changes(module: Any, saved: Mapping[str, Any]) -> list[str]:
+    """The names of the settings that differ. It refuses one that the saved state would overrule."""
+    if "arguments" not in saved:
+        return _changes_of_data(saved["data"], recipe_or_none(module.data))
+    parts, found = attributes_of(module, module.data).components, []
+    for name in sorted(parts.keys() & saved["arguments"].keys()):
+        part = parts[name]
+        for argument in arguments.differing(arguments.digests_of(part), saved["arguments"][name]):
+            if part is not module and _may_be_overruled(part, argument):
+                raise SettingError(
+                    f"{name}.{argument} differs from the checkpoint's, and cannot change on a "
+                    f"resume; {arguments.REMEDY}"
+                )
+            if argument not in NEUTRAL:
+                found.append(f"{name}.{argument}")
+    return found
+
+
+def changed_sources(module: Any, saved: Mapping[str, Any]) -> list[str]:
+    before, now = saved["sources"], module.source_digests(module.data)
+    return [name for name, digest in now.items() if before.get(name, digest) != digest]
+
+
+def _may_be_overruled(part: Any, argument: str) -> bool:
+    if not isinstance(part, nn.Module) or argument in READ_AT_EACH_USE:
+        return False
+    coefficients = {name for name, each in part.named_buffers(recurse=False) if each.ndim == 0}
+    has_weights = bool(list(part.parameters())) or any(each.ndim for each in part.buffers())
+    return has_weights and argument not in coefficients
+
+
+def _changes_of_data(saved: Any, now: Any) -> list[str]:
+    """A checkpoint with no digests has the data module's arguments, if they were plain data."""
+    if saved is None or now is None:
+        return []
+    before, after = (arguments.digests_by_name(each["init_args"]) for each in (saved, now))
+    return [f"data.{name}" for name in arguments.differing(after, [before]) if name not in NEUTRAL]
+
+
+def changes_environments(name: str) -> bool:
+    """Whether saved episodes would bring back the old setting with them."""
+    return name.startswith("data.") and name.removeprefix("data.") not in SIZES
+
+
+def require_fitting_weights(module: Any, weights: Mapping[str, Any]) -> None:
+    """Before Lightning's own error, which lists tensors and no remedy."""
+    own = module.state_dict()
+    unfit = [
+        name
+        for name in sorted(own.keys() ^ weights.keys())
+        if not name.endswith(".unit") and ".critic_output." not in name
+    ]
+    unfit += [
+        name
+        for name in own.keys() & weights.keys()
+        if getattr(own[name], "shape", None) != getattr(weights[name], "shape", None)
+    ]
+    if unfit and module.strict_loading:
+        raise SettingError(
+            f"the model's parts are not those of the checkpoint, which differs in {unfit[:3]}; "
+            "give it the same parts, or start a new run from these weights with warm_start"
+        )
+
+
+def optimizer_record(optimizer: Optimizer) -> dict[str, str]:
+    """Of a new optimiser: its class, and each value that a setting has in any group."""
+    values = {}
+    for name in sorted((optimizer.defaults.keys() | {STARTS_AT}) - {"lr", "fused"}):
+        each = [group.get(name) for group in optimizer.param_groups]
+        values[name] = [value for at, value in enumerate(each) if value not in each[:at]]
+    return arguments.digests_by_name({"class": type(optimizer).__name__} | values)
+
+
+def require_same_optimizer(now: Mapping[str, str], saved: Mapping[str, Any]) -> None:
+    """Loading its state would put the saved settings back."""
+    if changed := arguments.differing(now, [saved.get("optimizer") or {}]):
+        raise SettingError(
+            f"the optimizer's {' and '.join(changed)} cannot change on a resume; {arguments.REMEDY}"
+        )

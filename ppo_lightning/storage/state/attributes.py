@@ -1,0 +1,209 @@
+"""A component's state is what has changed in its plain attributes since it was built."""
+
+import dis
+import functools
+import inspect
+import itertools
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor, nn
+
+from ppo_lightning.errors import SettingError
+from ppo_lightning.runtime import private
+from ppo_lightning.storage.state import arguments, trees
+from ppo_lightning.storage.state.kinds import CannotRestore
+
+#: Their classes save their own state.
+LIBRARIES = {"builtins", "lightning", "peft", "ppo_lightning", "tensordict", "torch", "torchrl"}
+LIBRARIES |= {"transformers"}
+START = "_as_built"
+#: What torch, W&B and this library put on a component from outside.
+FROM_OUTSIDE = {START, *vars(nn.Module()), "_wandb_hook_names", "local_state"}
+FROM_OUTSIDE |= {"_arguments", "_kept_as_given", "_as_objective", "_built_for", "built_for"}
+
+
+class Start(NamedTuple):
+    """A component as it was built."""
+
+    arguments: dict[str, str]
+    #: The shapes of its buffers, and the names of its layers.
+    layout: dict[str, Any]
+    attributes: trees.Node | None = None
+
+
+class Attributes:
+    """Saves and restores the state of some components. It notes how each new one starts.
+
+    Args:
+        components: By name, such as ``model.transforms.0`` and ``data.reward``.
+        others: Further objects that attributes may refer to, such as the Trainer.
+    """
+
+    def __init__(
+        self, components: Mapping[str, Any], others: Mapping[str, Any] | None = None
+    ) -> None:
+        self.components = components
+        self.others = others or {}
+        for name, part in components.items():
+            if START not in vars(part):
+                start = vars(part)[START] = Start(arguments.digests_of(part), _layout(part))
+                if _is_users(type(part)):
+                    vars(part)[START] = start._replace(attributes=self._read(name)[0])
+
+    @classmethod
+    def of_agent(cls, agent: nn.Module) -> Self:
+        return cls(dict(agent.named_modules(prefix="model.agent")))
+
+    def arguments(self, name: str) -> list[dict[str, str]]:
+        """Digests of a component's arguments: as it was built, and as it has them now."""
+        part = self.components[name]
+        return [vars(part)[START].arguments, arguments.digests_of(part)]
+
+    def capture(self) -> dict[str, Any]:
+        return {
+            name: self._capture(name, part, vars(part)[START].attributes)
+            for name, part in self.components.items()
+            if vars(part)[START].attributes is not None
+        }
+
+    def restore(self, saved: Mapping[str, Any], device: torch.device) -> list[str]:
+        """Put back what can be, and describe what cannot."""
+        flaws = []
+        for name, part in self.components.items():
+            if name in saved and saved[name]["class"] == type(part).__name__:
+                for path, reason in self._restore(name, saved[name], device).items():
+                    flaws.append(f"{'.'.join(map(str, [type(part).__name__, *path]))} {reason}")
+        return flaws
+
+    def _capture(self, name: str, part: Any, start: trees.Node) -> dict[str, Any]:
+        now = self._read(name)[0].inner
+        return {
+            "class": type(part).__name__,
+            "arguments": self.arguments(name),
+            "attributes": {key: trees.store(now[key], start.inner.get(key)) for key in now},
+            "gone": [key for key in start.inner if key not in now],
+            "registered": list(_late(part)),
+            "buffers": private.persistence_of_buffers(part),
+        }
+
+    def _restore(
+        self, name: str, saved: Mapping[str, Any], device: torch.device
+    ) -> dict[trees.Path, str]:
+        part, (now, known) = self.components[name], self._read(name)
+        changed = arguments.differing(arguments.digests_of(part), saved["arguments"])
+        changed = [each for each in changed if each in _own_arguments(type(part))]
+        _require_same_start(part, saved["attributes"], changed)
+        writer = trees.Writer(now, known, device, same_arguments=not changed)
+        for key, stored in saved["attributes"].items():
+            if key in changed:  # the new argument takes effect
+                continue
+            try:
+                value = writer.write(stored, now.inner.get(key), (key,))
+            except CannotRestore as reason:
+                writer.flaws[key,] = str(reason)
+                continue
+            if key not in saved["registered"]:
+                vars(part)[key] = value
+            elif key in saved["buffers"]:
+                vars(part).pop(key, None)
+                part.register_buffer(key, value, persistent=saved["buffers"][key])
+            else:
+                setattr(part, key, value)
+        for key in saved["gone"]:
+            vars(part).pop(key, None)
+        return writer.flaws
+
+    def _read(self, name: str) -> tuple[trees.Node, dict[str, Any]]:
+        """A component's attributes, and all that they may refer to."""
+        part = self.components[name]
+        theirs, late = _set_by_libraries(type(part)), _late(part)
+        own = {key: value for key, value in (vars(part) | late).items() if key not in theirs}
+        inside = tuple(f"{name}.{key}." for key in late.keys() - theirs)
+        known = {key: each for key, each in self._known.items() if not f"{key}.".startswith(inside)}
+        return trees.read(own, known), known
+
+    @functools.cached_property
+    def _known(self) -> dict[str, Any]:
+        registered = {
+            f"{name}.{key}": value
+            for name, part in self.components.items()
+            for key, value in _registered(part).items()
+        }
+        return {**self.others, **self.components, **registered}
+
+
+def forget_start(part: Any) -> None:
+    """It is being built again."""
+    vars(part).pop(START, None)
+
+
+def _require_same_start(part: Any, stored: Mapping[str, Any], changed: list[str]) -> None:
+    started = vars(part)[START].attributes.inner
+    for key in (stored.keys() & started.keys()) - set(changed) if changed else ():
+        if stored[key].get("start") not in (None, started[key].digest):
+            raise SettingError(
+                f"{type(part).__name__}'s {' and '.join(changed)} cannot change on a resume, since "
+                f"self.{key} started from that and has moved on; {arguments.REMEDY}"
+            )
+
+
+def _late(part: Any) -> dict[str, Any]:
+    """What it has registered with torch, and the state dict of a new one would not take."""
+    layout, persistent = vars(part)[START].layout, private.persistence_of_buffers(part)
+    now = _layout(part)
+    return {
+        key: value
+        for key, value in _registered(part).items()
+        if key not in layout or layout[key] != now[key] or not persistent.get(key, True)
+    }
+
+
+def _layout(part: Any) -> dict[str, Any]:
+    registered = _registered(part).items()
+    return {key: each.shape if isinstance(each, Tensor) else None for key, each in registered}
+
+
+def _registered(part: Any) -> dict[str, Any]:
+    if not isinstance(part, nn.Module):
+        return {}
+    tensors = [*part.named_parameters(recurse=False), *part.named_buffers(recurse=False)]
+    return dict([*part.named_children(), *tensors])
+
+
+def _is_users(cls: type) -> bool:
+    return cls.__module__.partition(".")[0] not in LIBRARIES
+
+
+def _own_arguments(cls: type) -> set[str]:
+    """Those that the user's constructors name, and so may have put into an attribute."""
+    constructors = [vars(base).get("__init__") for base in cls.__mro__ if _is_users(base)]
+    return {name for each in constructors if each for name in inspect.signature(each).parameters}
+
+
+@functools.cache
+def _set_by_libraries(cls: type) -> set[str]:
+    """The attributes that its bases from a library assign, and its own code does not."""
+    users = {name for base in cls.__mro__ if _is_users(base) for name in _assigned(base)}
+    theirs = {name for base in cls.__mro__ if not _is_users(base) for name in _assigned(base)}
+    return FROM_OUTSIDE | (theirs - users)
+
+
+def _assigned(cls: type) -> set[str]:
+    """As Python 3.13's ``__static_attributes__``, with cached properties too."""
+    names = set()
+    for name, member in vars(cls).items():
+        if isinstance(member, functools.cached_property):
+            names.add(name)
+        function = member.fset if isinstance(member, property) else member
+        if inspect.isfunction(function):
+            steps = list(dis.get_instructions(inspect.unwrap(function)))
+            pairs = itertools.pairwise(steps)
+            names |= {b.argval for a, b in pairs if b.opname == "STORE_ATTR" and _is_self(a)}
+    return names
+
+
+def _is_self(step: dis.Instruction) -> bool:
+    loaded = step.argval if isinstance(step.argval, tuple) else (step.argval,)
+    return "self" in loaded[-1:] or step.opname == "SWAP"  # the latter, in self.count += 1
