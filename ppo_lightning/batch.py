@@ -13,6 +13,10 @@ agent, on each minibatch    ``log_prob``, ``entropy``, ``value``, ``log_ratio``,
 
 ``valid`` may be absent, and then every step counts. A language model's batch may also have
 ``group``, which responses to one prompt share, and ``reference_log_prob``.
+
+A game's rows fill at their own pace, so its batch has two more. ``cut`` marks a step that is
+``done`` only because its row stops there: the episode goes on in the next rollout. ``carried``
+marks a move that was chosen in an earlier rollout, and whose outcome came in this one.
 """
 
 from collections.abc import Iterable, Mapping
@@ -33,10 +37,29 @@ def valid_steps(batch: TensorDictBase) -> Tensor:
     return torch.ones_like(batch["done"]) if valid is None else valid
 
 
+def episode_ends(batch: TensorDictBase) -> Tensor:
+    """Where an episode is over. ``done``, at which sums stop, also marks a ``cut``."""
+    cut = batch.get("cut", None)
+    return batch["done"] if cut is None else batch["done"] & ~cut
+
+
+def team_steps(batch: TensorDictBase) -> list[Tensor]:
+    """In a game with teams, which steps are each team's, valid or not. Otherwise it is empty."""
+    if "teams" not in batch.keys() or ("observation", "team") not in batch.keys(True):
+        return []
+    return [batch["observation", "team"] == number for number in range(len(batch["teams"].keys()))]
+
+
 def valid_rows(values: Tensor, batch: TensorDictBase) -> Tensor:
     """``values`` at the valid steps, along one dimension. Where all count, nothing is copied."""
     valid = batch.get("valid", None)
     return values.flatten(0, batch.ndim - 1) if valid is None else values[valid]
+
+
+def by_team(values: Tensor, batch: TensorDictBase) -> list[Tensor]:
+    """``valid_rows`` of each team apart. Without teams, there is one."""
+    teams = [values[own & valid_steps(batch)] for own in team_steps(batch)]
+    return teams or [valid_rows(values, batch)]
 
 
 def valid_mean(values: Tensor, valid: Tensor | None) -> Tensor:

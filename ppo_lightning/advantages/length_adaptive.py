@@ -1,8 +1,9 @@
-import torch
 from tensordict import TensorDict
+from torch import Tensor
 
 from ppo_lightning.advantages.base import AdvantageEstimator
 from ppo_lightning.advantages.sums import discounted_sum, sum_so_far, td_residual
+from ppo_lightning.batch import valid_steps
 from ppo_lightning.errors import require_positive, require_range
 
 
@@ -26,10 +27,17 @@ class LengthAdaptiveGAE(AdvantageEstimator):
 
     def forward(self, batch: TensorDict) -> TensorDict:
         residual, done = td_residual(batch, self.gamma), batch["done"]
-        ones = torch.ones_like(residual)
-        length = sum_so_far(ones, 1, done) + discounted_sum(ones, 1, done) - 1
-        policy_lambda = (1 - 1 / (self.alpha * length)).clamp(min=0)
+        policy_lambda = (1 - 1 / (self.alpha * _episode_length(batch))).clamp(min=0)
         batch["advantage"] = discounted_sum(residual, self.gamma * policy_lambda, done)
         errors = discounted_sum(residual, self.gamma * self.critic_lambda, done)
         batch["value_target"] = errors + batch["old_value"]
         return batch
+
+
+def _episode_length(batch: TensorDict) -> Tensor:
+    """For each step. An episode that outlives the rollout counts its steps in this one."""
+    steps, done = valid_steps(batch).float(), batch["done"]
+    length = sum_so_far(steps, 1, done) + discounted_sum(steps, 1, done) - steps
+    if "episode_length" in batch.keys():  # which also counts those of earlier rollouts
+        length = length.maximum(discounted_sum(batch["episode_length"].float(), 1, done))
+    return length

@@ -3,8 +3,8 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from ppo_lightning.advantages.base import AdvantageEstimator
-from ppo_lightning.advantages.sums import discounted_sum
-from ppo_lightning.batch import valid_steps
+from ppo_lightning.advantages.sums import discounted_sum, sum_so_far
+from ppo_lightning.batch import episode_ends, valid_steps
 
 
 class MonteCarlo(AdvantageEstimator):
@@ -28,25 +28,26 @@ class MonteCarlo(AdvantageEstimator):
         self.needs_values = baseline
 
     def forward(self, batch: TensorDict) -> TensorDict:
-        reward, done = batch["reward"], batch["done"]
+        reward, done, valid = batch["reward"], batch["done"], valid_steps(batch)
         if self.baseline:
-            cut = done.clone()
-            cut[..., -1] = True
-            future = torch.where(cut & ~batch["terminated"], batch["next_value"], 0)
+            stops = done.clone()
+            stops[..., -1] = True
+            future = torch.where(stops & ~batch["terminated"], batch["next_value"], 0)
             reward = reward + self.gamma * future
         else:
-            finishes = done.flip(-1).cumsum(-1).flip(-1) > 0
-            batch["valid"] = valid_steps(batch) & finishes
+            finishes = episode_ends(batch).flip(-1).cumsum(-1).flip(-1) > 0
+            batch["valid"] = valid & finishes
 
         returns = discounted_sum(reward, self.gamma, done)
         if not self.reward_to_go:
-            returns = returns.gather(-1, _episode_start(done))
+            returns = returns.gather(-1, _episode_start(done, valid))
         batch["advantage"] = returns - batch["old_value"] if self.baseline else returns.clone()
         batch["value_target"] = returns
         return batch
 
 
-def _episode_start(done: Tensor) -> Tensor:
-    """For each step, the index at which its episode enters the rollout."""
+def _episode_start(done: Tensor, valid: Tensor) -> Tensor:
+    """For each step, the index at which its episode enters the rollout, after any padding."""
+    is_first = valid & (sum_so_far(valid.float(), 1, done) == 1)
     index = torch.arange(done.shape[-1], device=done.device)
-    return torch.where(done.roll(1, -1), index, 0).cummax(-1).values
+    return torch.where(is_first, index, 0).cummax(-1).values

@@ -1,6 +1,7 @@
 """Arithmetic on a whole rollout, around the estimator and the update."""
 
 from collections.abc import Iterable
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -8,10 +9,12 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from ppo_lightning.advantages import AdvantageEstimator
-from ppo_lightning.agents.base import NUMBERS_PER_PIECE, Agent, run_pass
-from ppo_lightning.batch import require_keys, unpack, valid_mean, valid_rows, valid_steps
+from ppo_lightning.agents.base import Agent, run_pass
+from ppo_lightning.agents.pieces import steps_per_piece
+from ppo_lightning.batch import by_team, require_keys, unpack, valid_rows, valid_steps
 from ppo_lightning.runtime.moments import pooled_moments
 from ppo_lightning.spaces import Spaces
+from ppo_lightning.transforms.standardizing import standardized
 
 
 def add_next_images(spaces: Spaces, batch: TensorDict) -> None:
@@ -51,16 +54,14 @@ def with_earlier_values(fresh: TensorDict, first: TensorDict, streams: Iterable[
 
 
 def log_ratios(agent: Agent, spaces: Spaces, samples: TensorDict) -> Tensor:
-    return run_pass(_log_ratio, agent, samples, _steps_per_piece(spaces))
+    return run_pass(_log_ratio, agent, samples, steps_per_piece(spaces.observation))
 
 
 def finish_advantages(batch: TensorDict, normalize: bool) -> TensorDict:
-    """Normalise over all processes' valid steps, and zero what invalid steps hold."""
+    """Normalise over each team's valid steps in all processes, and zero what invalid steps hold."""
     advantage, target = batch["advantage"].float(), batch["value_target"].float()
     if normalize:
-        samples, mean, variance = pooled_moments(valid_rows(advantage, batch))
-        if samples > 1:
-            advantage = (advantage - float(mean)) / (float(variance.sqrt()) + 1e-8)
+        advantage = standardized(advantage, batch, floor=1e-8)
     valid = batch.get("valid", None)
     if valid is not None:
         advantage, target = torch.where(valid, advantage, 0), torch.where(valid, target, 0)
@@ -70,28 +71,25 @@ def finish_advantages(batch: TensorDict, normalize: bool) -> TensorDict:
 
 def diagnostics(agent: Agent, spaces: Spaces, samples: TensorDict) -> dict[str, float]:
     """How far the update moved the policy, and how well the critic had predicted."""
-    valid = samples.get("valid", None)
-    steps = _steps_per_piece(spaces)
-    kl, entropy = run_pass(_kl_and_entropy, agent, samples, steps).movedim(-1, 0).contiguous()
-    if valid is not None and not valid.any():
+    both = run_pass(_kl_and_entropy, agent, samples, steps_per_piece(spaces.observation))
+    steps, (kl, entropy), _ = pooled_moments(valid_rows(both, samples))
+    if not steps:
         return {}
-    metrics = {"policy/kl": valid_mean(kl, valid), "policy/entropy": valid_mean(entropy, valid)}
-    metrics |= {f"value/{key}": value for key, value in explained_variance(samples).items()}
-    return {key: float(value) for key, value in metrics.items()}
+    metrics = {"policy/kl": float(kl), "policy/entropy": float(entropy)}
+    return metrics | {f"value/{key}": value for key, value in explained_variance(samples).items()}
 
 
-def explained_variance(batch: TensorDict) -> dict[str, Any]:
-    """Empty where there is no critic, or nothing to explain."""
+def explained_variance(batch: TensorDict) -> dict[str, float]:
+    """The mean of each team's. Empty where there is no critic, or nothing to explain."""
     if "old_value" not in batch.keys():
         return {}
-    target, value = (valid_rows(batch[key], batch) for key in ("value_target", "old_value"))
-    if not len(target) or not (variance := target.var(correction=0)) > 0:
-        return {}
-    return {"explained_variance": 1 - (target - value).var(correction=0) / variance}
-
-
-def _steps_per_piece(spaces: Spaces) -> int:
-    return max(1, NUMBERS_PER_PIECE // sum(entry.size for entry in spaces.observation))
+    target, shares = batch["value_target"], []
+    both = torch.stack([target, target - batch["old_value"]], -1)
+    for own in by_team(both, batch):
+        whole, left = pooled_moments(own).variance.tolist()
+        if whole > 0:
+            shares.append(1 - left / whole)
+    return {"explained_variance": fmean(shares)} if shares else {}
 
 
 def _log_ratio(agent: Agent, samples: TensorDict) -> Tensor:

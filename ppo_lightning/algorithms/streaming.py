@@ -1,6 +1,7 @@
 """An algorithm's streams, at each step of an iteration."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from tensordict import TensorDict
@@ -8,8 +9,9 @@ from tensordict import TensorDict
 from ppo_lightning.agents import Agent
 from ppo_lightning.algorithms import estimating
 from ppo_lightning.algorithms.coefficients import named_transforms
-from ppo_lightning.batch import require_keys, valid_mean, valid_rows, valid_steps
+from ppo_lightning.batch import require_keys, valid_rows, valid_steps
 from ppo_lightning.errors import SettingError
+from ppo_lightning.runtime.moments import pooled_moments
 from ppo_lightning.streams import Constraint, Stream
 
 Streams = Mapping[str, Stream]
@@ -28,7 +30,9 @@ def begin(streams: Streams, agent: Agent, batch: TensorDict) -> None:
     """Give each its place in the batch, with its signal for a reward if there is one."""
     for name in streams:
         if name in batch.keys():
-            raise SettingError(f"a stream cannot be named '{name}', which is a key of the batch")
+            raise SettingError(
+                f"a stream cannot be named '{name}', which is a key of the batch; rename it"
+            )
     add_values(streams, agent, batch)
     for name in streams.keys() & set(batch.get("episode_signals", {}).keys()):
         batch[name, "reward"] = batch["info", name].clone()
@@ -54,12 +58,12 @@ def apply_transforms(streams: Streams, batch: TensorDict) -> None:
             )
         require_keys(f"A transform for the stream '{name}'", own, ["reward"], batch.batch_size)
         own["reward"] = own["reward"].float()
-        stream.keep(batch, estimating.transformed(stream, stream.view(batch)))
+        stream.keep(batch, stream.run(partial(estimating.transformed, stream), batch))
 
 
 def add_advantages(streams: Streams, batch: TensorDict) -> None:
     for stream in streams.values():
-        view = estimating.estimated(stream.estimator, stream.view(batch))
+        view = stream.run(partial(estimating.estimated, stream.estimator), batch)
         stream.keep(batch, estimating.finish_advantages(view, normalize=False))
         if "valid" in view.keys():
             batch["valid"] = valid_steps(batch) & view["valid"]
@@ -78,7 +82,7 @@ def diagnostics(streams: Streams, batch: TensorDict) -> dict[str, float]:
     metrics: dict[str, float] = {}
     for name, stream in streams.items():
         view = stream.view(batch)
-        own: dict[str, Any] = {"reward": valid_mean(view["reward"], view.get("valid", None))}
+        own: dict[str, Any] = {"reward": pooled_moments(valid_rows(view["reward"], view)).mean}
         own |= estimating.explained_variance(view) | stream.metrics()
         for prefix, transform in named_transforms(stream.transforms).items():
             own |= {f"{prefix}/{key}": value for key, value in transform.metrics().items()}

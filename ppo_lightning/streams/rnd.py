@@ -5,15 +5,17 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 
 from ppo_lightning.advantages import GAE
-from ppo_lightning.agents.base import NUMBERS_PER_PIECE, in_pieces
+from ppo_lightning.agents.base import in_pieces
 from ppo_lightning.agents.encoders import default_encoder
+from ppo_lightning.agents.pieces import steps_per_piece
 from ppo_lightning.agents.tower import Tower
-from ppo_lightning.batch import unpack, valid_rows
+from ppo_lightning.batch import by_team, unpack
 from ppo_lightning.errors import require_range
-from ppo_lightning.runtime.moments import RunningMoments, pooled_moments
+from ppo_lightning.runtime.moments import RunningMoments
 from ppo_lightning.spaces import Entry, Spaces, require_entries
 from ppo_lightning.streams.stream import Stream
 from ppo_lightning.transforms import ScaleRewards, Transform
+from ppo_lightning.transforms.standardizing import standardized
 
 STREAM = "novelty"
 LIMIT = 5.0
@@ -77,19 +79,21 @@ class RND(Transform):
         self.moments: Any = nn.ModuleList(
             RunningMoments(e.shape, True) for e in entries if not e.categorical
         )
+        self.piece = steps_per_piece(entries)
+        #: A row has every team's entries, and fills only its own.
+        self.teams = [team.name for team in spaces.teams] if len(spaces.teams) > 1 else []
         self.target = self._network(entries, layers=2).requires_grad_(False)
         self.predictor = self._network(entries, layers=3)
 
     def forward(self, batch: TensorDict, gamma: float) -> TensorDict:
         steps = batch.select("next_observation").reshape(-1)
-        observed = unpack(valid_rows(batch["next_observation"], batch), "observation")
-        piece = max(1, NUMBERS_PER_PIECE // sum(v.shape[1:].numel() for v in observed.values()))
+        observed = unpack(batch["next_observation"], "observation")
         for name, moments in zip(self.boxes, self.moments, strict=True):
-            moments.update(observed[name])
-        novelty = in_pieces(self.novelty, steps, piece).reshape(batch.batch_size)
+            team = self.teams.index(name.partition("/")[0]) if self.teams else 0
+            moments.update(by_team(observed[name], batch)[team])
+        novelty = in_pieces(self.novelty, steps, self.piece).reshape(batch.batch_size)
         # The raw error falls a hundredfold in a few updates, faster than a critic can follow.
-        _, mean, variance = pooled_moments(valid_rows(novelty, batch))
-        batch[STREAM, "reward"] = (novelty - float(mean)) / (float(variance.sqrt()) + 1e-12)
+        batch[STREAM, "reward"] = standardized(novelty, batch, floor=1e-12)
         return batch
 
     def loss(self, minibatch: TensorDict) -> dict[str, Tensor]:

@@ -1,6 +1,6 @@
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from tensordict import TensorDict
@@ -9,14 +9,14 @@ from torch.nn.functional import pad
 
 from ppo_lightning.advantages import GAE, AdvantageEstimator
 from ppo_lightning.agents.value_heads import NormalizedValue, ValueHead
-from ppo_lightning.batch import valid_steps
 from ppo_lightning.errors import SettingError
 from ppo_lightning.objectives import Objective, ValueLoss
 from ppo_lightning.runtime.recorded import own_copy
 from ppo_lightning.transforms import Transform
 
 #: The main reward's keys, which a stream has under its own name.
-KEYS = ("reward", "done", "terminated", "old_value", "next_value", "advantage", "value_target")
+ENDINGS = ("done", "terminated", "cut")
+KEYS = ("reward", *ENDINGS, "old_value", "next_value", "advantage", "value_target")
 KEYS_OF_SCORING = ("value", "value_error")
 
 
@@ -67,6 +67,15 @@ class Stream(Objective):
         """The batch with this stream's keys in place of the main reward's."""
         return batch.exclude(self.name, *KEYS, *KEYS_OF_SCORING).update(batch[self.name])
 
+    def run(self, part: Callable[[TensorDict], TensorDict], batch: TensorDict) -> TensorDict:
+        """What a part makes of its ``view``. A return that runs on meets no padding on the way."""
+        view = self.view(batch)
+        order = view.get("order", None)
+        if order is None or bool((order.diff() > 0).all()):
+            return part(view)
+        rows = torch.arange(len(order), device=order.device)[:, None]
+        return part(view[rows, order])[rows, order.argsort(1)]
+
     def keep(self, batch: TensorDict, view: TensorDict) -> None:
         """The inverse of ``view``: what is new in it goes under this stream's name too."""
         own = [key for key in view.keys() if key in KEYS or key not in batch.keys()]
@@ -74,11 +83,11 @@ class Stream(Objective):
 
     def annotate(self, batch: TensorDict, features: tuple[Tensor, Tensor] | None) -> None:
         """Add its endings, and its values from the features of observations and next ones."""
-        own = batch.select("done", "terminated")
+        own = batch.select(*ENDINGS, strict=False)
         if self.value_head is not None and features is not None:
             own["old_value"], own["next_value"] = map(self.value_head, features)
         if not self.episodic:
-            _join_episodes(own, valid_steps(batch))
+            _join_episodes(own, batch.get("valid", None))
         batch[self.name] = batch[self.name].update(own) if self.name in batch.keys() else own
 
     def weighted_advantage(self, batch: TensorDict) -> Tensor:
@@ -102,12 +111,17 @@ class Stream(Objective):
         return held | {"transforms": list(self.transforms)}
 
 
-def _join_episodes(own: TensorDict, valid: Tensor) -> None:
-    """An episode's last step leads to the next one's first, past any filler between them."""
-    following = torch.cat([own["old_value"][:, 1:], own["next_value"][:, -1:]], 1)
-    before_filler = pad(~valid[:, 1:], (0, 1))
-    beyond = torch.where(
-        pad(valid[:, 2:], (0, 2))[:, : valid.shape[1]], following.roll(-1, 1), own["next_value"]
-    )
-    own["next_value"] = torch.where(before_filler, beyond, following)
-    own["done"], own["terminated"] = before_filler, torch.zeros_like(before_filler)
+def _join_episodes(own: TensorDict, valid: Tensor | None) -> None:
+    """An episode's last step leads to the next one's first, past any padding between them."""
+    never = torch.zeros_like(own["done"])
+    own["done"], own["terminated"] = never, never.clone()
+    if valid is None:
+        own["next_value"] = torch.cat([own["old_value"][:, 1:], own["next_value"][:, -1:]], 1)
+        return
+    # The order of each row's steps that has all padding last, and the way back from it.
+    order = own["order"] = (~valid).long().argsort(dim=1, stable=True)
+    back = order.argsort(1)
+    has_next = pad(valid.gather(1, order)[:, 1:], (0, 1)).gather(1, back)
+    following = own["old_value"].gather(1, order).roll(-1, 1).gather(1, back)
+    own["next_value"] = torch.where(has_next, following, own["next_value"])
+    own["done"] = own["cut"] = valid & ~has_next & (back < valid.shape[1] - 1)

@@ -6,7 +6,7 @@ from tensordict import TensorDict
 from torch.testing import assert_close
 from torchrl.objectives.value import GAE as TorchRLGAE
 
-from ppo_lightning import GAE, TD0, MonteCarlo, NStep
+from ppo_lightning import GAE, TD0, LengthAdaptiveGAE, MonteCarlo, NStep
 from ppo_lightning.testing import check_estimator, example_batch
 
 batches = st.builds(example_batch, st.integers(1, 3), st.integers(1, 40), st.integers(0, 999))
@@ -98,6 +98,45 @@ def test_reinforce_reads_no_value_and_leaves_out_the_unfinished_episode(to_go, e
     result = MonteCarlo(0.5, baseline=False, reward_to_go=to_go)(batch)
     assert result["advantage"][0, :4].tolist() == expected
     assert result["valid"].tolist() == [[True, True, True, True, False]]
+
+
+def test_an_episodes_whole_return_begins_after_the_padding_before_it():
+    done, valid = [True, False, False, True], [True, False, True, True]
+    batch = row(reward=[1.0, 0, 1, 1], done=done, terminated=done, valid=valid)
+    result = MonteCarlo(0.5, baseline=False, reward_to_go=False)(batch)
+    assert result["advantage"][result["valid"]].tolist() == [1, 1.5, 1.5]
+
+
+def test_an_episodes_length_counts_its_steps_in_earlier_rollouts():
+    done, zeros = [False, True], [0.0, 0]
+    batch = row(reward=[0.0, 1], done=done, terminated=done, old_value=zeros, next_value=zeros)
+    batch["episode_length"] = torch.tensor([[0, 4]])
+    assert advantage(LengthAdaptiveGAE(alpha=1), batch).tolist() == [[0.75, 1]]
+
+
+def with_padding(batch):
+    """One row as a next-step vector environment gives it: an invalid step after each ending."""
+    repeats = 1 + batch["done"][0].long()
+    padded = batch[:, torch.arange(batch.shape[1]).repeat_interleave(repeats)].clone()
+    padding = (repeats.cumsum(0) - 1)[repeats > 1]
+    for key in ("valid", "done", "terminated"):
+        padded[key][0, padding] = False
+    return padded
+
+
+@given(st.integers(1, 20), st.integers(0, 999))
+def test_padding_changes_no_estimate(steps, seed):
+    batch = example_batch(1, steps, seed)
+    for estimator in (
+        GAE(0.9),
+        NStep(0.9, 3),
+        LengthAdaptiveGAE(0.9, alpha=0.5),
+        MonteCarlo(0.9, reward_to_go=False),
+        MonteCarlo(0.9, baseline=False, reward_to_go=False),
+    ):
+        plain, padded = estimator(batch.clone()), estimator(with_padding(batch))
+        for key in ("advantage", "value_target"):
+            assert_close(padded[key][padded["valid"]], plain[key][plain["valid"]], **CLOSE)
 
 
 @pytest.mark.parametrize(

@@ -23,10 +23,12 @@ from ppo_lightning import (
     Linear,
     MonteCarlo,
     PPOError,
+    ScaleRewards,
     Stream,
     Transform,
     ValueHead,
 )
+from ppo_lightning.batch import valid_steps
 from ppo_lightning.testing import check_transform
 
 TOLL = partial(small_data, Toll, signals=["cost"], rollout_steps=6)
@@ -90,6 +92,27 @@ def test_a_return_that_is_not_episodic_runs_on_into_the_next_episode(filler):
     stream.annotate(batch, (torch.tensor([[1.0, 2, 3, 4]]), torch.tensor([[2.0, 99, 4, 5]])))
     assert batch["own", "next_value"].tolist() == [[2, 4 if filler else 3, 4, 5]]
     assert not batch["own", "terminated"].any()
+
+
+class Tip(Transform):
+    """It pays on padding too, as RND does."""
+
+    def forward(self, batch, gamma):
+        return batch.set(("tip", "reward"), torch.ones(batch.batch_size))
+
+
+@pytest.mark.parametrize("episodic", [True, False])
+def test_a_stream_is_the_same_with_padding_between_episodes(episodic):
+    def first(steps, **settings):
+        tip = Stream(estimator=GAE(0.5, 1), transforms=[ScaleRewards()], episodic=episodic)
+        model = small_ppo(transforms=[Tip()], streams={"tip": tip})
+        data = small_data("Pendulum-v1", 1, env_kwargs={"max_episode_steps": 3}, **settings)
+        data.rollout_steps, data.total_steps = steps, 1
+        (batch,) = batches(model, data)
+        targets = batch["tip", "value_target"][valid_steps(batch)]
+        return targets, model.metrics["tip/scale_rewards/return_std"]
+
+    assert_close(first(10, backend="vector"), first(8))
 
 
 def multiplier_after(costs, ended=100, reward=1e9, **settings):
