@@ -212,3 +212,33 @@ class Duel(Choir):
         share = 0.1 + 0.3 * tensordict["singers", "action"][:, :1]
         after = super()._step(tensordict).exclude("reward")
         return after.set(("singers", "reward"), torch.cat([share, 1 - share], 1)[..., None])
+
+
+class Relay(Race):
+    """``order`` says who makes each move. A move pays its own player 1, and costs it 2."""
+
+    def __init__(self, order="ababababab"):
+        self.order = order
+
+    def observation_space(self, agent):
+        return Box(0, 99, (1,))
+
+    def observe(self, agent):
+        return np.float32([self.moves])
+
+    def reset(self, seed=None, options=None):
+        super().reset()
+        self.agent_selection = self.order[0]
+
+    def step(self, action):
+        mover = self.agent_selection
+        if self.terminations[mover]:
+            return self._was_dead_step(action)
+        self.moves += 1
+        self._cumulative_rewards[mover] = 0
+        self.rewards, self.infos[mover] = {"a": 0, "b": 0, mover: 1}, {"cost": 2}
+        self._accumulate_rewards()
+        if self.moves == len(self.order):
+            self.terminations = {"a": True, "b": True}
+        else:
+            self.agent_selection = self.order[self.moves]

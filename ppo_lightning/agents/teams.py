@@ -46,7 +46,10 @@ class Teams(Agent):
         names = [team.name for team in spaces.teams]
         if len(names) < 2 or not self.templates.keys() <= {None, *names}:
             named = [name for name in self.templates if name]
-            raise SettingError(f"Teams needs a game with teams {named}, and the teams are {names}")
+            raise SettingError(
+                f"Teams needs a game with teams {named}, and the teams are {names}; name them "
+                "in --data.teams"
+            )
         self.places = [Place(spaces, number) for number in range(len(names))]
         made = (copy.deepcopy(self.templates.get(name, self.templates[None])) for name in names)
         self.members = nn.ModuleList(made)
@@ -55,7 +58,9 @@ class Teams(Agent):
         members = [member for _, member in self._each()]
         lengths = {member.sequence_length for member in members} - {1}
         if len(lengths) > 1:
-            raise SettingError(f"the teams' agents differ in sequence_length: {lengths}")
+            raise SettingError(
+                f"the teams' agents differ in sequence_length: {lengths}; give them one"
+            )
         self.sequence_length = lengths.pop() if lengths else 1
         self.state_sizes = [member.initial_state(1).shape[1] for member in members]
         counts = [member.critic_feature_count or 0 for member in members]
@@ -143,6 +148,13 @@ class Teams(Agent):
     def critic_parameters(self) -> Iterator[nn.Parameter]:
         for member in self.members:
             yield from member.critic_parameters()
+
+    def source_digests(self) -> dict[str, str]:
+        return {
+            f"{name} of the team '{place.team.name}'": digest
+            for place, member in self._each()
+            for name, digest in member.source_digests().items()
+        }
 
     def reset_exploration(self) -> None:
         for member in self.members:

@@ -2,7 +2,9 @@
 
 import importlib.util
 import math
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -26,6 +28,24 @@ from ppo_lightning.spaces.teams import TEAM, seats, with_identity
 VMAS = "vmas:"
 
 
+class OwnRandomness:
+    """All VMAS environments of a process share one random state. Each game needs its own."""
+
+    def __init__(self) -> None:
+        self.state: list[Any] | None = None
+
+    @contextmanager
+    def in_place(self) -> Iterator[None]:
+        module = sys.modules.get("vmas.simulator.environment.environment")
+        shared = getattr(module and module.Environment, "vmas_random_state", [])
+        before = shared[:]
+        shared[:] = self.state or before
+        try:
+            yield
+        finally:
+            self.state, shared[:] = shared[:], before
+
+
 def make_vmas(make: EnvMaker, games: int, device: Any) -> EnvBase:
     if importlib.util.find_spec("vmas") is None:
         raise missing_extra("vmas", make.name)
@@ -41,7 +61,8 @@ def make_vmas(make: EnvMaker, games: int, device: Any) -> EnvBase:
 def read_spaces(env: Any, teams: TeamPatterns, use_state: bool, use_masks: bool) -> Spaces:
     if len(env.batch_size) != 1 or not getattr(env, "group_map", None):
         raise SettingError(
-            "a TorchRL game needs one batch dimension, and a group_map of its agents"
+            "a TorchRL game needs one batch dimension, and a group_map of its agents; one with a "
+            "single agent needs GymRollouts with backend=torchrl"
         )
     observed, acted, declared = (
         env.full_observation_spec_unbatched,
@@ -69,7 +90,7 @@ def _state_space(env: Any) -> Space[Any]:
     if any(isinstance(spec, data.Composite) or -1 in spec.shape for spec in specs):
         raise SettingError(
             "use_state needs a 'state' in the game's observation_spec, or observations that are "
-            "arrays of one shape within each group"
+            "arrays of one shape within each group; add a state, or leave out use_state"
         )
     return Box(-math.inf, math.inf, [sum(spec.shape.numel() for spec in specs)])
 
@@ -101,15 +122,16 @@ class BatchedGames(Batched):
     def __init__(self, env: Any, spaces: Spaces, info_keys: Sequence[str] = ()) -> None:
         self.env, self.spaces, self.info_keys = env, spaces, info_keys
         self.games, self.seats = env.batch_size[0], seats(spaces)
-        self.num_envs = self.games * len(self.seats)
+        self.num_envs, self.randomness = self.games * len(self.seats), OwnRandomness()
         #: Each agent's group, and its place in it.
         self.found = {
             str(a): (g, at) for g, agents in env.group_map.items() for at, a in enumerate(agents)
         }
 
     def reset(self, seed: int) -> None:
-        self.env.set_seed(seed)
-        self.current = self.env.reset()
+        with self.randomness.in_place():
+            self.env.set_seed(seed)
+            self.current = self.env.reset()
         self.is_init = torch.ones_like(self._for_all(self.current["done"]))
         self.ended_alone = ~self.is_init
         self.observation, self.mask = self._observe(self.current), self._mask(self.current)
@@ -127,7 +149,8 @@ class BatchedGames(Batched):
             if isinstance(spec, data.OneHot):
                 action = torch.nn.functional.one_hot(action, spec.n)
             self.current[group, "action"] = action.reshape(spec.shape).to(spec.dtype)
-        stepped, self.current = self.env.step_and_maybe_reset(self.current)
+        with self.randomness.in_place():
+            stepped, self.current = self.env.step_and_maybe_reset(self.current)
         after = stepped["next"]
         self.is_init = self._for_all(after["done"])
         if (own := self._rows(after, "done")) is not None:
@@ -148,7 +171,8 @@ class BatchedGames(Batched):
     def after_rollout(self) -> None:
         if self.ended_alone.any():
             raise SimulatorError(
-                "an agent was done before its game, which a batched game cannot have"
+                "an agent was done before its game, and a batched game's agents must end "
+                "together; give it as a PettingZoo game, whose agents may leave"
             )
 
     def _for_all(self, value: Tensor) -> Tensor:
@@ -187,7 +211,8 @@ class BatchedGames(Batched):
         return mask.flatten(0, 1)
 
     def call(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-        return attributes.call(self.env, self.games, name, args, kwargs)
+        with self.randomness.in_place():
+            return attributes.call(self.env, self.games, name, args, kwargs)
 
     def close(self) -> None:
         self.env.close(raise_if_closed=False)

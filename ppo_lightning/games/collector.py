@@ -1,7 +1,8 @@
 """The collector for games in which agents move at different times."""
 
 from collections import OrderedDict
-from contextlib import AbstractContextManager
+from collections.abc import Generator
+from contextlib import AbstractContextManager, closing, nullcontext
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from ppo_lightning.games.seating import Seating
 from ppo_lightning.games.tables import MOVING, RESULT, TURN, UNPLAYED
 from ppo_lightning.games.tape import Tape
 from ppo_lightning.rollouts.collector import ArrayCollector, entry_key
-from ppo_lightning.rollouts.environments import Ending, Environments, PartlyRestored
+from ppo_lightning.rollouts.environments import CannotSnapshot, Ending, Environments, PartlyRestored
 from ppo_lightning.rollouts.snapshots import trial
 from ppo_lightning.spaces import MASK, Arrays
 from ppo_lightning.spaces.teams import seats
@@ -25,8 +26,8 @@ from ppo_lightning.spaces.teams import seats
 class GameCollector(ArrayCollector):
     """Each game goes on until one of its rows is full, and is to move again.
 
-    A move whose outcome is still open then begins its row in the next rollout. There it is recorded
-    again by the new weights, since its values and its ratio have to start from those.
+    A move whose outcome is still open then begins its row in the next rollout, as ``carried``. It
+    keeps the distribution that drew it, so its ratio corrects for the update in between.
     """
 
     def __init__(
@@ -42,6 +43,8 @@ class GameCollector(ArrayCollector):
         self.seating = Seating(league, self.num_envs // self.size, self.size)
         #: Enough for each row to fill, where agents move one at a time and sit half the games out.
         self.most_moves = 2 * steps * self.size
+        #: An agent may draw noise for all rows and so many moves at once.
+        self.announced_moves = 2 * steps * min(self.size, 8)
         #: What ended in the latest rollout: whole games, and the learner's episodes.
         self.outcomes: list[Outcome] = []
         self.episodes: list[Episode] = []
@@ -56,31 +59,40 @@ class GameCollector(ArrayCollector):
     def _announced(self, steps: int) -> AbstractContextManager[None]:
         if self.seating.league is not None:  # first, so that a copy has no plan for this rollout
             self.seating.league.before_rollout()
-        return super()._announced(self.most_moves)
+        return nullcontext()
+
+    def _moves(self) -> Generator[int, None, None]:
+        for first in range(0, self.most_moves, self.announced_moves):
+            with super()._announced(self.announced_moves):
+                yield from range(first, min(first + self.announced_moves, self.most_moves))
 
     def rollout(self) -> TensorDict:
         envs, tape = self.envs, Tape(self.envs, self.steps, self.signals.names)
         tried = trial.Trial(envs, self.steps) if self.needs_trial else None
-        records, self.outcomes, self.episodes = self._reopen(tape), [], []
-        for move in range(self.most_moves + 1):
-            turn = np.array([TURN in info for info in envs.info])
-            learner = self.seating.players == 0
-            tape.close(turn)
-            full = (turn & learner & (tape.count == self.steps)).reshape(-1, self.size).any(1)
-            moving = turn & ~full.repeat(self.size)
-            if move == self.most_moves or not moving.any():
-                break
-            self._require_playable(moving, move)
-            tape.open(moving & learner, len(records), envs.observation, envs.mask, self.is_init)
-            actions, record = self._act(moving, moving & learner)
-            records.append(record)
-            self.is_init = self.is_init & ~moving
-            in_trial = tried and tried.first_step <= move < self.steps
-            endings = (tried if in_trial else envs).step(actions)  # type: ignore[union-attr]
-            self._note(tape, endings, move)
+        self.outcomes, self.episodes = [], []
+        self._reopen(tape)
+        turn = self._turn()
+        with closing(self._moves()) as moves:
+            for move in moves:
+                learner = self.seating.players == 0
+                full = (turn & learner & (tape.count == self.steps)).reshape(-1, self.size).any(1)
+                moving = turn & ~full.repeat(self.size)
+                if not moving.any():
+                    break
+                self._require_playable(moving, move)
+                actions, record = self._act(moving, moving & learner)
+                tape.open(moving & learner, record, envs.observation, envs.mask, self.is_init)
+                self.is_init = self.is_init & ~moving
+                stepped: Any = tried if tried and tried.first_step <= move < self.steps else envs
+                self._note(tape, stepped.step(actions), move)
+                turn = self._turn()
+                tape.close(turn)
         if tried:
             self.trial_record, self.needs_trial = tried.record(), False
-        return self._batch(tape, records)
+        return self._batch(tape)
+
+    def _turn(self) -> np.ndarray:
+        return np.array([TURN in info for info in self.envs.info])
 
     def _act(self, moving: np.ndarray, learning: np.ndarray) -> tuple[Arrays, TensorDict]:
         """The agent acts in every row, so that shapes stay fixed; only a mover's memory moves."""
@@ -121,19 +133,22 @@ class GameCollector(ArrayCollector):
         if self.envs.mask is not None:
             self.require_choices(self.envs.spaces, self.envs.mask | ~moving[:, None], move)
 
-    def _reopen(self, tape: Tape) -> list[TensorDict]:
+    def _reopen(self, tape: Tape) -> None:
+        """Its memory and its value are the new weights', as they will be when it is scored."""
         if self.waiting is None:
-            return []
+            return
         step, rows = self.waiting.to(self.state.device), self.waiting["valid"].numpy()
         observation, mask = unpack(step["observation"], "observation"), step.get(MASK, None)
         _, record, after = self.agent.act(observation, mask, self.before, None)
         self.state = torch.where(step["valid"][:, None], after, self.state)
         arrays = {name: values.cpu().numpy() for name, values in observation.items()}
         allowed = None if mask is None else mask.cpu().numpy()
-        tape.open(rows, 0, arrays, allowed, self.waiting["is_init"].numpy())
-        return [TensorDict(record | {"action": step["action"]}, [self.num_envs])]
+        drawn = step.exclude("observation", "is_init", "valid", MASK)
+        fresh = TensorDict(record, [self.num_envs])
+        tape.open(rows, fresh.update(drawn), arrays, allowed, self.waiting["is_init"].numpy())
+        tape.arrays["carried"][:, 0] = rows
 
-    def _batch(self, tape: Tape, records: list[TensorDict]) -> TensorDict:
+    def _batch(self, tape: Tape) -> TensorDict:
         tape.cut()
         for key, arrays in (
             ("observation", tape.observation),
@@ -144,8 +159,8 @@ class GameCollector(ArrayCollector):
                 self.require_in_space(entry_key(key, entry.name), entry, arrays[entry.name], unused)
         self.require_finite("reward", tape.arrays["reward"])
         device = self.state.device
-        rows = torch.arange(self.num_envs, device=device)
-        batch = TensorDict.stack(records, 1)[rows[:, None], torch.from_numpy(tape.call).to(device)]
+        batch = tape.gather_records()
+        drawn = [key for key in batch.keys(True, True) if not _is_value(key)]
         batch.update(self._tensors(tape.arrays))
         batch["observation"] = pack(self._tensors(tape.observation), "observation", tape.shape)
         batch["next_observation"] = pack(self._tensors(tape.following), "observation", tape.shape)
@@ -154,7 +169,8 @@ class GameCollector(ArrayCollector):
         self.ended_at, self.waiting = torch.from_numpy(tape.ended_at).to(device), None
         if tape.is_open.any():
             latest = torch.from_numpy(np.maximum(tape.count - 1, 0)).to(device)
-            kept = batch.select("observation", "action", "is_init", MASK, strict=False)
+            rows = torch.arange(self.num_envs, device=device)
+            kept = batch.select("observation", "is_init", MASK, *drawn, strict=False)
             self.waiting = kept[rows, latest].cpu().set("valid", torch.from_numpy(tape.is_open))
         return batch
 
@@ -165,6 +181,8 @@ class GameCollector(ArrayCollector):
         return state
 
     def load_state_dict(self, state_dict: OrderedDict[str, Any]) -> None:
+        if "seating" in state_dict and not self.seating.fits(state_dict["seating"]):
+            raise CannotSnapshot("their games were against other opponents")
         try:
             super().load_state_dict(state_dict)
         except PartlyRestored:
@@ -176,3 +194,7 @@ class GameCollector(ArrayCollector):
         self.seating.load_state_dict(state["seating"], self.state.device)
         self.before = state["before"].to(self.state.device)
         self.waiting = state["waiting"] and TensorDict(state["waiting"], [self.num_envs])
+
+
+def _is_value(key: str | tuple[str, ...]) -> bool:
+    return (key if isinstance(key, str) else key[-1]) == "old_value"

@@ -8,72 +8,46 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from ppo_lightning.acting import Decision
-from ppo_lightning.agents.heads import WIDEST
 from ppo_lightning.errors import ContractError, SettingError
+from ppo_lightning.games.fixed import RANDOM, RandomPlayer, SavedPlayer
 from ppo_lightning.games.scores import Outcome
 from ppo_lightning.games.self_play import Opponent, SelfPlay
 from ppo_lightning.spaces import Spaces
 from ppo_lightning.spaces.teams import seats
-from ppo_lightning.workflows.policy import load_policy
 
 #: Fewer games than this say too little to log, or to pick a checkpoint by.
 FEWEST_GAMES = 20
 
 
-class RandomPlayer:
-    """Any allowed choice alike, and any number within bounds."""
-
-    def __init__(self, spaces: Spaces) -> None:
-        self.entries = spaces.action
-
-    def initial_state(self, num_envs: int) -> Tensor:
-        return torch.zeros(num_envs, 0)
-
-    def act(self, observation: Any, mask: Tensor | None, state: Tensor, generator: Any) -> Decision:
-        def uniform(*shape: int) -> Tensor:
-            return torch.rand(len(state), *shape, generator=generator, device=state.device)
-
-        action, start = {}, 0
-        for entry in self.entries:
-            if entry.categorical:
-                luck = 1 + uniform(sum(entry.choices))
-                if mask is not None:
-                    luck *= mask[:, start : start + luck.shape[1]]
-                start += luck.shape[1]
-                picks = torch.stack([part.argmax(1) for part in luck.split(entry.choices, 1)], 1)
-                value = picks.reshape(-1, *entry.shape) + picks.new_tensor(entry.low.tolist())
-            else:
-                bounded = (entry.low > -WIDEST) & (entry.high < WIDEST)
-                low, high = (
-                    state.new_tensor(np.where(bounded, bound, np.clip(unit, entry.low, entry.high)))
-                    for bound, unit in ((entry.low, -1), (entry.high, 1))
-                )
-                value = low + (high - low) * uniform(*entry.shape)
-            action[entry.name] = value if entry.dtype.kind == "f" else value.round()
-        return Decision(action, {}, state)
-
-
 class League:
     """Opponent 0 is the learner. Then come the fixed ones, and then the pool."""
 
-    def __init__(self, rules: SelfPlay, agent: Any, spaces: Spaces) -> None:
+    def __init__(
+        self, rules: SelfPlay, agent: Any, spaces: Spaces, saved: Mapping[str, SavedPlayer]
+    ) -> None:
+        """``saved`` has the policy behind each of the fixed opponents' paths."""
         self.rules, self.rollouts = rules, 0
         self.players: list[Any] = [agent]
         self.opponents = [Opponent("current", "current")]
         device = agent.initial_state(1).device
+        #: Of each saved policy's weights, by the opponent's name.
+        self.digests: dict[str, str] = {}
         for source in rules.fixed:
-            self.players.append(_fixed(source, spaces, device))
-            self.opponents.append(Opponent(_short(source, rules.fixed), "fixed"))
+            name = _short(source, rules.fixed)
+            self.opponents.append(Opponent(name, "fixed"))
+            if source == RANDOM:
+                self.players.append(RandomPlayer(spaces))
+            else:
+                self.players.append(saved[source].join(spaces, device))
+                self.digests[name] = saved[source].digest
         places = [place for place, _ in seats(spaces).values()]
         #: For each of a game's agents, its side.
         self.sides = np.array(
             [p.number for p in places] if len(spaces.teams) > 1 else range(len(places))
         )
         if len(places) < 2:
-            raise SettingError("opponents need a game of at least two agents")
+            raise SettingError("opponents need a game of two agents or more; leave out opponents")
 
     def pick(self, generator: torch.Generator) -> int:
         chances = torch.tensor(self.rules.chances(self.opponents), dtype=torch.float64)
@@ -121,7 +95,12 @@ class League:
             if opponent.kind == "earlier"
         ]
         results = {opponent.name: list(opponent.results) for opponent in self.opponents}
-        return {"rollouts": self.rollouts, "pool": pool, "results": results}
+        return {
+            "rollouts": self.rollouts,
+            "pool": pool,
+            "results": results,
+            "digests": self.digests,
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.rollouts = state["rollouts"]
@@ -130,7 +109,9 @@ class League:
             self.players[-1].load_state_dict(weights)
             self.opponents.append(Opponent(name, "earlier"))
         for opponent in self.opponents:
-            opponent.results.extend(state.get("results", {}).get(opponent.name, ()))
+            # Results against a policy that has changed say nothing about the new one.
+            if state.get("digests", {}).get(opponent.name) == self.digests.get(opponent.name):
+                opponent.results.extend(state.get("results", {}).get(opponent.name, ()))
 
     def _copy(self) -> Any:
         made = copy.deepcopy(self.players[0]).requires_grad_(False)
@@ -145,30 +126,6 @@ def summary(results: Sequence[tuple[float, float]]) -> dict[str, float]:
         "won": fmean(own > other for own, other in results),
         "lost": fmean(own < other for own, other in results),
     }
-
-
-def _fixed(source: str, spaces: Spaces, device: torch.device) -> Any:
-    if source == "random":
-        return RandomPlayer(spaces)
-    policy = load_policy(source)
-    # Its actor does without what only a critic reads, so that may differ.
-    theirs, ours = (
-        [(team.agents, _for_acting(team.spaces)) for team in each.teams]
-        for each in (policy.spaces, spaces)
-    )
-    if theirs != ours:
-        raise SettingError(
-            f"'{source}' was trained on another game.\n  it: {theirs}\n  this: {ours}"
-        )
-    names = [[team.name for team in each.teams] for each in (policy.spaces, spaces)]
-    if len(spaces.teams) > 1 and names[0] != names[1]:
-        raise SettingError(f"'{source}' names its teams {names[0]}, and this run {names[1]}")
-    return policy.agent.to(device)
-
-
-def _for_acting(spaces: Spaces) -> list[str]:
-    read = (entry for entry in spaces.observation if not entry.within(spaces.critic_only))
-    return [str(entry) for entry in (*read, *spaces.action)]
 
 
 def _short(source: str, sources: Sequence[str]) -> str:

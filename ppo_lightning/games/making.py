@@ -2,9 +2,13 @@
 
 import importlib
 import importlib.util
+from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from difflib import get_close_matches
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -12,7 +16,8 @@ import gymnasium as gym
 from ppo_lightning.errors import SettingError, first_line, missing_extra
 from ppo_lightning.rollouts.making import EnvMaker, naming_failures
 from ppo_lightning.spaces import MASK, MaskSource, Spaces, Team
-from ppo_lightning.spaces.teams import TEAM, joined, team_spaces
+from ppo_lightning.spaces.reading import with_origin
+from ppo_lightning.spaces.teams import TEAM, joined, team_spaces, with_identity
 from ppo_lightning.storage.recipes import import_object
 
 TeamPatterns = Mapping[str, Sequence[str] | str] | None
@@ -30,7 +35,7 @@ class GameMaker(EnvMaker):
         factory = self.env_id
         with naming_failures(self):
             if isinstance(factory, str):
-                factory = _imported(factory)
+                factory = _found(factory)
             if not callable(factory) and hasattr(factory, "possible_agents"):
                 raise SettingError("env_id is a game that is made already; give what makes it")
             if not callable(factory):  # a module
@@ -38,16 +43,48 @@ class GameMaker(EnvMaker):
             return factory(**self.arguments(factory, row))
 
 
-def _imported(path: str) -> Any:
-    package = path.partition(".")[0]
-    if package in ("pettingzoo", "mpe2") and importlib.util.find_spec(package) is None:
-        raise missing_extra("games", path)
+def _found(name: str) -> Any:
+    """What a path names, or what makes the game that has this id in PettingZoo's registry."""
+    if not all(part.isidentifier() for part in name.split(".")):
+        return _registered(name)
+    _require_installed(name.partition(".")[0], name)
     try:
-        return importlib.import_module(path)
+        return importlib.import_module(name)
     except ModuleNotFoundError as error:
-        if not path.startswith(error.name or ""):  # the module is there, and what it needs is not
+        if not name.startswith(error.name or ""):  # the module is there, and what it needs is not
             raise
-        return import_object(path)
+    return import_object(name) if "." in name else _registered(name)
+
+
+def _registered(name: str) -> Any:
+    """As in Gymnasium, ``module:id`` first imports the module that registers the id."""
+    module, _, game_id = name.rpartition(":")
+    for package in ("pettingzoo", module or ("mpe2" if name.startswith("mpe/") else "pettingzoo")):
+        _require_installed(package, name)
+        importlib.import_module(package)
+    import pettingzoo
+
+    if not hasattr(pettingzoo, "make"):
+        raise SettingError(
+            f"'{name}' is no module, and PettingZoo {pettingzoo.__version__} has no registry of "
+            "ids; upgrade it, or give a path such as pettingzoo.classic.tictactoe_v3"
+        )
+    from pettingzoo.env_registry.exceptions import PettingZooRegistryError
+
+    for kind in ("parallel", "aec"):
+        with suppress(PettingZooRegistryError):
+            return partial(pettingzoo.make, kind, pettingzoo.spec(kind, game_id))
+    known = sorted({*pettingzoo.parallel_registry, *pettingzoo.aec_registry})
+    nearest = get_close_matches(game_id, known, cutoff=0.3) or known[:3]
+    raise SettingError(
+        f"'{name}' is neither a module nor an id in PettingZoo's registry, whose nearest are "
+        f"{nearest}. For an id that your own file registers, write my_file:ID"
+    )
+
+
+def _require_installed(package: str, name: str) -> None:
+    if package in ("pettingzoo", "mpe2") and importlib.util.find_spec(package) is None:
+        raise missing_extra("games", name)
 
 
 def is_turn_based(game: Any, name: str) -> bool:
@@ -55,8 +92,10 @@ def is_turn_based(game: Any, name: str) -> bool:
 
     if isinstance(game, pettingzoo.AECEnv | pettingzoo.ParallelEnv):
         return isinstance(game, pettingzoo.AECEnv)
-    remedy = "; one with a single agent needs GymRollouts" if isinstance(game, gym.Env) else ""
-    raise SettingError(f"'{name}' made a {type(game).__name__}, and no PettingZoo game{remedy}")
+    remedy = "give what makes a ParallelEnv or an AECEnv"
+    if isinstance(game, gym.Env):
+        remedy = "one with a single agent needs GymRollouts"
+    raise SettingError(f"'{name}' made a {type(game).__name__}, and no PettingZoo game; {remedy}")
 
 
 def read_spaces(
@@ -75,13 +114,35 @@ def read_spaces(
             declared[agent] = Declared(observation, action, source if use_masks else None)
     except Exception as error:
         raise SettingError(
-            f"'{name}' breaks PettingZoo's contract ({first_line(error)}); it needs "
+            f"cannot read the spaces of '{name}' ({first_line(error)}); it needs "
             "possible_agents, each one's two spaces, and a reset that takes a seed"
         ) from error
     state = getattr(game, "state_space", None) if use_state else None
     if use_state and state is None:
-        raise SettingError(f"use_state needs the game's state_space, and '{name}' has none")
-    return spaces_of(declared, teams, state)
+        raise SettingError(
+            f"use_state needs the game's state_space, and '{name}' has none; leave out use_state"
+        )
+    spaces = spaces_of(declared, teams, state)
+    return joined([_with_origins(game, turn_based, team) for team in spaces.teams])
+
+
+def _with_origins(game: Any, turn_based: bool, team: Team) -> Team:
+    """Large numbers that change little are kept less their first value, as for a single agent."""
+    members = set(team.agents)
+
+    def first_observation(seed: int) -> Any:
+        started = game.reset(seed=seed)
+        present = [agent for agent in game.agents if str(agent) in members]
+        agent = present[seed % len(present)]
+        seen = game.observe(agent) if turn_based else started[0][agent]
+        return with_identity(seen, 0, game.state() if team.spaces.critic_only else None)
+
+    entries = list(team.spaces.observation)
+    for number, entry in enumerate(entries):
+        # A team may join later, and a game that is at fault is named when it is played.
+        with suppress(Exception):
+            entries[number] = with_origin(entry, first_observation)
+    return team._replace(spaces=replace(team.spaces, observation=tuple(entries)))
 
 
 def first_turns(started: Any) -> tuple[Mapping[Any, Any], Mapping[Any, Any]]:
@@ -110,25 +171,25 @@ def spaces_of(declared: Mapping[Any, Declared], patterns: TeamPatterns, state: A
 
 def _members(agents: list[str], patterns: TeamPatterns) -> dict[str, list[str]]:
     if not agents:
-        raise SettingError("the game has no possible_agents")
+        raise SettingError("the game has no possible_agents; list there every agent that may play")
     members: dict[str, list[str]] = {}
     for name, wanted in (patterns or {"all": agents}).items():
         if not isinstance(name, str) or "/" in name or name in ("", TEAM):
-            raise SettingError(f"a team cannot be named {name!r}")
+            raise SettingError(f"a team cannot be named {name!r}; use other text, with no '/'")
         members[name] = []
         for pattern in map(str, [wanted] if isinstance(wanted, str) else wanted):
             found = (
                 [pattern] if pattern in agents else [a for a in agents if fnmatchcase(a, pattern)]
             )
             if not found:
-                raise SettingError(f"teams names '{pattern}', and the agents are {agents}")
+                raise SettingError(
+                    f"teams names '{pattern}', and the agents are {agents}; name one of those"
+                )
             members[name] += found
-    placed = [agent for team in members.values() for agent in team]
+    placed = Counter(agent for team in members.values() for agent in team)
     for agent in agents:
-        if placed.count(agent) != 1:
-            raise SettingError(
-                f"teams must name '{agent}' once, and does {placed.count(agent)} times"
-            )
-    if not all(members.values()):
-        raise SettingError("a team has no agent")
+        if placed[agent] != 1:
+            raise SettingError(f"teams must name '{agent}' once, and does {placed[agent]} times")
+    for name in (name for name, team in members.items() if not team):
+        raise SettingError(f"the team '{name}' has no agent; name one, or leave the team out")
     return members

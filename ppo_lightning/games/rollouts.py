@@ -7,18 +7,18 @@ from dataclasses import replace
 from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path
-from statistics import fmean
 from typing import Any, Literal
 
 from tensordict import TensorDict
 from torchrl.envs import EnvBase
 
 from ppo_lightning.acting import Acting
-from ppo_lightning.errors import SettingError, SimulatorError, require_positive, require_range, warn
-from ppo_lightning.games import batched, making
+from ppo_lightning.errors import SettingError, require_positive, require_range, warn
+from ppo_lightning.games import batched, evaluation, making
 from ppo_lightning.games.collector import GameCollector
 from ppo_lightning.games.filming import filmed
-from ppo_lightning.games.league import League, summary
+from ppo_lightning.games.fixed import RANDOM, SavedPlayer
+from ppo_lightning.games.league import League
 from ppo_lightning.games.scores import Scores, window
 from ppo_lightning.games.self_play import GAMES, SelfPlay
 from ppo_lightning.games.tables import Tables
@@ -26,22 +26,19 @@ from ppo_lightning.rollouts.backends.workers import Workers
 from ppo_lightning.rollouts.base import Rollouts
 from ppo_lightning.rollouts.batched.stepping import SteppingCollector
 from ppo_lightning.rollouts.collector import RolloutCollector
-from ppo_lightning.rollouts.playing import LONGEST_EVALUATION_EPISODE, play
 from ppo_lightning.rollouts.signals import Signals, signal_names
 from ppo_lightning.runtime import processes, randomness
 from ppo_lightning.runtime.capacity import require_memory, usable_cores
 from ppo_lightning.spaces import Spaces
 from ppo_lightning.spaces.teams import seats
 
-EVALUATION_STEPS = 16
-
 
 class PettingZooRollouts(Rollouts):
     """Rollouts from games with many agents. Each row is one agent in one game.
 
     Args:
-        env_id: What makes a parallel or a turn-based game: a module's path such as
-            ``mpe2.simple_spread_v4``, or a function or a class, or its path. Also
+        env_id: What makes a parallel or a turn-based game: an id in PettingZoo's registry such as
+            ``classic/tictactoe-v3``, a module's path, or a function or a class, or its path. Also
             ``vmas:SCENARIO``, or what makes a batched TorchRL game.
         env_kwargs: Arguments for the game.
         num_envs: Games in each training process.
@@ -97,6 +94,7 @@ class PettingZooRollouts(Rollouts):
         self.league: League | None = None
         #: What a checkpoint holds, until ``fit`` takes it up.
         self._saved: dict[str, Any] = {}
+        self._saved_players: dict[str, SavedPlayer] = {}
         self._told_of_constant_sum = False
 
     @property
@@ -147,7 +145,10 @@ class PettingZooRollouts(Rollouts):
             if not self._is_batched:
                 spaces = making.read_spaces(game, self.make_env.name, *settings)
             elif self.opponents is not None or self.backend != "sync":
-                raise SettingError("a batched game takes neither opponents nor workers")
+                raise SettingError(
+                    "a batched game takes neither opponents nor workers; leave out opponents and "
+                    "backend"
+                )
             else:
                 spaces = batched.read_spaces(game, *settings)
                 if game.batch_size[0] != self.num_envs:
@@ -180,7 +181,7 @@ class PettingZooRollouts(Rollouts):
             )
         else:
             saved = self.league.state_dict() if self.league else self._saved.pop("league", None)
-            self.league = League(self.opponents, agent, self.spaces) if self.opponents else None
+            self.league = self._league(self.opponents, agent) if self.opponents else None
             if self.league and saved:
                 self.league.load_state_dict(saved)
             arguments = (self.make_env, self.spaces, self.num_envs, self.signals)
@@ -193,6 +194,21 @@ class PettingZooRollouts(Rollouts):
             collector = GameCollector(envs, agent, self.rollout_steps, self.league)
         collector.signals, self._noted_at = Signals(self.signals), 0
         return collector
+
+    def _league(self, rules: SelfPlay, agent: Acting) -> League:
+        return League(rules, agent, self.spaces, self._read_players(rules.fixed))
+
+    def _read_players(self, sources: Sequence[str]) -> dict[str, SavedPlayer]:
+        """While ``fit`` runs they stay as they were read, though their own runs may go on."""
+        paths, players = [source for source in sources if source != RANDOM], self._saved_players
+        for path in paths:
+            if path not in players or (self.collector is None and players[path].is_outdated):
+                players[path] = SavedPlayer(path)
+        return {path: players[path] for path in paths}
+
+    def source_digests(self) -> dict[str, str]:
+        players = self._read_players(self.opponents.fixed if self.opponents else ())
+        return {f"the fixed opponent '{path}'": each.digest for path, each in players.items()}
 
     def played(self, rollout: TensorDict) -> TensorDict:
         """It notes the returns of all processes' games on the way, once for each rollout."""
@@ -267,37 +283,17 @@ class PettingZooRollouts(Rollouts):
         """
         if self.is_batched:
             if against or video:
-                raise SettingError("a batched game takes neither --against nor --video")
-            return {"returns": self._play_batched(agent, episodes, seed, sample)}
+                raise SettingError(
+                    "a batched game takes neither --against nor --video; leave them out"
+                )
+            game = self._make(agent.initial_state(1).device, min(episodes, self.num_envs))
+            games = batched.BatchedGames(game, self.spaces)
+            return evaluation.play_batched(games, agent, episodes, seed, sample)
         fixed = [against] if against else self.opponents and self.opponents.fixed
-        league = League(SelfPlay(fixed, 1, 0, 0), agent, self.spaces) if fixed else None
+        league = self._league(SelfPlay(fixed, 1, 0, 0), agent) if fixed else None
         make = replace(
             self.make_env,
             first_index=self.num_envs * (self.trainer.world_size if self.trainer else 1),
         )
         envs = Tables(filmed(make, Path(video)) if video else make, self.spaces, 1)
-        collector, results = GameCollector(envs, agent, EVALUATION_STEPS, league, not sample), []
-        try:
-            collector.set_seed(seed)
-            for _ in collector:
-                results += [outcome.means for outcome in collector.outcomes]
-                if len(results) >= episodes:
-                    break
-                if collector.steps_taken > (len(results) + 1) * LONGEST_EVALUATION_EPISODE:
-                    raise SimulatorError("an evaluation game does not end; give it a time limit")
-        finally:
-            collector.shutdown()
-        shares = summary(results[:episodes])
-        outcome = {key: shares[key] for key in ("won", "lost")} if league else {}
-        return {"returns": [own for own, _ in results[:episodes]]} | outcome
-
-    def _play_batched(self, agent: Acting, episodes: int, seed: int, sample: bool) -> list[float]:
-        game = self._make(agent.initial_state(1).device, min(episodes, self.num_envs))
-        envs, size = batched.BatchedGames(game, self.spaces), len(seats(self.spaces))
-        collector = SteppingCollector(envs, agent, EVALUATION_STEPS, not sample)
-        try:
-            collector.set_seed(seed)
-            returns = play(collector, episodes * size)
-        finally:
-            collector.shutdown()
-        return [fmean(returns[start : start + size]) for start in range(0, len(returns), size)]
+        return evaluation.play_games(envs, agent, league, episodes, seed, sample)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ppo_lightning.games.fixed import RandomPlayer
 from ppo_lightning.games.league import League
 from ppo_lightning.games.scores import Outcome
 
@@ -72,11 +73,20 @@ class Seating:
             held = self.states.setdefault(number, fresh.clone())
             state = torch.where(is_init[:, None], fresh, held)[rows]
             seen = {name: values[rows] for name, values in observation.items()}
-            drawing = None if greedy and isinstance(player, torch.nn.Module) else generator
+            drawing = None if greedy and not isinstance(player, RandomPlayer) else generator
             decision = player.act(seen, None if mask is None else mask[rows], state, drawing)
             held[rows] = decision.state
             for name, values in decision.action.items():
                 actions[name] = actions[name].index_copy(0, rows, values.to(actions[name].dtype))
+
+    def opponent_names(self) -> list[str]:
+        return [opponent.name for opponent in self.league.opponents] if self.league else []
+
+    def fits(self, state: Mapping[str, Any]) -> bool:
+        """Whether its games are against these opponents. Earlier releases tell only how many."""
+        if "opponents" in state:
+            return bool(state["opponents"] == self.opponent_names())
+        return len(state["results"]) == len(self.opponent_names())
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -84,6 +94,7 @@ class Seating:
             "players": torch.tensor(self.players),
             "dealt": torch.tensor(self.dealt),
             "states": {number: state.to("cpu", copy=True) for number, state in self.states.items()},
+            "opponents": self.opponent_names(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any], device: torch.device) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ppo_lightning.errors import SettingError
+from ppo_lightning.errors import SettingError, first_line, warn
 from ppo_lightning.games.making import is_turn_based
 from ppo_lightning.games.turns import Parallel, Report, TurnBased
 from ppo_lightning.rollouts import snapshots
@@ -19,7 +19,7 @@ from ppo_lightning.rollouts.environments import (
 )
 from ppo_lightning.rollouts.making import EnvMaker
 from ppo_lightning.spaces import MASK, Arrays, Spaces, reading
-from ppo_lightning.spaces.teams import TEAM, seats, with_identity
+from ppo_lightning.spaces.teams import STATE, TEAM, seats, with_identity
 
 #: Among the actions: the rows that move. A game in which none does stays as it is.
 MOVING = "%moving"
@@ -51,8 +51,11 @@ class Tables(Environments):
         kind = TurnBased if is_turn_based(self.envs[0], make.name) else Parallel
         self.games: list[Any] = [kind(env) for env in self.envs]
         self.readers = [
-            [(reading.reader(e), self.observation[p.prefix + e.name]) for e in p.spaces.observation]
-            for p, _ in self.seats
+            [
+                (e.within([STATE]), reading.reader(e), self.observation[place.prefix + e.name])
+                for e in place.spaces.observation
+            ]
+            for place, _ in self.seats
         ]
         self.has_state = bool(spaces.teams[0].spaces.critic_only)
         if len(spaces.teams) > 1:
@@ -101,14 +104,14 @@ class Tables(Environments):
     def _begin(self, number: int, seed: int | None) -> None:
         self._take(number, self.games[number].reset(seed))
         if not self.movers[number]:
-            raise ValueError("no agent is to move after reset")
+            raise ValueError("no agent is to move after reset; it must fill the game's agents")
 
     def _take(self, number: int, reports: Iterable[Report]) -> list[Ending]:
         self.movers[number], endings, state = [], [], None
         for report in reports:
             seat = self.numbers.get(str(report.agent))
             if seat is None:
-                raise ValueError(f"'{report.agent}' is not among possible_agents")
+                raise ValueError(f"'{report.agent}' is not among possible_agents; list it there")
             row, episode = (
                 number * len(self.seats) + seat,
                 self.episodes[number].setdefault(seat, [0, 0]),
@@ -124,7 +127,7 @@ class Tables(Environments):
                 }
             if report.observation is not None or not report.terminated:
                 if self.has_state and state is None:
-                    state = self.envs[number].state()
+                    state = self._state(number, report)
                 self._observe(row, seat, report, state)
             if not report.done:
                 self.movers[number].append(report.agent)
@@ -141,15 +144,33 @@ class Tables(Environments):
                 self.info[row][UNPLAYED] = raw_return
         return endings
 
+    def _state(self, number: int, report: Report) -> Any:
+        """None where a game cannot give it for an agent that is done. The row keeps its last."""
+        try:
+            return self.envs[number].state()
+        except Exception as error:
+            if not report.done:
+                raise ValueError(
+                    f"state() failed while '{report.agent}' was in play ({first_line(error)}); "
+                    "mend it, or leave out use_state"
+                ) from error
+            if not report.terminated:
+                warn(
+                    "The game gives no state() at its time limit, so an episode is bootstrapped "
+                    "from the state one step earlier."
+                )
+            return None
+
     def _observe(self, row: int, seat: int, report: Report, state: Any) -> None:
         place, index = self.seats[seat]
         observation = with_identity(report.observation, index, state)
-        for read, target in self.readers[seat]:
-            target[row] = read(observation)
+        for of_state, read, target in self.readers[seat]:
+            if state is not None or not of_state:
+                target[row] = read(observation)
         if self.mask is not None and place.spaces.mask_source and not report.done:
             holder = report.info if place.spaces.mask_source == "info" else observation
             if MASK not in holder:
-                raise ValueError(f"'{report.agent}' is to move, and has no {MASK}")
+                raise ValueError(f"'{report.agent}' is to move, and has no {MASK}; give it one")
             self.mask[row, place.flags] = place.spaces.flatten_mask(holder[MASK])
 
     def call(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:

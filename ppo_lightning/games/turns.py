@@ -44,23 +44,30 @@ class Parallel:
             done = terminated or bool(truncations.get(agent))
             if done == (agent in living):
                 state = "is done, and still in" if done else "is not done, and has left"
-                raise ValueError(f"'{agent}' {state} the game's agents")
+                raise ValueError(
+                    f"'{agent}' {state} the game's agents; step must remove just those that it "
+                    "reports as terminated or truncated"
+                )
             if agent in actions and agent not in rewards:
-                raise ValueError(f"'{agent}' acted, and rewards has nothing for it")
+                raise ValueError(f"'{agent}' acted, and rewards has nothing for it; give it 0")
             observation = observations.get(agent) if terminated else _observed(observations, agent)
             reward = read_reward(rewards.get(agent, 0))
             yield Report(agent, observation, reward, terminated, done, infos.get(agent, {}))
 
 
 class TurnBased:
+    #: The game has begun anew by itself, as under PettingZoo's ``MultiEpisodeEnv``.
+    has_restarted = False
+
     def __init__(self, game: Any) -> None:
         self.game = game
         #: Each agent's rewards since its last turn, to hold against what ``last`` says.
         self.earned: dict[Any, float] = {}
 
     def reset(self, seed: int | None) -> Iterator[Report]:
-        self.game.reset(seed=seed)
-        self.earned = {}
+        if seed is not None or not self.has_restarted:
+            self.game.reset(seed=seed)
+        self.earned, self.has_restarted = {}, False
         return self._until_a_move()
 
     def step(self, actions: dict[Any, Any]) -> Iterator[Report]:
@@ -92,13 +99,24 @@ class TurnBased:
             yield Report(agent, observation, reward, bool(terminated), done, info)
             if not done:
                 return
+            was_last = len(self.game.agents) == 1
             self._move(None)
-            if agent in self.game.agents:
-                raise ValueError(f"'{agent}' is done, and step(None) left it in the game's agents")
             del self.earned[agent]
+            if self._is_still_done(agent):
+                raise ValueError(
+                    f"'{agent}' is done, and step(None) left it in the game's agents; call "
+                    "_was_dead_step for it"
+                )
+            if was_last and self.game.agents:
+                self.has_restarted = True
+                return
+
+    def _is_still_done(self, agent: Any) -> bool:
+        game = self.game
+        return agent in game.agents and bool(game.terminations[agent] or game.truncations[agent])
 
 
 def _observed(observations: Mapping[Any, Any], agent: Any) -> Any:
     if agent not in observations:
-        raise ValueError(f"'{agent}' is in the game, and has no observation")
+        raise ValueError(f"'{agent}' is in the game, and has no observation; give it one")
     return observations[agent]

@@ -28,7 +28,9 @@ def team_spaces(
         else {"observation": observation}
     )
     for name in own.keys() & {INDEX, STATE}:
-        raise SettingError(f"the game's observations have a key '{name}', which is reserved")
+        raise SettingError(
+            f"the game's observations have a key '{name}', which is reserved; rename it"
+        )
     added = {INDEX: gym.Discrete(size)} | ({} if state is None else {STATE: state})
     spaces = Spaces.from_gymnasium(
         gym.Dict([*own.items(), *added.items()]), action, mask_source=mask_source
@@ -70,7 +72,7 @@ class Place:
 
     def __init__(self, spaces: Spaces, number: int) -> None:
         self.number, self.team = number, spaces.teams[number]
-        self.spaces = self.team.spaces
+        self.spaces = replace(self.team.spaces, observation=_as_read(spaces, number))
         self.prefix = f"{self.team.name}/" if len(spaces.teams) > 1 else ""
         start = sum(team.spaces.mask_size for team in spaces.teams[:number])
         self.flags = slice(start, start + self.spaces.mask_size)
@@ -82,6 +84,14 @@ class Place:
 
     def named(self, entries: Mapping[str, Any]) -> dict[str, Any]:
         return {self.prefix + name: value for name, value in entries.items()}
+
+
+def _as_read(spaces: Spaces, number: int) -> tuple[Entry, ...]:
+    """A team's entries, with the row's origins, which ``read_as`` may have changed."""
+    start = sum(len(team.spaces.observation) for team in spaces.teams[:number])
+    start += len(spaces.teams) > 1  # the entry that names the team
+    pairs = zip(spaces.teams[number].spaces.observation, spaces.observation[start:], strict=False)
+    return tuple(replace(read, name=own.name, path=own.path) for own, read in pairs)
 
 
 def seats(spaces: Spaces) -> dict[str, tuple[Place, int]]:

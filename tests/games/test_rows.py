@@ -1,11 +1,13 @@
 from functools import partial
 
+import pettingzoo
 import pytest
 import torch
 from helpers import collect, fit, small_ppo
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from pettingzoo.classic import tictactoe_v3
+from pettingzoo.utils.wrappers import MultiEpisodeEnv
 from toy_games import TEAMS, Parts, Race, Shifts
 
 from ppo_lightning import ActorCritic, GymRollouts, PettingZooRollouts, PPOError, PPOWarning
@@ -61,7 +63,7 @@ def test_agents_leave_early_and_join_late(backend):
     assert batch["episode_signals", "cost"].amax(1).tolist() == [4, 2, 1]
 
 
-def test_a_row_that_stops_in_mid_episode_is_cut_and_filler_follows_only_an_ending():
+def test_a_row_that_stops_in_mid_episode_is_cut_and_padding_follows_only_an_ending():
     batch = collect(data("pettingzoo.classic.tictactoe_v3", 7, num_envs=8))
     valid = batch["valid"]
     before_filler = valid[:, :-1] & ~valid[:, 1:]
@@ -100,11 +102,47 @@ def test_a_critics_memory_goes_on_from_a_rows_last_real_step():
         (Parts, {"teams": {"all": "x*"}}, r"teams names 'x\*', and the agents are"),
         ("toy_envs.Counter", {}, "needs GymRollouts"),
         ("toy_games.Absent", {}, "cannot import 'toy_games.Absent'"),
+        ("classic/tictactoe-v9", {}, r"nearest are \['classic/tictactoe-v3'"),
+        ("tictactoe", {}, "neither a module nor an id"),
     ],
 )
 def test_a_game_or_a_setting_that_cannot_work_is_named(game, settings, message):
     with pytest.raises(PPOError, match=message):
         collect(data(game, **settings))
+
+
+@pytest.mark.parametrize(
+    ("name", "agents"),
+    [("classic/tictactoe-v3", 2), ("classic/rps", 2), ("mpe/simple_spread_v4", 3), ("race", 2)],
+)
+def test_a_game_is_found_by_its_id_in_the_registry(name, agents, monkeypatch):
+    monkeypatch.setitem(pettingzoo.aec_registry, "race", pettingzoo.EnvSpec("race", Race))
+    assert collect(data(name))["valid"].any(1).tolist() == [True] * agents
+
+
+def test_a_game_that_restarts_itself_gives_the_steps_and_the_returns_of_the_plain_one():
+    plain, wrapped = data(Race, 9), data(lambda: MultiEpisodeEnv(Race(), 3), 9)
+    keys = SEEN, NEXT, "reward", "done", "is_init", "valid", "episode_return"
+    assert (collect(plain).select(*keys) == collect(wrapped).select(*keys)).all()
+    agent = ActorCritic()
+    agent.build(wrapped.spaces, critic=True)
+    assert wrapped.evaluate(agent, 4, seed=0) == [1.5] * 4
+
+
+def test_a_game_need_not_have_a_state_once_its_agents_have_terminated():
+    batch = collect(data("sisl/multiwalker-v10", 150, use_state=True))
+    assert batch["terminated"].any()
+
+
+def test_a_state_that_is_gone_at_the_time_limit_is_the_one_before():
+    class Closing(Shifts):
+        def state(self):
+            assert self.agents
+            return super().state()
+
+    with pytest.warns(PPOWarning, match="one step earlier"):
+        batch = collect(data(Closing, use_state=True))
+    assert real(batch, 0, ("next_observation", "game_state")) == [[10, 20, 30, 30]]
 
 
 @pytest.mark.parametrize("game", [Race, tictactoe_v3, "pettingzoo.classic.tictactoe_v3"])

@@ -25,6 +25,7 @@ from ppo_lightning import (
     Teams,
     load_policy,
 )
+from ppo_lightning.callbacks import PeriodicEvaluation
 
 TICTACTOE = "pettingzoo.classic.tictactoe_v3"
 SMALL = ["--data=PettingZooRollouts", "--data.num_envs=3", "--data.rollout_steps=8"]
@@ -195,6 +196,20 @@ def test_vmas_rows_are_its_agents_and_its_time_limit_truncates():
     model = small_ppo()
     assert fit(model, rollouts)[-1]["env_steps"] == 60
     assert len(rollouts.evaluate(model.agent, 3, 0)) == 3
+
+
+def test_evaluating_vmas_leaves_its_training_as_it_was():
+    def starts(callbacks):
+        seen = []
+        keep = LambdaCallback(on_train_batch_end=lambda *given: seen.append(given[3]))
+        limit = {"n_agents": 2, "max_steps": 2}
+        rollouts = data("vmas:navigation", 16, num_envs=1, rollout_steps=2, env_kwargs=limit)
+        fit(small_ppo(), rollouts, [keep, *callbacks])
+        return torch.stack([batch["observation", "observation"][0, 0] for batch in seen])
+
+    undisturbed = starts([])
+    assert len(undisturbed.unique(dim=0)) == 4
+    assert starts([PeriodicEvaluation(4, episodes=1)]).equal(undisturbed)
 
 
 def test_the_state_of_a_game_that_has_none_is_all_that_its_agents_observe():

@@ -1,0 +1,120 @@
+"""Opponents that never change: a random player, and saved policies."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ppo_lightning.acting import Decision
+from ppo_lightning.agents.heads import WIDEST
+from ppo_lightning.errors import SettingError
+from ppo_lightning.spaces import Entry, Spaces
+from ppo_lightning.storage import checkpoints, digests
+from ppo_lightning.workflows.policy import load_policy
+
+RANDOM = "random"
+
+
+class RandomPlayer:
+    """Any allowed choice alike, and any number within bounds."""
+
+    def __init__(self, spaces: Spaces) -> None:
+        self.entries = spaces.action
+
+    def initial_state(self, num_envs: int) -> Tensor:
+        return torch.zeros(num_envs, 0)
+
+    def act(self, observation: Any, mask: Tensor | None, state: Tensor, generator: Any) -> Decision:
+        def uniform(*shape: int) -> Tensor:
+            return torch.rand(len(state), *shape, generator=generator, device=state.device)
+
+        action, start = {}, 0
+        for entry in self.entries:
+            if entry.categorical:
+                luck = 1 + uniform(sum(entry.choices))
+                if mask is not None:
+                    luck *= mask[:, start : start + luck.shape[1]]
+                start += luck.shape[1]
+                picks = torch.stack([part.argmax(1) for part in luck.split(entry.choices, 1)], 1)
+                value = picks.reshape(-1, *entry.shape) + picks.new_tensor(entry.low.tolist())
+            else:
+                bounded = (entry.low > -WIDEST) & (entry.high < WIDEST)
+                low, high = (
+                    state.new_tensor(np.where(bounded, bound, np.clip(unit, entry.low, entry.high)))
+                    for bound, unit in ((entry.low, -1), (entry.high, 1))
+                )
+                value = low + (high - low) * uniform(*entry.shape)
+            action[entry.name] = value if entry.dtype.kind == "f" else value.round()
+        return Decision(action, {}, state)
+
+
+class SavedPlayer:
+    """A saved policy as it was when read, with its own normalisers and origins."""
+
+    def __init__(self, source: str) -> None:
+        self.source, self.stamp = source, _stamp(source)
+        policy = load_policy(source)
+        self.agent, self.spaces = policy.agent, policy.spaces
+        self.digest = digests.of_tensors(filter(torch.is_tensor, self.agent.state_dict().values()))
+
+    @property
+    def is_outdated(self) -> bool:
+        return self.stamp != _stamp(self.source)
+
+    def join(self, spaces: Spaces, device: torch.device) -> "SavedPlayer":
+        """Get ready to act on what a run with these spaces observes."""
+        self._require_same_game(spaces)
+        self.agent.to(device)
+        own = {entry.name: entry for entry in self.spaces.observation}
+        gaps = {
+            entry.name: _origin(entry) - _origin(own[entry.name])
+            for entry in spaces.observation
+            if entry.name in own
+        }
+        self.shifts = {
+            name: torch.tensor(gap, dtype=torch.float32, device=device)
+            for name, gap in gaps.items()
+            if np.any(gap)
+        }
+        return self
+
+    def initial_state(self, num_envs: int) -> Tensor:
+        return self.agent.initial_state(num_envs)
+
+    def act(self, observation: Any, mask: Tensor | None, state: Tensor, generator: Any) -> Decision:
+        shifted = {name: observation[name] + shift for name, shift in self.shifts.items()}
+        return self.agent.act(observation | shifted, mask, state, generator)
+
+    def _require_same_game(self, spaces: Spaces) -> None:
+        # Its actor does without what only a critic reads, so that may differ.
+        theirs, ours = (
+            [(team.agents, _for_acting(team.spaces)) for team in each.teams]
+            for each in (self.spaces, spaces)
+        )
+        if theirs != ours:
+            raise SettingError(
+                f"'{self.source}' was trained on another game, or with other teams.\n"
+                f"  it: {theirs}\n  this: {ours}\nName a run of this game, or random"
+            )
+        names = [[team.name for team in each.teams] for each in (self.spaces, spaces)]
+        if len(spaces.teams) > 1 and names[0] != names[1]:
+            raise SettingError(
+                f"'{self.source}' names its teams {names[0]}, and this run {names[1]}; give "
+                "teams the same names in both"
+            )
+
+
+def _stamp(source: str) -> tuple[Path, int, int]:
+    path = checkpoints.find_checkpoint(source)
+    return path, path.stat().st_mtime_ns, path.stat().st_size
+
+
+def _origin(entry: Entry) -> Any:
+    return 0 if entry.origin is None else entry.origin
+
+
+def _for_acting(spaces: Spaces) -> list[str]:
+    read = (entry for entry in spaces.observation if not entry.within(spaces.critic_only))
+    return [str(entry) for entry in (*read, *spaces.action)]
