@@ -4,22 +4,25 @@ import math
 import signal
 import threading
 import time
+from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import lightning
 import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.callbacks import Checkpoint, WeightAveraging
 from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 
-from ppo_lightning.callbacks.evaluation import periodic_evaluations
+from ppo_lightning.callbacks.best import BestPolicy, Candidate, candidate, measure_of
 from ppo_lightning.callbacks.metrics_csv import MetricsCSV
-from ppo_lightning.errors import SettingError, require_range, warn
+from ppo_lightning.callbacks.record import RunRecord
+from ppo_lightning.errors import DivergedError, SettingError, require_range, warn
+from ppo_lightning.reports.measure import Measure
+from ppo_lightning.reports.summary import number
 from ppo_lightning.runtime import private, processes, signals, slurm
 from ppo_lightning.storage import checkpoints, names
-from ppo_lightning.storage.descriptions import describe_all
 from ppo_lightning.storage.files import write_atomically
 
 
@@ -35,40 +38,80 @@ class RunCheckpoints(Checkpoint):
         self.folder = folder
         self.seconds = seconds
         self.config = config
-        self.best_return = -math.inf
-        self.best_key = "episode/return"
-        self.unsaved_best: dict[str, Any] | None = None
+        self.picker, self.record = BestPolicy(), RunRecord()
+        #: What this fit has last written to ``best.ckpt``.
+        self.stored: Candidate | None = None
         #: The signal that stopped the run, if one did.
         self.stopped_by: int | None = None
         self.exits = True
         # As a ModelCheckpoint has them, for loggers that upload and for ckpt_path="best".
         self.best_model_path = str(folder / names.BEST)
         self.last_model_path = str(folder / names.LAST)
+        self.best_model_score: float | None = None
         self.current_score: float | None = None
         self.save_top_k = 1
         self._received = 0
         self._handlers: dict[int, Any] = {}
 
-    @property
-    def best_model_score(self) -> float | None:
-        return self.best_return if math.isfinite(self.best_return) else None
-
     def state_dict(self) -> dict[str, Any]:
-        return {"best_return": self.best_return, "best_key": self.best_key}
+        score = -math.inf if self.best_model_score is None else self.best_model_score
+        return {"best_return": score, "best_key": self.picker.key}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.best_return, self.best_key = state_dict["best_return"], state_dict["best_key"]
+        score = state_dict["best_return"]
+        self.best_model_score = score if math.isfinite(score) else None
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]
     ) -> None:
         checkpoint["config"] = self.config
+        if self.record.origin:  # a fit has begun
+            steps = pl_module.env_steps
+            stage = "end" if steps >= pl_module.data.total_steps else steps
+            checkpoint["variant_digest"] = self.record.variant_digest(stage)
+            checkpoint["run_record"] = self.record.state_dict(pl_module)
+            checkpoint["best_policy"] = self.picker.state_dict(self.stored)
+
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]
+    ) -> None:
+        if trainer.state.fn != "fit":
+            return
+        self.picker, self.record = BestPolicy(), RunRecord()
+        self.record.load_state_dict(checkpoint.get("run_record", {}))
+        state = checkpoint.get("best_policy")
+        if state:
+            self.picker.load_state_dict(state)
+        best = self.picker.best
+        if state and (best is None or best.policy):
+            return
+        policy = self._stored_best(Path(str(trainer.ckpt_path)), checkpoint)
+        steps = policy[checkpoints.KEY]["env_steps"] if policy else None
+        earlier = checkpoint["callbacks"].get(self.state_key)
+        if best and best.env_steps == steps:
+            best.policy = policy
+        elif not state and earlier and steps and steps <= checkpoint[checkpoints.KEY]["env_steps"]:
+            # Earlier releases kept only its return.
+            self.picker.key = earlier["best_key"]
+            values = {earlier["best_key"]: earlier["best_return"]}
+            self.picker.best = self.picker.highest = Candidate(steps, policy, values)
+        else:
+            self.picker.best = self.picker.highest = None
+
+    def _stored_best(self, source: Path, checkpoint: dict[str, Any]) -> dict[str, Any] | None:
+        """The ``best.ckpt`` of the run that is resumed, which may lie in another folder."""
+        for folder in (source.parent, self.folder):
+            with suppress(SettingError):
+                policy = checkpoints.read_checkpoint(folder / names.BEST)
+                if policy[checkpoints.KEY].get("seed") == checkpoint[checkpoints.KEY]["seed"]:
+                    return policy
+        return None
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         self.saved_at, self.saved_steps = -math.inf, pl_module.env_steps
-        key = "eval/return" if periodic_evaluations(trainer) else pl_module.data.score_key
-        if key != self.best_key or not (self.folder / names.BEST).exists():
-            self.best_key, self.best_return = key, -math.inf
+        self.stored = None
+        self.picker.start(pl_module)
+        self.record.start(pl_module)
         if threading.current_thread() is threading.main_thread():
             # Lightning's own handlers save in mid-update, or not at all, and can hang DDP.
             wanted = [signal.SIGTERM, signal.SIGINT, *filter(None, [requeue_signal(trainer)])]
@@ -82,13 +125,19 @@ class RunCheckpoints(Checkpoint):
             raise KeyboardInterrupt
         self._received = number
 
+    def on_train_batch_start(self, trainer: Trainer, pl_module: Any, batch: Any, *_: Any) -> None:
+        self.picker.before_update(pl_module, batch)
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *_: Any) -> None:
+        self.picker.after_update(pl_module)
+
     def on_validation_batch_end(self, trainer: Trainer, pl_module: Any, *_: Any, **__: Any) -> None:
-        """Now, while the weights that were evaluated are in place: they may be an average."""
-        if trainer.state.fn == "fit" and self.best_key == "eval/return":
-            self._keep_if_best(pl_module)
+        if trainer.state.fn == "fit":
+            self.picker.after_evaluation(pl_module)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
-        self._keep_if_best(pl_module)
+        self.picker.after_evaluation(pl_module)  # one that ran beside the user's own validation
+        self.current_score = pl_module.metrics.get(self.picker.key)
         due = time.monotonic() - self.saved_at >= self.seconds
         dues, received = zip(*processes.gather((due, int(self._received))), strict=True)
         if any(received) and pl_module.env_steps < pl_module.data.total_steps:
@@ -101,8 +150,14 @@ class RunCheckpoints(Checkpoint):
     def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
         if self.saved_steps != pl_module.env_steps:
             self._save(trainer, pl_module)
-        for number, handler in self._handlers.items():
-            signal.signal(number, handler)
+        for kind, handler in self._handlers.items():
+            signal.signal(kind, handler)
+        if self.stored and trainer.is_global_zero:
+            _warn_if_beyond_limits(self.stored, measure_of(pl_module))
+
+    def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
+        if isinstance(exception, DivergedError) and self.record.origin:
+            self._write_record(trainer, pl_module, exception)
 
     def teardown(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
         if self.stopped_by and self.exits:  # or the script would go on as if the run had finished
@@ -110,37 +165,44 @@ class RunCheckpoints(Checkpoint):
                 slurm.requeue()
             raise SystemExit(128 + self.stopped_by)
 
-    def _keep_if_best(self, pl_module: Any) -> None:
-        self.current_score = pl_module.metrics.get(self.best_key)
-        if self.current_score is not None and self.current_score > self.best_return:
-            self.best_return = self.current_score
-            self.unsaved_best = _policy_checkpoint(pl_module)
-
     def _save(self, trainer: Trainer, pl_module: Any) -> None:
         for callback in trainer.checkpoint_callbacks:
             if isinstance(callback, MetricsCSV):  # or a kill could lose the checkpoint's own row
                 callback.write_row(trainer, pl_module)
-        if self.best_return == -math.inf:  # nothing to go by yet, so the latest is the best
-            self.unsaved_best = _policy_checkpoint(pl_module)
+        best = self.picker.choice(pl_module) or candidate(pl_module, _averaged(trainer))
+        self.best_model_score = best.values.get(self.picker.key)
         # Neither order is safe from every kill, but a best.ckpt alone would look like a lost run.
         if Path(self.last_model_path).exists():
-            self._save_best(trainer)
+            self._save_best(trainer, pl_module, best)
         usual, trainer.strategy.checkpoint_io = trainer.strategy.checkpoint_io, AtomicCheckpointIO()
         try:
             trainer.save_checkpoint(self.last_model_path, weights_only=False)
         finally:
             trainer.strategy.checkpoint_io = usual
-        self._save_best(trainer)
+        self._save_best(trainer, pl_module, best)
+        self._write_record(trainer, pl_module)
         if trainer.is_global_zero:
             for logger in trainer.loggers:
                 logger.after_save_checkpoint(self)  # type: ignore[arg-type]
         self.saved_at, self.saved_steps = time.monotonic(), pl_module.env_steps
 
-    def _save_best(self, trainer: Trainer) -> None:
-        if self.unsaved_best is not None and trainer.is_global_zero:
-            best = self.unsaved_best | {"config": self.config}
-            AtomicCheckpointIO().save_checkpoint(best, self.best_model_path)
-        self.unsaved_best = None
+    def _save_best(self, trainer: Trainer, pl_module: Any, best: Candidate) -> None:
+        if best is not self.stored and best.policy and trainer.is_global_zero:
+            measure = measure_of(pl_module)
+            within = not measure.excess(best.values)
+            about = {
+                "config": self.config,
+                "variant_digest": self.record.variant_digest("best"),
+                "picked_by": asdict(measure) | {"values": best.values, "within_limits": within},
+            }
+            AtomicCheckpointIO().save_checkpoint(best.policy | about, self.best_model_path)
+        self.stored = best
+
+    def _write_record(
+        self, trainer: Trainer, pl_module: Any, diverged: DivergedError | None = None
+    ) -> None:
+        if trainer.is_global_zero and self.folder.name == names.CHECKPOINTS:
+            self.record.write(self.folder.with_name(names.RECORD), pl_module, diverged)
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):
@@ -169,14 +231,22 @@ def requeue_signal(trainer: Trainer) -> int | None:
     return slurm.warning_signal()
 
 
-def _policy_checkpoint(module: Any) -> dict[str, Any]:
-    weights = {
-        name: value.to("cpu", copy=True) if torch.is_tensor(value) else value
-        for name, value in module.state_dict().items()
-    }
-    return {
-        "pytorch-lightning_version": lightning.__version__,
-        "state_dict": weights,
-        module.CHECKPOINT_HYPER_PARAMS_KEY: describe_all(module.hparams),
-        checkpoints.KEY: module.policy_record(),
-    }
+def _averaged(trainer: Any) -> dict[str, Any] | None:
+    """The weights that ``last.ckpt`` gets in place of the module's own, if any."""
+    for callback in trainer.callbacks:
+        if isinstance(callback, WeightAveraging):
+            return private.averaged_weights(callback)
+    return None
+
+
+def _warn_if_beyond_limits(best: Candidate, measure: Measure) -> None:
+    if measure.excess(best.values):
+        costs = ", and ".join(
+            f"{key} is {number(best.values[key]) if key in best.values else 'unknown'} "
+            f"against a limit of {number(limit)}"
+            for key, limit in measure.limits.items()
+        )
+        warn(
+            f"No policy of this run was found to meet every limit. {names.BEST} holds the nearest, "
+            f"whose {costs}. Train for longer, or raise a limit."
+        )

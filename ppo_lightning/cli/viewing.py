@@ -8,9 +8,10 @@ from pathlib import Path
 
 from ppo_lightning.cli.plain_parser import PlainParser
 from ppo_lightning.errors import SettingError, missing_extra
-from ppo_lightning.reports.metric import BY_RETURN, Metric, usual_metric
+from ppo_lightning.reports.measure import RETURN
+from ppo_lightning.reports.metric import Metric, usual_metric
 from ppo_lightning.reports.page import write_report
-from ppo_lightning.reports.runs import RETURN, Run, read_runs
+from ppo_lightning.reports.runs import Run, read_runs
 from ppo_lightning.storage import names
 
 PAGES, FIGURES, TABLES = (".html", ".htm"), (".pdf", ".svg"), (".tex", ".csv")
@@ -25,9 +26,13 @@ def report(args: list[str]) -> None:
     output = Path(options.output).expanduser() if options.output else home / names.REPORT
     _check_output(output, options)
     runs = read_runs(folders)
-    metric = Metric(options.metric or usual_metric(runs).key, options.lower_is_better)
+    metric = Metric(
+        options.metric or usual_metric(runs).key,
+        options.lower_is_better,
+        within_limits=not options.metric,
+    )
     if output.suffix.lower() in PAGES:
-        if metric != BY_RETURN:
+        if metric.key != RETURN:
             metric.require_in(runs)
         title = home.resolve().name if len(folders) == 1 else f"{len(runs)} runs"
         write_report(runs, output, title, metric)
@@ -47,7 +52,11 @@ def _report_parser() -> PlainParser:
         help="A page (.html), a figure (.pdf, .svg) or a table (.tex, .csv). By default "
         "report.html: in the folder, or here if there are several.",
     )
-    parser.add_argument("--metric", metavar="KEY", help=f"What to score and plot: {RETURN}.")
+    parser.add_argument(
+        "--metric",
+        metavar="KEY",
+        help="What to score and plot, with no limits. By default what picked best.ckpt.",
+    )
     parser.add_argument("--lower_is_better", action="store_true", help="As for a cost.")
     parser.add_argument("--figure", choices=["curves", "scores"], help="By default curves.")
     parser.add_argument("--width", type=float, help=f"A figure's, in inches: {COLUMN_WIDTH}.")

@@ -44,7 +44,10 @@ def make_workspace(entity: str | None, project: str | None, name: str) -> worksp
             runset_settings=workspaces.RunsetSettings(groupby=list(map(workspaces.Config, GROUPS))),
         )
     except ValueError as error:
-        raise SettingError(f"W&B refuses this workspace: {' '.join(str(error).split())}") from error
+        problem = " ".join(str(error).split())
+        raise SettingError(
+            f"W&B refuses this workspace ({problem}); change --name, --entity or --project"
+        ) from error
 
 
 def describe() -> str:
@@ -65,4 +68,7 @@ def save(workspace: workspaces.Workspace) -> str:
     except SettingError:
         raise
     except Exception as error:
-        raise PPOError(f"W&B did not save the workspace ({first_line(error)})") from error
+        raise PPOError(
+            f"W&B did not save the workspace ({first_line(error)}); check the connection, and "
+            "that your account may write to --entity and --project"
+        ) from error

@@ -5,13 +5,20 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 
 from ppo_lightning.errors import SettingError
-from ppo_lightning.reports.runs import RETURN, Run, latest
+from ppo_lightning.reports.measure import EVALUATED, RETURN, VERSUS
+from ppo_lightning.reports.runs import Run, latest
 
 
 @dataclass(frozen=True)
 class Metric:
     key: str = RETURN
     lower_is_better: bool = False
+    within_limits: bool = True  #: a run that ends beyond its limits ranks below those that do not
+
+    @property
+    def is_return(self) -> bool:
+        """Whether an untrained policy's return is a floor for it."""
+        return self.key in (RETURN, EVALUATED) and not self.lower_is_better
 
     @property
     def sign(self) -> int:
@@ -25,6 +32,9 @@ class Metric:
     def last(self, run: Run) -> float | None:
         return latest(run.metrics, self.key)
 
+    def excess(self, run: Run) -> float:
+        return run.excess if self.within_limits else 0
+
     def finals(self, runs: Sequence[Run]) -> list[float]:
         """The last value of each run that counts."""
         return [value for run in runs if run.ended and (value := self.last(run)) is not None]
@@ -36,14 +46,19 @@ class Metric:
         if self.key not in logged:
             nearest = get_close_matches(self.key, logged, 5, 0)
             hint = f"; the nearest are {', '.join(nearest)}" if nearest else ""
-            raise SettingError(f"no run has logged '{self.key}'{hint}")
+            raise SettingError(f"no run has logged '{self.key}', so choose another --metric{hint}")
 
 
 BY_RETURN = Metric()
-IN_SELF_PLAY = Metric("versus/fixed/return")
 
 
 def usual_metric(runs: Sequence[Run]) -> Metric:
-    """In self-play the return shows no progress, and the result against fixed opponents does."""
-    logged = [IN_SELF_PLAY.last(run) for run in runs if run.final_return is not None]
-    return IN_SELF_PLAY if logged and None not in logged else BY_RETURN
+    """The runs' own measure. If their keys differ, the first that all of them have logged."""
+    begun = [run for run in runs if run.final_return is not None or run.final_score is not None]
+    keys = {run.measure.key for run in begun}
+    if len(keys) == 1 and any(run.final_score is not None for run in begun):
+        return Metric(keys.pop())
+    for key in (EVALUATED, VERSUS):
+        if begun and all(latest(run.metrics, key) is not None for run in begun):
+            return Metric(key)
+    return BY_RETURN

@@ -9,8 +9,9 @@ import jinja2
 from plotly.offline import get_plotlyjs
 
 from ppo_lightning.reports import figures, summary
+from ppo_lightning.reports.measure import RETURN
 from ppo_lightning.reports.metric import Metric, usual_metric
-from ppo_lightning.reports.runs import RETURN, Run, latest
+from ppo_lightning.reports.runs import Run, latest
 from ppo_lightning.storage.files import write_atomically
 
 DIAGNOSTICS = (
@@ -39,6 +40,7 @@ def write_report(runs: Sequence[Run], path: Path, title: str, metric: Metric | N
         metric=metric,
         number=summary.number,
         finals=summary.cells(runs, metric),
+        notes=summary.notes(runs, metric),
         comparison=_comparison(runs, palette, metric) if len(runs) > 1 else None,
         sections={env: list(_sections(runs, env, palette, metric)) for env in envs},
         responses=[_responses(run) for run in runs if run.samples],
@@ -60,6 +62,7 @@ def _comparison(runs: Sequence[Run], palette: Mapping[str, str], metric: Metric)
         "counted": {name: sum(map(len, own.values())) for name, own in table.items()},
         "figures": {name: figures.intervals(own, palette) for name, own in columns.items() if own},
         "scales": scores.scales(runs, metric),
+        "scored": {env_id for own in table.values() for env_id in own},
         "zero": scores.what_scores_zero(runs, metric),
     }
 
@@ -69,11 +72,13 @@ def _sections(
 ) -> Iterator[tuple[str, list[tuple[str, figures.Figure]]]]:
     own = [run for run in runs if run.env_id == env_id]
     logged = {key for run in own for key in run.metrics} - {metric.key, *DIAGNOSTICS, *figures.AXES}
+    limited = sorted({key for run in own for key in run.measure.limits} - {metric.key})
     better = {RETURN: 1, metric.key: metric.sign}
     for heading, plots in {
-        "Learning curves": [(metric.key, by) for by in figures.AXES],
+        "Learning curves": [(metric.key, by) for by in figures.AXES]
+        + [(key, "env_steps") for key in limited],
         "Diagnostics": [(key, "env_steps") for key in DIAGNOSTICS],
-        "Other metrics": [(key, "env_steps") for key in sorted(logged)],
+        "Other metrics": [(key, "env_steps") for key in sorted(logged - set(limited))],
     }.items():
         drawn = [
             (key, made)
@@ -96,7 +101,7 @@ def _responses(run: Run) -> dict[str, Any]:
 def _settings(runs: Sequence[Run], palette: Mapping[str, str]) -> dict[str, list[str]]:
     """Those that differ between variants; all of them, if there is one variant."""
     each = [
-        next((run.settings for run in runs if run.variant == name and run.settings), None)
+        next((_made_by(run) for run in runs if run.variant == name and run.settings), None)
         for name in palette
     ]
     rows = {}
@@ -106,6 +111,11 @@ def _settings(runs: Sequence[Run], palette: Mapping[str, str]) -> dict[str, list
         if len(known) > 1 or (len(each) == 1 and cells != ["null"]):
             rows[key] = cells
     return rows
+
+
+def _made_by(run: Run) -> dict[str, Any]:
+    start = {"started from": run.origin.started_from} if run.origin.started_from else {}
+    return run.settings | start | dict(run.origin.sources)
 
 
 def _cell(value: Any) -> str:

@@ -77,7 +77,9 @@ def draw_scores(runs: Sequence[Run], metric: Metric, width: float) -> Figure:
     palette, estimates = figures.colors(runs), scores.compare(runs, metric).score
     if not estimates:
         zero = scores.what_scores_zero(runs, metric)
-        raise SettingError(f"there are no scores to draw, since no finished run beats {zero}")
+        raise SettingError(
+            f"there are no scores to draw, since no finished run beats {zero}; use --figure curves"
+        )
     labels = [_wrapped(name, width / 2) for name in estimates]
     row_height = LINE_HEIGHT * max(label.count("\n") + 1.3 for label in labels)
     figure = Figure((width, row_height * len(labels) + 0.55), layout="constrained")

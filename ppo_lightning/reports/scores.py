@@ -11,8 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import stats
 
+from ppo_lightning.reports.measure import EVALUATED, RETURN
 from ppo_lightning.reports.metric import BY_RETURN, Metric
-from ppo_lightning.reports.runs import RETURN, Run
+from ppo_lightning.reports.runs import Run
+from ppo_lightning.reports.summary import notes
 
 RESAMPLES = 5_000
 #: One variant's scores: for each environment, one for each seed.
@@ -47,33 +49,53 @@ def compare(runs: Sequence[Run], metric: Metric = BY_RETURN) -> Comparison:
 def scales(runs: Sequence[Run], metric: Metric = BY_RETURN) -> dict[str, tuple[float, float]]:
     """For each environment, the values that score 0 and 1: random play's, and the best run's.
 
-    Random play may have the least cost of all, so by any other metric the worst run scores 0.
+    Random play may have the least cost of all, or earn more than a limit allows. So by any other
+    metric, and where there are limits, the worst run scores 0.
     """
     found, counted = {}, [run for run in runs if metric.finals([run])]
     for env_id in dict.fromkeys(run.env_id for run in counted):
         own = [run for run in counted if run.env_id == env_id]
-        finals = sorted(metric.finals(own), reverse=metric.lower_is_better)
-        found[env_id] = _random_return(own) if metric == BY_RETURN else finals[0], finals[-1]
+        within = [run for run in own if not metric.excess(run)] or own
+        worst = min(metric.finals(own), key=lambda value: metric.sign * value)
+        best = max(metric.finals(within), key=lambda value: metric.sign * value)
+        from_random = metric.is_return and not has_limits(own, metric)
+        found[env_id] = _random_return(own) if from_random else worst, best
     return found
 
 
+def has_limits(runs: Sequence[Run], metric: Metric) -> bool:
+    return metric.within_limits and any(run.measure.limits for run in runs)
+
+
 def what_scores_zero(runs: Sequence[Run], metric: Metric) -> str:
-    if metric != BY_RETURN:
+    limited = {run.env_id for run in runs if has_limits([run], metric)}
+    if not metric.is_return or limited == {run.env_id for run in runs}:
         return "the worst run"
     measured = any(run.random_return is not None for run in runs)
-    return "an untrained policy" if measured else "the mean of the runs' first logged returns"
+    zero = "an untrained policy" if measured else "the mean of the runs' first logged returns"
+    return f"{zero} (under limits, the worst run)" if limited else zero
 
 
 def normalized(runs: Sequence[Run], metric: Metric = BY_RETURN) -> dict[str, Scores]:
-    """By variant. An environment where no run scores above 0 has no scale, and is left out."""
+    """By variant. An environment where no run scores above 0 has no scale, and is left out.
+
+    A run beyond its limits scores below 0, and nearer to -1 the further beyond them it is.
+    """
     table: dict[str, dict[str, list[float]]] = {run.variant: {} for run in runs}
     ends = scales(runs, metric)
+    limited = {run.env_id for run in runs if has_limits([run], metric)}
     for run in runs:
         for value in metric.finals([run]):
             zero, best = ends[run.env_id]
-            if metric.sign * (best - zero) > 0:
+            if excess := metric.excess(run):
+                score = 1 / (1 + excess) - 1
+            elif metric.sign * (best - zero) > 0:
                 score = (value - zero) / (best - zero) + 0.0  # never -0.0
-                table[run.variant].setdefault(run.env_id, []).append(score)
+            elif run.env_id in limited:  # only runs beyond their limits have earned more
+                score = 1.0
+            else:
+                continue
+            table[run.variant].setdefault(run.env_id, []).append(score)
     return {name: {env: np.array(own[env]) for env in own} for name, own in table.items()}
 
 
@@ -88,7 +110,7 @@ def caveats(runs: Sequence[Run], metric: Metric) -> list[str]:
     for variant, own in table.items():
         if own and (lacking := [env for env in scored if env not in own]):
             found.append(f"The score of {variant} lacks {', '.join(lacking)}.")
-    return found if len(table) > 1 else []
+    return [*notes(runs, metric), *(found if len(table) > 1 else [])]
 
 
 def mean_score(scores: Scores) -> Estimate:
@@ -115,8 +137,17 @@ def difference(scores: Scores, first: Scores) -> Estimate | None:
 
 def _random_return(runs: Sequence[Run]) -> float:
     measured = [run.random_return for run in runs if run.random_return is not None]
-    firsts = [run.metrics[RETURN][np.isfinite(run.metrics[RETURN])][0] for run in runs]
-    return float(np.mean(measured or firsts))
+    return float(np.mean(measured or [_first_return(run) for run in runs]))
+
+
+def _first_return(run: Run) -> float:
+    """Short episodes end first, so it waits while longer ones are pulling the mean down."""
+    logged = run.metrics[RETURN if run.final_return is not None else EVALUATED]
+    known = np.isfinite(logged)
+    returns, lengths = logged[known], run.metrics.get("episode/length", 0 * logged)[known]
+    change = np.diff(returns)
+    settling = (change == 0) | ((change < 0) & (np.diff(lengths) > 0))
+    return float(returns[np.cumprod(settling).sum()])
 
 
 def _mean(*samples: np.ndarray, axis: int) -> Any:

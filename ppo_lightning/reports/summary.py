@@ -1,5 +1,6 @@
 """What a report's tables hold, in every format."""
 
+from collections import Counter
 from collections.abc import Sequence
 from statistics import fmean, stdev
 from typing import NamedTuple
@@ -24,6 +25,28 @@ def cells(runs: Sequence[Run], metric: Metric) -> dict[str, dict[str, Cell]]:
     for run in runs:
         groups.setdefault(run.variant, {env: [] for env in envs})[run.env_id].append(run)
     return {name: {env: _cell(own[env], metric) for env in own} for name, own in groups.items()}
+
+
+def beyond_limits(runs: Sequence[Run], metric: Metric) -> Counter[tuple[str, str]]:
+    """How many of the runs that count ended so, by variant and environment."""
+    beyond = (run for run in runs if metric.finals([run]) and metric.excess(run))
+    return Counter((run.variant, run.env_id) for run in beyond)
+
+
+def notes(runs: Sequence[Run], metric: Metric) -> list[str]:
+    """Sentences on the final values that are no measure of success."""
+    found = [
+        f"{variant} ended beyond a limit in {count} of its runs on {env_id}. Such a run scores "
+        "below 0, whatever its return."
+        for (variant, env_id), count in beyond_limits(runs, metric).items()
+    ]
+    constant = dict.fromkeys(run.variant for run in runs if run.measure.is_constant)
+    if constant and metric.is_return:
+        found.append(
+            f"The return of {', '.join(constant)} shows no skill, since one policy plays every "
+            "side of a game with a constant sum. --data.opponents=SelfPlay measures it."
+        )
+    return found
 
 
 def number(value: float | None) -> str:

@@ -20,16 +20,21 @@ LATEX = str.maketrans(
     | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"}
     | dict.fromkeys(map(chr, [*range(32), 127]), " ")
 )
+#: Marks a mean that holds a run beyond its limits.
+DAGGER = r"\dag"
 
 
 def write_csv(runs: Sequence[Run], path: Path, metric: Metric) -> None:
     """Unrounded. A cell is empty where there are too few runs for it."""
     estimates, rows = scores.compare(runs, metric), []
+    beyond, limited = summary.beyond_limits(runs, metric), scores.has_limits(runs, metric)
     for variant, cells in summary.cells(runs, metric).items():
         row: dict[str, Any] = {"variant": as_text(variant), "metric": as_text(metric.key)}
         for env_id, cell in cells.items():
             columns = [as_text(f"{env_id} {part}") for part in ("mean", "std", "counted", "runs")]
             row |= zip(columns, cell, strict=True)
+            if limited:
+                row[as_text(f"{env_id} beyond limits")] = beyond[variant, env_id]
         for name, column in estimates._asdict().items():
             estimate = column.get(variant, [None] * 3)
             row |= zip([name, f"{name} low", f"{name} high"], estimate, strict=True)
@@ -41,10 +46,11 @@ def write_latex(runs: Sequence[Run], path: Path, metric: Metric) -> None:
     """A ``tabular`` to ``\\input``, which needs no package."""
     table, score = summary.cells(runs, metric), scores.compare(runs, metric).score
     envs = list(next(iter(table.values())))
-    rows = [["Variant", *map(_text, envs), "Score"]] + [
-        [_text(variant), *map(_mean, cells.values()), _interval(score.get(variant))]
-        for variant, cells in table.items()
-    ]
+    beyond = summary.beyond_limits(runs, metric)
+    rows = [["Variant", *map(_text, envs), "Score"]]
+    for variant, cells in table.items():
+        means = [_mean(cells[env]) + (DAGGER if beyond[variant, env] else "") for env in envs]
+        rows.append([_text(variant), *means, _interval(score.get(variant))])
     if len(table) == 1:  # it would be scored against itself
         rows = [row[:-1] for row in rows]
     header, *body = (" & ".join(row) + r" \\" for row in rows)

@@ -136,6 +136,11 @@ def checkpoint_intervals(callback: Any) -> tuple[int, Any]:
     return callback._every_n_train_steps, callback._train_time_interval
 
 
+def averaged_weights(callback: Any) -> dict[str, Any] | None:
+    """A ``WeightAveraging``'s, which it hands out only in a whole checkpoint."""
+    return callback._average_model and callback._average_model.module.state_dict()
+
+
 def is_compiled(module: "LightningModule") -> bool:
     """Whether the user gave the Trainer ``torch.compile(module)``."""
     return module._compiler_ctx is not None

@@ -3,6 +3,8 @@
 from pathlib import Path
 
 CONFIG = "config.yaml"
+#: What made the run, and the measure that it goes by.
+RECORD = "run.json"
 METRICS = "metrics.csv"
 SAMPLES = "samples.jsonl"
 REPORT = "report.html"
@@ -15,6 +17,8 @@ REPLACED = "replaced"
 
 STUDY = "study.json"
 RESULTS = "results.csv"
+#: A folder, in which each study command that is running says what it runs.
+CLAIMS = ".running"
 #: These three lie in each of a study's runs.
 JOB = "job.json"
 JOB_SETTINGS = "settings.yaml"

@@ -47,9 +47,9 @@ def test_evaluation_changes_no_weight_and_picks_the_best_checkpoint():
         "224",
         "320",
     ]
-    for run, key in (("plain", "episode/return"), ("evaluated", "eval/return")):
-        best = max((row for row in rows(run) if row[key]), key=lambda row: float(row[key]))
-        assert checkpoint(run, "best")["ppo_lightning"]["env_steps"] == int(best["env_steps"])
+    evaluated = [row for row in rows("evaluated") if row["eval/return"]]
+    best = max(reversed(evaluated), key=lambda row: float(row["eval/return"]))
+    assert checkpoint("evaluated", "best")["ppo_lightning"]["env_steps"] == int(best["env_steps"])
 
 
 def test_a_run_on_an_environment_class_can_be_evaluated(capsys):
