@@ -10,6 +10,8 @@ from lightning.pytorch.cli import LightningArgumentParser
 
 from ppo_lightning.cli.values import make_part, parse_value
 from ppo_lightning.errors import SettingError
+from ppo_lightning.storage import secrets
+from ppo_lightning.storage.trust import Untrusted
 from ppo_lightning.storage.yaml_text import (
     PYTHON_WORDS,
     SCIENTIFIC,
@@ -90,6 +92,12 @@ class Parser(LightningArgumentParser):
         return self.instantiate(cfg, instantiators=[(make_part, object, True)], **kwargs)
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        cause: BaseException | None = ex
+        while cause and not isinstance(cause, Untrusted):
+            cause = cause.__cause__ or cause.__context__
+        if cause:
+            raise cause from None
+        message = secrets.hide(message)  # before a cut can part a secret from its name
         lines = dict.fromkeys(line.strip(" -") for line in message.splitlines())
         text = " ".join(line[:300] for line in lines if line and not NOISE.search(line))
         text = text.replace("Parser key ", "")
@@ -141,7 +149,7 @@ def _respell(arg: str) -> str:
 def _require_clear(flag: str, value: str) -> None:
     """jsonargparse would take for text whatever the reader refuses."""
     try:
-        parse_yaml(f"{flag}: {value}")
+        secrets.notice(parse_yaml(f"{flag}: {value}"))
     except AmbiguousValue as error:
         raise SettingError(f"{flag}: {error.problem}") from error
     except yaml.YAMLError as error:

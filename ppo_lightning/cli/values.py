@@ -11,7 +11,8 @@ from typing import Any, ClassVar
 import jsonargparse.typing
 import yaml
 
-from ppo_lightning.storage import yaml_text
+from ppo_lightning.storage import secrets, trust, yaml_text
+from ppo_lightning.storage.recipes import class_path
 
 
 class Text(str):
@@ -69,4 +70,5 @@ def as_plain(value: Any) -> Any:
 
 
 def make_part(cls: Any, *args: Any, **kwargs: Any) -> Any:
-    return cls(*args, **as_plain(kwargs))
+    trust.require_fit_to_call(cls, class_path(cls))
+    return cls(*args, **secrets.with_secrets(as_plain(kwargs)))

@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 
 from ppo_lightning.errors import SettingError
+from ppo_lightning.storage import secrets
 from ppo_lightning.storage.migrations import migrate_config
 from ppo_lightning.storage.yaml_text import parse_yaml
 
@@ -63,6 +64,7 @@ def read_config(name: str) -> dict[str, Any]:
         raise SettingError(
             f"{path} must hold settings such as 'model:' and 'data:', and holds none"
         )
+    secrets.notice(config)
     return migrate_config(config)
 
 

@@ -9,20 +9,21 @@ from torch.optim import Optimizer
 
 from ppo_lightning.schedules import Schedule
 from ppo_lightning.storage import recipes
+from ppo_lightning.storage.secrets import with_secrets, without_secrets
 
 #: What a checkpoint may name. Of these, only a class that records its arguments is ever made.
 PARTS = (nn.Module, Schedule)
 
 
 def describe_all(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that are not plain data, nor parts made of it, are left out."""
+    """Those that are not plain data, nor parts made of it, are left out, as secrets are."""
     described = {}
     for name, value in values.items():
         try:
             described[name] = describe(value)
         except TypeError:
             continue
-    return described
+    return dict(without_secrets(described))
 
 
 def describe(value: Any) -> Any:
@@ -37,17 +38,21 @@ def describe(value: Any) -> Any:
         return {"items": described} if {"items", "class_path"} & described.keys() else described
     if isinstance(value, functools.partial):
         return _describe_optimizer(value)
-    return recipes.to_recipe(value)
+    return recipes.whole_recipe(value)
 
 
 def rebuild(value: Any) -> Any:
     """The inverse of ``describe``. A value that is no description passes through."""
+    return _rebuilt(with_secrets(value))
+
+
+def _rebuilt(value: Any) -> Any:
     if type(value) in (list, tuple):
-        return type(value)(rebuild(item) for item in value)
+        return type(value)(_rebuilt(item) for item in value)
     if type(value) is not dict:
         return value
     if "class_path" not in value:
-        return {key: rebuild(item) for key, item in value.get("items", value).items()}
+        return {key: _rebuilt(item) for key, item in value.get("items", value).items()}
     cls = recipes.import_subclass(value["class_path"], (*PARTS, Optimizer))
     if not issubclass(cls, Optimizer):
         return recipes.from_recipe(value, PARTS, PARTS)

@@ -9,6 +9,8 @@ import numpy as np
 
 from ppo_lightning.errors import SettingError, first_line
 from ppo_lightning.runtime.recorded import SCALARS, Recorded, arguments_of
+from ppo_lightning.storage import trust
+from ppo_lightning.storage.secrets import with_secrets, without_secrets
 
 Bases = type | tuple[type, ...]
 
@@ -18,6 +20,13 @@ def class_path(cls: Any) -> str:
 
 
 def import_object(path: str) -> Any:
+    """A function or a class of the user's, which the caller is going to call."""
+    found = _imported(path)
+    trust.require_fit_to_call(found, path)
+    return found
+
+
+def _imported(path: str) -> Any:
     module, _, name = path.rpartition(".")
     try:
         return getattr(importlib.import_module(module), name)
@@ -29,15 +38,20 @@ def import_object(path: str) -> Any:
 
 
 def import_subclass(path: str, base: Bases) -> Any:
-    found = import_object(path)
+    found = _imported(path)
     if not (isinstance(found, type) and issubclass(found, base)):
         name = (base[0] if isinstance(base, tuple) else base).__name__
-        raise SettingError(f"'{path}' is not a subclass of {name}")
+        raise SettingError(f"'{path}' is not a subclass of {name}; name a class that is")
     return found
 
 
 def to_recipe(value: Any) -> Any:
-    """Plain data that ``from_recipe`` rebuilds. Raises ``TypeError`` if there is none."""
+    """Plain data, without secrets, that ``from_recipe`` rebuilds. Raises ``TypeError`` if none."""
+    return without_secrets(whole_recipe(value))
+
+
+def whole_recipe(value: Any) -> Any:
+    """With its secrets."""
     if value is None or type(value) in SCALARS:
         return value
     if isinstance(value, np.number | np.bool_):
@@ -45,13 +59,13 @@ def to_recipe(value: Any) -> Any:
     if isinstance(value, PurePath):
         return str(value)
     if isinstance(value, list | tuple):
-        return [to_recipe(item) for item in value]
+        return [whole_recipe(item) for item in value]
     if isinstance(value, Mapping):
-        return {"items": {_plain_key(key): to_recipe(item) for key, item in value.items()}}
+        return {"items": {_plain_key(key): whole_recipe(item) for key, item in value.items()}}
     if isinstance(value, type):
         return {"class_path": class_path(value)}
     if isinstance(type(value), Recorded):
-        arguments = {name: to_recipe(item) for name, item in arguments_of(value).items()}
+        arguments = {name: whole_recipe(item) for name, item in arguments_of(value).items()}
         return {"class_path": class_path(type(value)), "init_args": arguments}
     raise TypeError(f"a {type(value).__name__} is not plain data")
 
@@ -60,7 +74,7 @@ def _plain_key(key: Any) -> Any:
     if type(key) is tuple:
         return tuple(map(_plain_key, key))
     if key is None or type(key) in SCALARS or isinstance(key, np.number | np.bool_):
-        return to_recipe(key)
+        return whole_recipe(key)
     raise TypeError(f"a {type(key).__name__} is not plain data")
 
 
@@ -73,9 +87,12 @@ def recipe_or_none(value: Any) -> Any:
 
 def from_recipe(recipe: Any, base: Bases, argument_base: Bases) -> Any:
     """Rebuild a value. It is a ``base``; classes among its arguments are ``argument_base``s."""
+    return _rebuilt(with_secrets(recipe), base, argument_base)
 
+
+def _rebuilt(recipe: Any, base: Bases, argument_base: Bases) -> Any:
     def rebuild(part: Any) -> Any:
-        return from_recipe(part, argument_base, argument_base)
+        return _rebuilt(part, argument_base, argument_base)
 
     if isinstance(recipe, list):
         return [rebuild(item) for item in recipe]
@@ -88,6 +105,7 @@ def from_recipe(recipe: Any, base: Bases, argument_base: Bases) -> Any:
         return cls
     if not isinstance(cls, Recorded):
         raise SettingError(
-            f"'{recipe['class_path']}' is not a component that a checkpoint may make"
+            f"'{recipe['class_path']}' is not a component that a checkpoint may make; make it "
+            "yourself, and pass it as an argument"
         )
     return cls(**{name: rebuild(item) for name, item in recipe["init_args"].items()})

@@ -35,14 +35,17 @@ _OF_TEXT = re.compile(
 )
 #: ``name=value`` and ``name: value``, as in a flag, a line of YAML or a dict's ``repr``.
 _NAMED_VALUE = re.compile(
-    r"""(?<![\w-])([\w-]+)(['"]?[=:] ?)(?=("[^"]*"|'[^']*'|[^\s,'"{}\[\]]+))"""
+    r"""(?<![\w.-])([\w.-]+(?==)|[\w-]+)(['"]?[=:] ?)(?=("[^"]*"?|'[^']*'?|[^\s,{}\[\]]+))"""
 )
+_URL_WITH_PASSWORD = re.compile(r"[\w+]+://[^\s/:@]*:[^\s/@]+@")
 #: The steps of a path that a config and a checkpoint do not have in common.
 _WRAPPING = ("init_args", "items", "model", "data", "agent")
 
 Place = tuple[Any, ...]
-#: The reference for each setting's name and value that this process has taken or left out.
+#: The reference for each setting's name and value that this process has taken from a variable.
 _references: dict[tuple[Any, str], str] = {}
+#: The secrets that it has left out of a record.
+_literals: set[str] = set()
 
 
 class MissingSecret(SettingError):
@@ -76,6 +79,12 @@ def left_out(settings: Any) -> dict[str, str]:
     return {_dotted(place): value for place, value, _ in stored if is_reference(value)}
 
 
+def announcement(settings: Any) -> str | None:
+    """The line that says which secrets were left out, if any were."""
+    listed = [f"{name} as {stored}" for name, stored in left_out(settings).items()]
+    return f"Secrets are left out of the run's files: {', '.join(listed)}." if listed else None
+
+
 def variables(settings: Any) -> dict[str, str]:
     """The environment variables with which another process finds the secrets that are left out."""
     found: dict[str, str] = {}
@@ -90,9 +99,14 @@ def variables(settings: Any) -> dict[str, str]:
     return found
 
 
+def notice(settings: Any) -> None:
+    """So that ``hide`` knows these secrets, should an error quote one."""
+    without_secrets(settings)
+
+
 def known_values() -> set[str]:
     """The secrets that this process has taken from the environment, or has left out of a record."""
-    return {value for _, value in _references}
+    return _literals | {value for _, value in _references}
 
 
 def hide(text: str) -> str:
@@ -102,7 +116,11 @@ def hide(text: str) -> str:
             text = text.replace(value, HIDDEN)
     for found in reversed(list(_NAMED_VALUE.finditer(text))):
         value = found[3]
-        if is_secret_name(found[1]) and "$" not in value[:2] and HIDDEN not in value:
+        if (
+            is_secret_name(found[1].rpartition(".")[2])
+            and "$" not in value[:2]
+            and HIDDEN not in value
+        ):
             text = text[: found.end()] + HIDDEN + text[found.end() + len(value) :]
     return text
 
@@ -126,12 +144,12 @@ def _is_secret_flag(flag: str) -> bool:
 
 
 def _stored(place: Place, value: Any, named_so: bool) -> Any:
-    if isinstance(value, str) and (_name(place), value) in _references and not named_so:
+    if isinstance(value, str) and (_name(place), value) in _references:
         return _references[_name(place), value]
     if not (named_so and _is_literal(place, value)):
         return value
-    _references.setdefault((_name(place), str(value)), "")
-    return _references[_name(place), str(value)] or f"${{env:{_variable(place)}}}"
+    _literals.add(str(value))
+    return f"${{env:{_variable(place)}}}"
 
 
 def _taken(place: Place, value: Any, named_so: bool) -> Any:
@@ -139,10 +157,9 @@ def _taken(place: Place, value: Any, named_so: bool) -> Any:
         return value
     for variable in REFERENCE.findall(value):
         if not os.environ.get(variable):
-            setting = _dotted(place) or "a setting"
             raise MissingSecret(
-                f"{setting} is a secret, which no file of a run holds. Set the environment "
-                f"variable {variable} to it, or give that setting again"
+                f"{_dotted(place) or 'a setting'} is a secret, which a run's files leave out. Set "
+                f"the environment variable {variable} to it, or give that setting again"
             )
     secret = REFERENCE.sub(lambda found: os.environ[found[1]], value)
     _references[_name(place), secret] = "".join(value)
@@ -168,7 +185,8 @@ def _mapped(
     if type(value) in (list, tuple):
         items = enumerate(value)
         return type(value)(_mapped(item, change, (*place, at), named_so) for at, item in items)
-    return change(place, value, named_so)
+    holds_password = isinstance(value, str) and bool(_URL_WITH_PASSWORD.match(value))
+    return change(place, value, named_so or holds_password)
 
 
 def _leaves(settings: Any) -> list[tuple[Place, Any, bool]]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from ppo_lightning.storage.secrets import is_reference, without_secrets
+from ppo_lightning.storage.secrets import is_reference, left_out, variables, without_secrets
 
 #: Settings that are handed on as they were written, so that no default fills their ``init_args``.
 OPEN_ENDED = ("env_kwargs", "wrappers")
@@ -25,6 +25,13 @@ def changes(saved: dict[str, Any], current: dict[str, Any]) -> dict[str, Any]:
     """
     found = _changes(without_secrets(saved), without_secrets(current), "", fixed_keys=True)
     return dict(sorted(found, key=lambda change: change[0]))
+
+
+def are_the_same(first: Any, second: Any) -> bool:
+    """Also in what they hold for their secrets."""
+    if changes(first, second) or changes(second, first):
+        return False
+    return left_out(first) == left_out(second) and variables(first) == variables(second)
 
 
 def _changes(before: Any, after: Any, key: str, fixed_keys: bool) -> Iterator[tuple[str, Any]]:

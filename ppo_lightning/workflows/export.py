@@ -14,6 +14,7 @@ from ppo_lightning.errors import SettingError, missing_extra
 from ppo_lightning.spaces import MASK, Entry
 from ppo_lightning.spaces.reading import as_stored
 from ppo_lightning.storage.files import write_atomically, write_folder
+from ppo_lightning.storage.trust import reading_runs
 from ppo_lightning.workflows.game_policy import GamePolicy
 from ppo_lightning.workflows.policy import Policy, TextPolicy, load_policy
 
@@ -61,7 +62,12 @@ def _input_dtype(entry: Entry) -> torch.dtype:
 
 
 def export(
-    run: str | os.PathLike[str], *, output: str, adapter: bool = False, team: str | None = None
+    run: str | os.PathLike[str],
+    *,
+    output: str,
+    adapter: bool = False,
+    team: str | None = None,
+    trust: bool = False,
 ) -> dict[str, list[str]]:
     """Write the policy for deployment, and return the names of a file's inputs and outputs.
 
@@ -70,8 +76,13 @@ def export(
         output: A file ending in .onnx, or in .pt2 for torch.export. For a language model, a folder.
         adapter: For a language model, write its LoRA adapter in place of the merged model.
         team: In a game with several teams, whose networks to write.
+        trust: Allow importing a module that lies in the run's own folder.
     """
-    path, policy = Path(output).expanduser(), load_policy(run)
+    with reading_runs(run, trust=trust):  # exporting imports more libraries as it goes
+        return _write(load_policy(run), Path(output).expanduser(), adapter, team)
+
+
+def _write(policy: Policy, path: Path, adapter: bool, team: str | None) -> dict[str, list[str]]:
     if isinstance(policy, TextPolicy):
         if path.suffix in (".onnx", ".pt2"):
             raise SettingError("a language model is exported as a folder; name one with --output")

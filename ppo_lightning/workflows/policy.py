@@ -21,6 +21,7 @@ from ppo_lightning.spaces.reading import as_array
 from ppo_lightning.storage import checkpoints
 from ppo_lightning.storage.recipes import from_recipe
 from ppo_lightning.storage.state.attributes import Attributes
+from ppo_lightning.storage.trust import reading_runs
 from ppo_lightning.workflows import policy_inputs
 
 
@@ -192,12 +193,16 @@ class TextPolicy(Policy):
         raise SettingError("a language model's policy is no TorchRL module; export its folder")
 
 
-def load_policy(path: str | os.PathLike[str], *, agent: Agent | None = None) -> Policy:
+def load_policy(
+    path: str | os.PathLike[str], *, agent: Agent | None = None, trust: bool = False
+) -> Policy:
     """Load a checkpoint, or a run folder's ``last.ckpt``.
 
     ``agent``, newly made, stands in for one whose class or arguments the checkpoint cannot give.
+    ``trust`` allows importing a module that lies in the run's own folder.
     """
-    return policy_from(checkpoints.read_checkpoint(path), agent)
+    with reading_runs(path, trust=trust):
+        return policy_from(checkpoints.read_checkpoint(path), agent)
 
 
 def policy_from(checkpoint: dict[str, Any], agent: Agent | None = None) -> Policy:

@@ -49,3 +49,8 @@ def test_a_value_from_the_environment_is_stored_as_its_reference_under_any_name(
 )
 def test_a_message_loses_the_values_that_are_named_like_secrets(text, hidden):
     assert secrets.hide(text) == hidden
+
+
+def test_an_address_with_a_password_in_it_is_a_secret_under_any_name():
+    given = {"database": "postgres://me:hunter22@host/db", "server": "http://host:80/a@b"}
+    assert secrets.without_secrets(given) == given | {"database": "${env:PPO_DATABASE}"}
