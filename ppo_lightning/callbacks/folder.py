@@ -1,17 +1,13 @@
 """The run folder, for the command line and for a plain ``Trainer`` alike."""
 
 import os
-import shlex
-import shutil
-import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import filelock
-import yaml
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import ProgressBar
+from lightning.pytorch.utilities import rank_zero_info
 
 from ppo_lightning.callbacks.evaluation import PeriodicEvaluation
 from ppo_lightning.callbacks.health import HealthChecks
@@ -21,12 +17,12 @@ from ppo_lightning.callbacks.report import Report
 from ppo_lightning.callbacks.samples import Samples
 from ppo_lightning.callbacks.saving import RunCheckpoints
 from ppo_lightning.callbacks.wandb_logger import RunWandbLogger
-from ppo_lightning.errors import SettingError, warn
-from ppo_lightning.storage import names
-from ppo_lightning.storage.files import require_writable, write_text
-from ppo_lightning.storage.settings import changes
+from ppo_lightning.storage import keeping, names, secrets
+from ppo_lightning.storage.claim import Claim
 from ppo_lightning.storage.tables import read_table
 from ppo_lightning.storage.yaml_text import dump_yaml, parse_yaml
+
+MADE_IN_PYTHON = "# Made in Python: a description, not a config for fit."
 
 
 def run_folder(
@@ -59,7 +55,8 @@ def run_folder(
     """
     folder = Path(path).expanduser()
     if not resume:
-        require_unused(folder)
+        keeping.require_unused(folder)
+    config = _shareable(config)
     own: list[Callback] = [
         RunFiles(folder, config),
         HealthChecks(),
@@ -82,83 +79,77 @@ def run_folder(
     }
 
 
-def require_unused(folder: Path) -> None:
-    if (folder / names.CONFIG).exists() or (folder / names.METRICS).exists() or _saved(folder):
-        raise SettingError(
-            f"{folder} already holds a run. Continue it with --run_dir {shlex.quote(str(folder))} "
-            "--resume=auto, or choose another folder"
-        )
+def _shareable(config: str | None) -> str | None:
+    settings = parse_yaml(config or "{}")
+    return dump_yaml(secrets.without_secrets(settings)) if secrets.variables(settings) else config
 
 
-def require_nothing_to_lose(folder: Path) -> None:
-    """Before a run starts over in a folder. One that was killed before its first save may."""
-    if _holds_progress(folder):
-        raise SettingError(
-            f"{folder} holds a run, which starting anew would destroy. To continue it, pass its "
-            f"{names.CHECKPOINTS}/{names.LAST} as ckpt_path; if that file was renamed or moved, "
-            "put it back. Or choose another folder"
-        )
-
-
-def _saved(folder: Path) -> list[Path]:
-    return sorted((folder / names.CHECKPOINTS).glob("[!.]*"))
-
-
-def _holds_progress(folder: Path) -> bool:
-    return bool(_saved(folder)) or len(read_table(folder / names.METRICS, "env_steps")[1]) > 1
-
-
-def _keep_copy(folder: Path) -> None:
-    kept = folder / names.REPLACED / time.strftime("%Y%m%d-%H%M%S")
-    others = shutil.ignore_patterns(names.REPLACED, names.WANDB, names.LOCK)
-    shutil.copytree(folder, kept, ignore=others, dirs_exist_ok=True)
-    warn(f"The checkpoint is not one of {folder}'s, so the run that was there is kept in {kept}.")
-
-
-def _means_the_same(path: Path, text: str) -> bool:
-    try:
-        there, wanted = parse_yaml(path.read_bytes()), parse_yaml(text)
-    except (OSError, yaml.YAMLError):
-        return False
-    return not (changes(there, wanted) or changes(wanted, there))
+def _position(module: Any) -> keeping.Position:
+    value = module.episodes.means().get("episode/return")
+    return keeping.Position(module.env_steps, module.data.total_steps, module.seed, value)
 
 
 class RunFiles(Callback):
-    """Claims the folder for this process, and writes ``config.yaml``."""
+    """Holds the folder for this process, keeps what it would lose, and writes ``config.yaml``."""
 
     def __init__(self, folder: Path, config: str | None) -> None:
         self.folder = folder
         self.config = config
-        self.lock: filelock.BaseFileLock | None = None
+        self.claim = Claim(folder)
+        self._holds_claim = False
+        self._unwritten: str | None = None
 
-    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+    def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+        """Before Lightning reads the checkpoint."""
+        if stage == "fit" and trainer.is_global_zero:
+            self.claim.take()
+            self._holds_claim = True
+
+    def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
+        """The checkpoint is loaded, and nothing is written yet."""
         if not trainer.is_global_zero:
             return
+        keeping.require_no_files_in_the_way(self.folder, self.config)
+        read_table(self.folder / names.METRICS, "env_steps")  # one that cannot be read is refused
         if trainer.ckpt_path is None:
-            require_nothing_to_lose(self.folder)
-        require_writable(self.folder, self.folder / names.CHECKPOINTS)
-        self.folder.mkdir(parents=True, exist_ok=True)
-        self.lock = filelock.FileLock(self.folder / names.LOCK)
-        try:
-            # The wait lets the workers of a run that was just killed let go of it.
-            self.lock.acquire(timeout=3)
-        except filelock.Timeout:
-            raise SettingError(f"another process is training in {self.folder}") from None
-        read_table(self.folder / names.METRICS, "env_steps")  # refused before anything is written
-        own = trainer.ckpt_path and names.is_checkpoint_of(self.folder, Path(trainer.ckpt_path))
-        if not own and _holds_progress(self.folder):
-            _keep_copy(self.folder)
-        text = self.config
-        if text is None:
-            record = {key: pl_module.policy_record()[key] for key in ("agent", "data")}
-            text = f"# Made in Python: a description, not a config for fit.\n{dump_yaml(record)}"
-        if not _means_the_same(self.folder / names.CONFIG, text):  # the user's comments stay
-            write_text(self.folder / names.CONFIG, text)
+            keeping.require_nothing_to_lose(self.folder)
+        else:
+            keeping.keep_what_is_further_on(
+                self.folder, Path(trainer.ckpt_path), _position(pl_module)
+            )
+        record = pl_module.policy_record()  # which also makes its secrets known, before W&B starts
+        described = {key: record[key] for key in ("agent", "data")}
+        self._unwritten = self.config
+        if self.config is None:
+            self._unwritten = f"{MADE_IN_PYTHON}\n{dump_yaml(described)}"
+        given = {"model": pl_module.hparams, "data": record["data"]}
+        if line := secrets.announcement(parse_yaml(self.config) if self.config else given):
+            rank_zero_info(line)
+        for logger in trainer.loggers:
+            if isinstance(logger, RunWandbLogger):
+                logger.begin(pl_module.env_steps, self.claim)
 
-    def on_fit_end(self, trainer: Trainer, pl_module: Any) -> None:
-        if self.lock is not None:
-            self.lock.release()
-            self.lock = None
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        if trainer.is_global_zero and not (self.folder / names.CONFIG).exists():
+            (self.folder / names.METRICS).touch()  # by which the config is known to be a run's
+            self._write_config()
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: Any, *_: Any) -> None:
+        """A resume that is refused, or has nothing to train, leaves the config as it was."""
+        self._write_config()
+
+    def teardown(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+        self._release(None)
 
     def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
-        self.on_fit_end(trainer, pl_module)
+        self._release(exception)
+
+    def _write_config(self) -> None:
+        if self._unwritten is not None:
+            keeping.write_config(self.folder, self._unwritten)
+            self._unwritten = None
+
+    def _release(self, error: BaseException | None) -> None:
+        if self._holds_claim:
+            self._holds_claim = False
+            self.claim.release(error)

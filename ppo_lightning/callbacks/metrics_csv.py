@@ -21,14 +21,12 @@ class MetricsCSV(Checkpoint):
         self.path = path
         self.columns = list(FIRST_COLUMNS)
         self.written_steps = 0
+        self.has_begun = False
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
-        self.written_steps = pl_module.env_steps
-        if trainer.is_global_zero:
-            columns, rows = self._read()
-            rows = [row for row in rows if float(row["env_steps"] or "inf") <= pl_module.env_steps]
-            self.columns = columns if rows else list(FIRST_COLUMNS)
-            write_table(self.path, self.columns, rows)
+        self.written_steps, self.has_begun = pl_module.env_steps, False
+        if trainer.is_global_zero and not self._read()[0]:
+            write_table(self.path, FIRST_COLUMNS, [])
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
         self.write_row(trainer, pl_module)
@@ -37,6 +35,8 @@ class MetricsCSV(Checkpoint):
         """The latest rollout's, unless it is there already."""
         if not trainer.is_global_zero or self.written_steps == pl_module.env_steps:
             return
+        if not self.has_begun:  # not earlier, since a resume may yet be refused
+            self._drop_later_rows()
         self.written_steps = pl_module.env_steps
         metrics = dict(pl_module.metrics)
         for key in trainer.callback_metrics.keys() - metrics.keys():  # from calls to self.log
@@ -50,8 +50,15 @@ class MetricsCSV(Checkpoint):
                 csv.DictWriter(file, self.columns).writerow(row)
         except OSError as error:
             raise PPOError(
-                f"cannot write {self.path} ({error}); the last checkpoint is untouched"
+                f"cannot write {self.path} ({error}); the last checkpoint is untouched. Free some "
+                "space, and resume"
             ) from error
+
+    def _drop_later_rows(self) -> None:
+        columns, rows = self._read()
+        rows = [row for row in rows if float(row["env_steps"] or "inf") <= self.written_steps]
+        self.columns, self.has_begun = columns if rows else list(FIRST_COLUMNS), True
+        write_table(self.path, self.columns, rows)
 
     def _read(self) -> tuple[list[str], list[dict[str, Any]]]:
         header, rows = read_table(self.path, "env_steps")

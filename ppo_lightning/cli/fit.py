@@ -1,16 +1,14 @@
 """``fit``: LightningCLI's parser and Trainer, with a run folder around them."""
 
 import os
+import random
 import re
-import secrets
 import shlex
-import shutil
 import signal
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from contextlib import ExitStack, contextmanager
 from typing import Any, Literal
 
 import torch
@@ -23,27 +21,30 @@ import ppo_lightning
 from ppo_lightning.algorithms.on_policy import OnPolicy
 from ppo_lightning.algorithms.ppo import PPO
 from ppo_lightning.callbacks import RunCheckpoints, run_folder
+from ppo_lightning.callbacks.folder import RunFiles
 from ppo_lightning.callbacks.saving import requeue_signal
 from ppo_lightning.callbacks.wandb_logger import RunWandbLogger
 from ppo_lightning.cli import placing
 from ppo_lightning.cli.parsing import Parser
 from ppo_lightning.cli.run_plan import (
     PLACEMENT,
+    START,
     RunPlan,
     drop_repeated_appends,
     plan_run,
     report_edits,
     require_resumable,
+    start_of,
 )
 from ppo_lightning.cli.values import as_plain
-from ppo_lightning.errors import DivergedError, PPOError, SettingError, require_range
+from ppo_lightning.errors import PPOError, SettingError, require_range
 from ppo_lightning.games.rollouts import PettingZooRollouts
 from ppo_lightning.reports.summary import number
 from ppo_lightning.rollouts.base import Rollouts
 from ppo_lightning.rollouts.gym_rollouts import GymRollouts
 from ppo_lightning.runtime import private, slurm
-from ppo_lightning.storage import names
-from ppo_lightning.storage.files import require_writable
+from ppo_lightning.storage import names, secrets, trust
+from ppo_lightning.storage.claim import Claim
 from ppo_lightning.storage.recipes import class_path
 from ppo_lightning.storage.yaml_text import dump_yaml, parse_yaml
 from ppo_lightning.workflows.warm_start import warm_start
@@ -57,6 +58,7 @@ OPTIONS: dict[str, tuple[Any, Any, str]] = {
         None,
         "Start a new run from this run's settings, weights and normalisers.",
     ),
+    "init_digest": (str | None, None, "Of init_from's weights, which must then be the same."),
     "reset_critic": (bool, False, "With init_from: start the critic anew."),
     "reset_noise": (
         bool,
@@ -99,7 +101,7 @@ class FitCLI(LightningCLI):
             parser_class=Parser,
             parser_kwargs={
                 "prog": "ppo-lightning fit",
-                "description": "Train a policy.",
+                "description": "Train a policy. --trust lets it run code from a run's own folder.",
                 "dump_header": [],
             },
             auto_configure_optimizers=False,
@@ -129,11 +131,25 @@ class FitCLI(LightningCLI):
         # Lightning's True means seed 0 and a warning. Here it draws one, which config.yaml keeps.
         if self.config.seed_everything is True:
             self.config.seed_everything = int(
-                os.environ.get("PL_GLOBAL_SEED", secrets.randbelow(2**31))
+                os.environ.get("PL_GLOBAL_SEED", random.SystemRandom().randrange(2**31))
             )
         if self.config.seed_everything is not False:
             require_range("seed_everything", self.config.seed_everything, 0, 2**32 - 1)
         super()._set_seed()
+
+    def before_instantiate_classes(self) -> None:
+        """Whatever is wrong with the settings as a whole is refused before a part is made."""
+        dumped = parse_yaml(self.parser.dump(self.config, skip_none=False))
+        given = {key: value for key, value in dumped.items() if key not in (*PLACEMENT, *START)}
+        #: What config.yaml holds, and the variables with which another process can start from it.
+        self.settings = secrets.without_secrets(given) | start_of(
+            self.config, self.plan.saved_config
+        )
+        self.secret_variables = secrets.variables(given)
+        if self.plan.saved_config is not None:
+            require_resumable(self.plan.saved_config, self.settings)
+            report_edits(self.plan, self.settings)
+        secrets.with_secrets(given)  # here a missing one has its whole name
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         config, given = self.config, as_plain(dict(self.config_init["trainer"].items()))
@@ -142,14 +158,6 @@ class FitCLI(LightningCLI):
                 "the Trainer neither clips nor accumulates gradients here; use "
                 "--model.max_grad_norm and --model.accumulation"
             )
-        if not config.init_from and (config.reset_critic or config.reset_noise):
-            raise SettingError("--reset_critic and --reset_noise need --init_from")
-        dumped = parse_yaml(self.parser.dump(config, skip_none=False))
-        settings = {key: value for key, value in dumped.items() if key not in PLACEMENT}
-        self.settings = settings
-        if self.plan.saved_config is not None:
-            require_resumable(self.plan.saved_config, settings)
-            report_edits(self.plan, settings)
         callbacks = given["callbacks"] or []
         folder = run_folder(
             self.plan.run_dir,
@@ -161,8 +169,9 @@ class FitCLI(LightningCLI):
             eval_every=config.eval_every,
             eval_episodes=config.eval_episodes,
             report=config.report,
-            config=dump_yaml(settings),
+            config=dump_yaml(self.settings),
         )
+        (self.files,) = (each for each in folder["callbacks"] if isinstance(each, RunFiles))
         if given["default_root_dir"]:
             del folder["default_root_dir"]
         # last.ckpt is always written, by a callback that Lightning counts as checkpointing.
@@ -200,17 +209,22 @@ class FitCLI(LightningCLI):
 
 
 def fit(args: list[str]) -> None:
-    plan = plan_run(args)
-    with settings_errors():
-        cli = FitCLI(plan)
-    model, data, config, trainer = cli.model, cli.datamodule, cli.config, cli.trainer
-    cli.build()
-    _set_threads(config.threads, model)
-    (saving,) = (c for c in trainer.checkpoint_callbacks if isinstance(c, RunCheckpoints))
-    saving.exits = False  # the result is printed first
-    with _run_directory(plan.run_dir, trainer), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "GPU available but not used")
-        trainer.fit(model, datamodule=data, ckpt_path=plan.checkpoint, weights_only=True)
+    with ExitStack() as stack:
+        cli = _prepared(args, stack)
+        if cli.trainer.is_global_zero:  # which only the Trainer can tell
+            claim = stack.enter_context(Claim(cli.plan.run_dir))
+            if cli.plan.is_outdated:  # another process wrote in the folder before we had its lock
+                cli = _prepared(args, stack)
+            cli.files.claim = claim
+        cli.build()
+        _set_threads(cli.config.threads, cli.model)
+        plan, trainer = cli.plan, cli.trainer
+        (saving,) = (c for c in trainer.checkpoint_callbacks if isinstance(c, RunCheckpoints))
+        saving.exits = False  # the result is printed first
+        if trainer.strategy.launcher is None:
+            _train(cli)
+        else:  # DDP's other processes start first, and get the command line with its secrets
+            trainer.strategy.launcher.launch(_train, cli, trainer=trainer)
     if trainer.is_global_zero:
         _print_result(cli, signalled=saving.stopped_by is not None)
         if saving.stopped_by and saving.stopped_by == requeue_signal(trainer) and not plan.alone:
@@ -218,6 +232,27 @@ def fit(args: list[str]) -> None:
     trainer.strategy.barrier()  # Lightning kills rank 0 as soon as another exits with an error
     if saving.stopped_by and trainer.is_global_zero:
         sys.exit(128 + saving.stopped_by)
+
+
+def _prepared(args: list[str], stack: ExitStack) -> FitCLI:
+    plan = plan_run(args)
+    stack.enter_context(trust.reading_runs(*plan.sources))
+    with settings_errors():
+        cli = FitCLI(plan)
+    cli.model.trust = trust.is_trusted()
+    return cli
+
+
+def _train(cli: FitCLI) -> None:
+    try:
+        with warnings.catch_warnings(), secrets.hidden_from_command_line():
+            warnings.filterwarnings("ignore", "GPU available but not used")
+            checkpoint = cli.plan.checkpoint
+            cli.trainer.fit(cli.model, cli.datamodule, ckpt_path=checkpoint, weights_only=True)
+    except SIGTERMException:  # it came before the first rollout, and would exit with 0
+        sys.exit(128 + signal.SIGTERM)
+    except MisconfigurationException as error:
+        raise SettingError(str(error)) from error
 
 
 @contextmanager
@@ -230,40 +265,6 @@ def settings_errors() -> Iterator[None]:
         while not isinstance(cause, PPOError) and (inner := cause.__cause__):
             cause = inner
         raise SettingError(str(cause)) from error
-
-
-@contextmanager
-def _run_directory(folder: Path, trainer: Trainer) -> Iterator[None]:
-    """Make the folder, and leave nothing behind if the run fails before its first checkpoint."""
-    if not trainer.is_global_zero:
-        yield
-        return
-    existed = folder.exists()
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        before = set(folder.iterdir())
-    except OSError as error:
-        raise SettingError(f"cannot make the run folder {folder}: {error.strerror}") from error
-    require_writable(folder, folder / names.CHECKPOINTS)
-    try:
-        yield
-    except SIGTERMException:  # it came before the first rollout, and would exit with 0
-        sys.exit(128 + signal.SIGTERM)
-    except Exception as error:
-        # Diverging is a result, which a sweep or a study must be able to see.
-        kept = isinstance(error, DivergedError) or "another process" in str(error)
-        if not (kept or (folder / names.CHECKPOINTS).exists()):
-            ours = (names.CONFIG, names.METRICS, names.LOCK, names.WANDB)
-            for path in {folder / name for name in ours} - before:
-                if path.is_dir():
-                    shutil.rmtree(path)
-                else:
-                    path.unlink(missing_ok=True)
-            if not existed and not any(folder.iterdir()):
-                folder.rmdir()
-        if isinstance(error, MisconfigurationException):
-            raise SettingError(str(error)) from error
-        raise
 
 
 def _is_small(model: OnPolicy) -> bool:

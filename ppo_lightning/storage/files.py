@@ -19,7 +19,10 @@ def write_atomically(path: Path, write: Callable[[Path], object]) -> None:
             os.fsync(file.fileno())
         partial.replace(path)
     except (OSError, RuntimeError) as error:  # torch.save reports a full disk as a RuntimeError
-        raise PPOError(f"cannot write {path} ({error}); the previous file is untouched") from error
+        raise PPOError(
+            f"cannot write {path} ({error}); the previous file is untouched. Free some space, or "
+            "check the folder's permissions"
+        ) from error
     finally:
         with suppress(OSError):
             partial.unlink()
@@ -37,7 +40,9 @@ def write_folder(path: Path, write: Callable[[Path], object]) -> None:
             write(partial)
             partial.replace(path)
     except OSError as error:
-        raise PPOError(f"cannot write {path} ({error})") from error
+        raise PPOError(
+            f"cannot write {path} ({error}); free some space, or choose another place"
+        ) from error
 
 
 def write_text(path: Path, text: str) -> None:

@@ -50,7 +50,7 @@ def read_table(path: Path, needed: str) -> tuple[list[str], list[list[str]]]:
             if reader.line_num == unended_line and (len(row) < len(header) or _text_in(row)):
                 break  # a kill can leave half a row
             if words := _text_in(row):
-                raise ValueError(f"{words[0]!r} is not a number")
+                raise ValueError(f"{words[0]!r} is not a number; correct or delete that line")
             if any(row[len(header) :]):
                 raise ValueError("more cells than columns; write numbers with a decimal point")
             rows.append((row + [""] * len(header))[: len(header)])

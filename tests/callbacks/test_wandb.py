@@ -1,17 +1,19 @@
 """W&B offline, and against a server on loopback."""
 
 import json
+import signal
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from unittest.mock import Mock
 
+import psutil
 import pytest
 import wandb
 from helpers import SMALL, finish, rows, small_data, small_ppo, start, wait_for_rows
 from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import WandbLogger
-from wandb_files import logged_records
+from wandb_files import logged_records, logged_rows
 
 from ppo_lightning import run_folder
 from ppo_lightning.callbacks.wandb_logger import RunWandbLogger
@@ -74,11 +76,7 @@ def test_with_no_key_a_resumed_run_logs_offline_under_one_id(server):
         )
         assert "wandb sync" in output and "warn" not in output.lower()
     logged = logged_records("run")
-    points = [
-        {i.key or i.nested_key[0]: json.loads(i.value_json) for i in r.history.item}
-        for r in logged
-        if r.history.item
-    ]
+    points = logged_rows("run")
     assert [point["env_steps"] for point in points] == [64, 128, 192]
     assert {key: points[-1][key] for key in rows("run")[-1]} == {
         k: float(v) for k, v in rows("run")[-1].items()
@@ -108,6 +106,24 @@ def test_a_server_that_goes_down_does_not_stop_training(server, when):
         stop()
     assert ("logs offline" in finish(process)) == (when == "at the start")
     assert len(rows("run")) == 10
+
+
+def test_each_row_arrives_once_though_signals_reach_the_run_and_the_service():
+    command = ["fit", *SMALL, "--data.total_steps=384", "--run_dir=run", "--resume=auto"]
+    command += ["--report=false", "--trainer.callbacks=user_parts.Slow"]
+    variables = {"WANDB_MODE": "offline", "HOME": str(Path.cwd())}
+    for count, number, to_service in ((3, signal.SIGTERM, True), (8, signal.SIGKILL, False)):
+        process = start(*command, **variables)
+        wait_for_rows(process, "run", count)
+        services = psutil.Process(process.pid).children()
+        for each in [*(services if to_service else ()), process]:
+            each.send_signal(number)
+        assert "Traceback" not in finish(process, 143 if to_service else -9)
+        psutil.wait_procs(services, 3)
+        if to_service:
+            assert len(logged_rows("run")) == len(rows("run"))
+    finish(start(*command, **variables))
+    assert [row["env_steps"] for row in logged_rows("run")] == [*range(32, 385, 32)]
 
 
 @pytest.fixture
@@ -155,7 +171,7 @@ def test_rows_that_wait_are_sent_in_order_before_anything_else(tmp_path, monkeyp
     monkeypatch.setattr("ppo_lightning.callbacks.wandb_logger.SECONDS_BETWEEN_SENDING", 1e6)
     logger = RunWandbLogger(tmp_path)
     occasions = [
-        lambda: logger.experiment,
+        lambda: logger.experiment.id,
         lambda: logger.after_save_checkpoint(Mock()),
         lambda: logger.finalize("failed"),
     ]
