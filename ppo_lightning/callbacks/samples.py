@@ -6,7 +6,8 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.loggers import WandbLogger
 
 from ppo_lightning.errors import PPOError
-from ppo_lightning.storage.files import write_text
+from ppo_lightning.reports.samples import read_lines
+from ppo_lightning.storage.files import write_atomically
 
 ROLLOUTS_BETWEEN, ROWS = 10, 8
 
@@ -19,10 +20,13 @@ class Samples(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         if trainer.is_global_zero and self.path.exists():
-            # A kill can leave half a line, and lines from after the checkpoint.
-            *lines, _ = self.path.read_text(encoding="utf-8").split("\n")
-            kept = [line for line in lines if json.loads(line)["env_steps"] <= pl_module.env_steps]
-            write_text(self.path, "".join(f"{line}\n" for line in kept))
+            # A kill can leave lines from after the checkpoint.
+            kept = b"".join(
+                line + b"\n"
+                for line, sample in read_lines(self.path)
+                if sample is None or sample.env_steps <= pl_module.env_steps
+            )
+            write_atomically(self.path, lambda partial: partial.write_bytes(kept))
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
         steps, data = pl_module.env_steps, pl_module.data
@@ -35,7 +39,9 @@ class Samples(Callback):
             with self.path.open("a", encoding="utf-8") as file:
                 file.writelines(f"{json.dumps(row)}\n" for row in rows)
         except OSError as error:
-            raise PPOError(f"cannot write {self.path} ({error})") from error
+            raise PPOError(
+                f"cannot write {self.path} ({error}); make room, and resume the run"
+            ) from error
         for logger in trainer.loggers:
             if isinstance(logger, WandbLogger):
                 logger.log_table("samples", list(rows[0]), [list(row.values()) for row in rows])
