@@ -1,5 +1,6 @@
 """A randomly initialised language model of eight tokens, and rewards for its responses."""
 
+from copy import deepcopy
 from pathlib import Path
 
 import torch
@@ -35,6 +36,42 @@ ARCHITECTURES = {
     | {"num_hidden_layers": 3, "ffn_dim": 16, "word_embed_proj_dim": 16, "dropout": 0.5},
     # A recurrent state in place of a cache.
     "mamba": {"hidden_size": 16, "num_hidden_layers": 1},
+    # It reads padding as text.
+    "rwkv": {"hidden_size": 16, "num_hidden_layers": 2, "context_length": 16},
+    # It counts padding among the positions.
+    "bart": {
+        "d_model": 16,
+        "decoder_layers": 1,
+        "encoder_layers": 1,
+        "decoder_attention_heads": 2,
+        "decoder_ffn_dim": 16,
+        "max_position_embeddings": 16,
+        "init_std": 0.2,
+    },
+    # So does its attention's temperature, which here rises every two tokens.
+    "llama4_text": LAYERS
+    | {
+        "num_hidden_layers": 2,
+        "no_rope_layers": [1, 0],
+        "num_key_value_heads": 1,
+        "head_dim": 8,
+        "intermediate_size_mlp": 16,
+        "num_local_experts": 2,
+        "attention_chunk_size": 4,
+        "floor_scale": 2,
+        "attn_scale": 1.0,
+    },
+    # It reads a text of over 8 tokens on another scale.
+    "phi3": LAYERS
+    | {
+        "original_max_position_embeddings": 8,
+        "rope_parameters": {
+            "rope_type": "longrope",
+            "short_factor": [1.0] * 4,
+            "long_factor": [8.0] * 4,
+        },
+    },
+    "roberta": LAYERS,
 }
 
 
@@ -43,7 +80,7 @@ def save_model(folder="tiny", kind="gpt2", chat_template=None, labels=None, **ge
     torch.manual_seed(0)
     ids = {"bos_token_id": END, "eos_token_id": END, "pad_token_id": END}
     config = transformers.AutoConfig.for_model(
-        kind, vocab_size=len(WORDS), initializer_range=0.2, **ids, **ARCHITECTURES[kind]
+        kind, vocab_size=len(WORDS), initializer_range=0.2, **ids, **deepcopy(ARCHITECTURES[kind])
     )
     if labels:
         config.id2label = dict(enumerate(labels))
@@ -59,6 +96,17 @@ def save_model(folder="tiny", kind="gpt2", chat_template=None, labels=None, **ge
     ).save_pretrained(folder)
     Path("prompts.txt").write_text("\n".join(PROMPTS))
     return str(Path(folder).resolve())
+
+
+def plain_log_probs(model, batch, temperature=1.0):
+    """transformers' own forward pass, on one unpadded text at a time."""
+    found = torch.zeros(batch.shape)
+    for at, row in enumerate(batch):
+        prompt, response = (row[key][row[key] >= 0] for key in ("observation", "action"))
+        text = torch.cat([prompt, response[:-1]])[None]
+        scores = model(text).logits[0, len(prompt) - 1 :].float() / temperature
+        found[at, : len(response)] = scores.log_softmax(-1)[range(len(response)), response]
+    return found
 
 
 def goodness(prompt, response):

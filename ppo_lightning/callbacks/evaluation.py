@@ -109,16 +109,18 @@ def play_and_log(module: Any, key: str) -> list[float]:
     trainer, requests = module.trainer, _requests(module.trainer)
     requests = [request for request in requests if request.due] or requests
     episodes = requests[-1].episodes if requests else EPISODES
-    share = len(range(trainer.global_rank, episodes, trainer.world_size))
     root = module.seed if module.evaluation_seed is None else module.evaluation_seed
-    (seed,) = randomness.derive_seeds(root, trainer.global_rank, 0, SEED_OFFSETS[key], count=1)
+    seeds = [
+        randomness.derive_seeds(root, rank, 0, SEED_OFFSETS[key], count=1)[0]
+        for rank in range(trainer.world_size)
+    ]
     # Environments may draw from the global generators, which training must find unchanged. Acting
     # is in full precision, as a loaded policy's is.
     device = module.device.type
     with isolate_rng(include_cuda=device == "cuda"), torch.autocast(device, enabled=False):
         if trainer.state.fn != TrainerFn.FITTING:
-            randomness.seed_globals(seed)
-        own = module.data.evaluate(module.agent, share, seed) if share else []
+            randomness.seed_globals(seeds[trainer.global_rank])
+        own = module.data.evaluate_share(module.agent, episodes, seeds, trainer.global_rank)
     returns = [value for each in processes.gather(own) for value in each]
     if trainer.state.fn == TrainerFn.FITTING:
         module.record({key: fmean(returns)})

@@ -1,11 +1,12 @@
 """A language model as the actor, another as the critic, and a frozen one as the reference."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
+from lightning.pytorch.utilities import rank_zero_info
 from tensordict import TensorDict
 from torch import Tensor, nn
 from torch.nn.functional import pad
@@ -13,8 +14,8 @@ from torch.nn.functional import pad
 from ppo_lightning.acting import Decision
 from ppo_lightning.agents.base import Agent, in_pieces
 from ppo_lightning.errors import SettingError, require_positive, require_range
-from ppo_lightning.language import pretrained, trunk
-from ppo_lightning.language.adapters import Adapters, Lora, base_of
+from ppo_lightning.language import agreement, pretrained, trunk, weights
+from ppo_lightning.language.adapters import Adapters, Lora, Source, source_of
 from ppo_lightning.language.frozen import leave_frozen_weights_out
 from ppo_lightning.language.text_model import TextModel
 from ppo_lightning.language.tokens import TOKEN_SPACES, per_step, prompts_and_responses
@@ -45,6 +46,7 @@ class LanguageAgent(Agent):
 
     def annotate(self, batch: TensorDict) -> TensorDict:
         """``old_log_prob`` is there already: the collector kept it as each token was drawn."""
+        self._frozen.follow_thawing(self)  # a hook may have thawed a weight since ``serve``
         if self.keeps_reference and self._reference_is_read:
             batch["reference_log_prob"] = self._in_passes(self._reference_log_prob, batch)
         if self.value_head is not None:
@@ -108,7 +110,7 @@ class LanguageAgent(Agent):
             if value is not None:
                 require_positive(name, value)
         if lora_rank is None and (lora_alpha or lora_targets):
-            raise SettingError("lora_alpha and lora_targets need lora_rank")
+            raise SettingError("lora_alpha and lora_targets need lora_rank; set it too")
         if shared and critic_model:
             raise SettingError("shared=true has no second model; leave out critic_model")
         self.stop = [stop] if isinstance(stop, str) else list(stop or ())
@@ -125,13 +127,15 @@ class LanguageAgent(Agent):
         self.responses_per_pass = responses_per_pass
         self.gradient_checkpointing = gradient_checkpointing
         self._reference_is_read = True
+        self._digests: dict[str, str] = {}
 
     def build(self, spaces: Spaces, *, critic: bool) -> None:
         if str(spaces) != str(TOKEN_SPACES):
             raise SettingError("LanguageAgent needs prompts; add --data=TokenRollouts")
-        base, dtype = self._source(self.model_name)
-        self.policy = self._text_model(base, dtype)
-        self._adapters = self._make_trainable(self.policy.network, self.model_name, base)
+        source = source_of(self.model_name)
+        self.policy = self._text_model(source, self._dtype_for(source))
+        self._digests = {"the tokenizer": self.policy.tokenizer_digest()}
+        self._adapters = self._make_trainable(self.policy.network, source, "the")
         self._references: list[TextModel] = []  # in a list, so that it is no part of the state
         self.critic, width = None, self.policy.width
         if critic and not self.shared:
@@ -140,10 +144,30 @@ class LanguageAgent(Agent):
         if self.value_head is not None:
             for parameter in self.value_head.parameters():
                 nn.init.zeros_(parameter)
-        leave_frozen_weights_out(self, ("policy.", "critic."), self.model_name)
+        self._frozen = leave_frozen_weights_out(self, ("policy.", "critic."), self.model_name)
+
+    def source_digests(self) -> dict[str, str]:
+        return dict(self._digests)
 
     def serve(self, readers: Sequence[object]) -> None:
         self._reference_is_read = any(map(_may_read_reference, readers))
+        if self.built_for is not None:
+            self._frozen.follow_thawing(self)
+
+    @torch.no_grad()
+    def try_prompts(self, shortest: list[int], longest: list[int], steps: int) -> None:
+        """Stop padding if the networks read it, and refuse a model that is still inconsistent."""
+        policy = self.policy
+        policy.require_one_scale(len(shortest), len(longest), steps)
+        prompts, tried = agreement.trial_prompts(shortest, longest, steps)
+        prompts = prompts.to(policy.network.device)
+        trunks = [pretrained.trunk_of(policy.network), *filter(None, [self.critic])]
+        with torch.autocast(prompts.device.type, enabled=False), _in_eval_mode(self):
+            ignoring = (agreement.ignores_padding(each, prompts, tried) for each in trunks)
+            if policy.pads and not all(ignoring):
+                policy.pads = False
+                rank_zero_info(f"'{policy.name}' reads padding, so each length has its own pass.")
+            agreement.require_agreement(policy, prompts, tried)
 
     @property
     def reference(self) -> TextModel | None:
@@ -152,8 +176,9 @@ class LanguageAgent(Agent):
             return None
         if not self._references:
             with torch.random.fork_rng(devices=[]):  # so that when it is loaded changes nothing
-                loaded = self._text_model(self.model_name, self.frozen_dtype)
+                loaded = self._text_model(Source(self.model_name), self.frozen_dtype)
             self._references.append(loaded.requires_grad_(False))
+        self._references[0].pads = self.policy.pads
         return self._references[0].to(self.policy.network.device)
 
     def critic_parameters(self) -> Iterator[nn.Parameter]:
@@ -169,54 +194,66 @@ class LanguageAgent(Agent):
             self.policy.float()  # in bf16, a small change to a weight would be rounded away
             self._adapters.merge()
             self._adapters = None
+            self._frozen.forget("policy.")
         self.policy.save(folder)
 
     def export_adapter(self, folder: Path) -> None:
         """Write the actor's adapters alone, for ``PeftModel.from_pretrained``."""
         if not self._adapters:
-            raise SettingError("this run trained the whole model, so it has no adapter to export")
-        self._adapters.save(folder)
+            raise SettingError(
+                "this run trained the whole model, so it has no adapter; leave out --adapter"
+            )
+        self._adapters.save(folder, changed=set(self.state_dict(keep_vars=True).values()))
         self.policy.tokenizer.save_pretrained(folder)
 
-    def _source(self, name: str) -> tuple[str, str]:
-        """The model to load for ``name``, which may be an adapter of it, and in which type."""
-        base = base_of(name)
-        return base or name, self.frozen_dtype if base or self.lora else "float32"
+    def _dtype_for(self, source: Source) -> str:
+        return self.frozen_dtype if source.adapter or self.lora else "float32"
 
-    def _text_model(self, base: str, dtype: str) -> TextModel:
-        tokenizer = _tokenizer(self.model_name, base)
-        return TextModel(base, dtype, self.temperature, self.chat_template, self.stop, tokenizer)
+    def _text_model(self, source: Source, dtype: str) -> TextModel:
+        settings = (self.temperature, self.chat_template, self.stop)
+        return TextModel(source.base, dtype, *settings, source.tokenizer(), source.revision)
 
-    def _make_trainable(self, model: Any, name: str, base: str) -> Adapters | None:
+    def _make_trainable(self, model: Any, source: Source, whose: str | None) -> Adapters | None:
+        """It also notes a digest of what was read, under ``whose``, before training changes it."""
+        if whose:
+            self._digests[f"{whose} base model"] = weights.digest(model.parameters())
         if self.gradient_checkpointing:
             trunk.switch_on_checkpointing(model)
-        start = None if name == base else name
-        return Adapters(model, start, self.lora) if start or self.lora else None
+        if not (source.adapter or self.lora):
+            return None
+        adapters = Adapters(model, source.adapter, self.lora)
+        if whose and source.adapter:
+            self._digests[f"{whose} starting adapter"] = adapters.digest
+        return adapters
 
     def _critic_trunk(self) -> tuple[Any, int]:
         name = self.critic_name
-        base, dtype = self._source(name)
-        if name != self.model_name and (
-            _tokenizer(name, base).get_vocab() != self.policy.tokenizer.get_vocab()
-        ):
-            raise SettingError(f"critic_model '{name}' has another vocabulary than the actor")
-        model = pretrained.load_model("AutoModelForCausalLM", base, dtype, head=False)
-        width = model.get_output_embeddings().in_features
-        self._critic_shares_prompts = trunk.can_share_prompts(model.base_model)
-        self._make_trainable(model, name, base)
-        return model.base_model, width
+        source, has_own = source_of(name), name != self.model_name
+        if has_own and source.tokenizer().get_vocab() != self.policy.tokenizer.get_vocab():
+            raise SettingError(
+                f"critic_model '{name}' has another vocabulary than the actor; choose one with "
+                "the same tokenizer, or leave it out"
+            )
+        model = pretrained.load_model(
+            "AutoModelForCausalLM", source.base, self._dtype_for(source), False, source.revision
+        )
+        width, layers = model.get_output_embeddings().in_features, pretrained.trunk_of(model)
+        self._critic_shares_prompts = trunk.can_share_prompts(layers)
+        self._make_trainable(model, source, "the critic's" if has_own else None)
+        return layers, width
 
     def _value(self, batch: TensorDict, features: Tensor | None = None) -> Tensor:
         assert self.value_head is not None
         if self.critic is not None:
             texts = prompts_and_responses(batch)
-            features = trunk.features(self.critic, *texts, self._critic_shares_prompts)
+            features = self.policy.features_of(self.critic, self._critic_shares_prompts, *texts)
         elif features is None:
             features = self.policy.features(*prompts_and_responses(batch))
         return per_step(self.value_head(features).squeeze(-1), batch)
 
     def _reference_log_prob(self, batch: TensorDict) -> Tensor:
-        with self._adapters.as_at_first() if self._adapters else nullcontext():
+        adapters = self._adapters.as_at_first() if self._adapters else nullcontext()
+        with self._frozen.as_at_first(self), adapters:
             log_prob, _, _ = (self.reference or self.policy).score(*prompts_and_responses(batch))
         return per_step(log_prob, batch)
 
@@ -231,14 +268,12 @@ def _may_read_reference(part: object) -> bool:
     return getattr(part, "needs_reference", is_users)
 
 
-def _tokenizer(name: str, base: str) -> Any:
-    """An adapter is often saved without one."""
+@contextmanager
+def _in_eval_mode(module: nn.Module) -> Iterator[None]:
+    training = [part for part in module.modules() if part.training]
+    module.eval()
     try:
-        return pretrained.load_tokenizer(name)
-    except SettingError:
-        if name == base:
-            raise
-    try:
-        return pretrained.load_tokenizer(base)
-    except SettingError as error:
-        raise SettingError(f"'{name}' is an adapter of '{base}': {error}") from error
+        yield
+    finally:
+        for part in training:
+            part.training = True

@@ -1,5 +1,6 @@
 """A TorchRL collector whose rollouts are responses to prompts."""
 
+import copy
 import zlib
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -27,7 +28,9 @@ from ppo_lightning.language.rewards import Reward
 from ppo_lightning.language.tokens import PADDING, pad_left
 from ppo_lightning.language.weighted_rewards import WeightedRewards
 from ppo_lightning.rollouts.collector import RolloutCollector
-from ppo_lightning.rollouts.environments import CannotSnapshot
+from ppo_lightning.rollouts.environments import PartlyRestored
+from ppo_lightning.rollouts.precision import Autocast
+from ppo_lightning.runtime import processes
 
 #: The ``group`` of responses that have no score, and so must not move their own group's mean.
 DECLINED = -1
@@ -63,6 +66,7 @@ class TokenCollector(RolloutCollector):
         kept = encode_prompts(self.policy, prompts, steps, long_prompts, max_prompt_tokens)
         self.prompts = [prompt for prompt, _ in kept]
         self.encoded = [tokens for _, tokens in kept]
+        agent.try_prompts(min(self.encoded, key=len), max(self.encoded, key=len), steps)
         self.reward = WeightedRewards.of(reward)
         self.reward.prepare(self.prompts, self.state.device)
         self.unfinished_penalty = unfinished_penalty
@@ -74,6 +78,20 @@ class TokenCollector(RolloutCollector):
         self.groups: list[Group] = []
         #: The same as text: ``prompt``, ``response``, ``reward`` and more for each response.
         self.samples: list[dict[str, Any]] = []
+
+    def for_evaluation(self, greedy: bool, group_size: int) -> "TokenCollector":
+        """Another, not yet seeded, that acts in full precision on the prompts as tokenized here."""
+        other = copy.copy(self)
+        other.greedy, other.group_size = greedy, group_size
+        other.generator = torch.Generator(self.state.device)
+        other.autocast = Autocast(self.autocast.device)
+        return other
+
+    def share_prompts(self, rank: int) -> None:
+        """Take turns with the other processes at the first one's order. All must call it."""
+        seeds, texts = zip(*processes.gather((self.order_seed, self._fingerprint)), strict=True)
+        if len(set(texts)) == 1:  # otherwise each has been given its own prompts
+            self.order_seed, self.drawn, self.stride = seeds[0], rank, len(seeds)
 
     def rollout(self) -> TensorDict:
         wanted = self.num_envs // self.group_size
@@ -110,7 +128,8 @@ class TokenCollector(RolloutCollector):
         finished = self.policy.has_ended(padded, tokens).tolist()
         lengths = (tokens != PADDING).sum(1).tolist()
         texts = list(map(self.policy.decode, encoded, tokens.tolist()))
-        parts = self.reward.parts(prompts, texts)
+        with Autocast(self.autocast.device).entered():
+            parts = self.reward.parts(prompts, texts)
         scores = map(self._score, map(self.reward.total, parts), finished)
         columns = (prompts, encoded, tokens, log_probs, texts, lengths, finished, scores, parts)
         responses = [Response(*row) for row in zip(*columns, strict=True)]
@@ -142,7 +161,8 @@ class TokenCollector(RolloutCollector):
         if self.steps_taken == 0 and telling and all(each.score is None for each in responses):
             raise ContractError(
                 f"the reward gave a finite number for none of the first {len(responses)} "
-                f"responses, and None for each, as for {quoted(first.prompt, first.text)}"
+                f"responses, and None for each, as for {quoted(first.prompt, first.text)}. "
+                "Check that it has a return statement"
             )
 
     def _warn_if_always_equal(self) -> None:
@@ -157,26 +177,28 @@ class TokenCollector(RolloutCollector):
 
     def _next_prompt(self) -> int:
         passes, at = divmod(self.drawn, len(self.prompts))
-        if at == 0 or not self.order:
+        if at < self.stride or not self.order:
             shuffling = torch.Generator().manual_seed(self.order_seed + 1_000_003 * passes)
             self.order = torch.randperm(len(self.prompts), generator=shuffling).tolist()
-        self.drawn += 1
+        self.drawn += self.stride
         return self.order[at]
 
     def restart(self, seed: int) -> None:
-        self.order_seed, self.drawn = seed + 1, 0  # not the seed that tokens are drawn with
-        self.order = []
+        self.order_seed = seed + 1  # not the seed that tokens are drawn with
+        self.drawn, self.stride, self.order = 0, 1, []
 
     def state_dict(self) -> OrderedDict[str, Any]:
         state = super().state_dict()
-        state.update(order_seed=self.order_seed, drawn=self.drawn, prompts=self._fingerprint)
-        return state
+        state.update(order_seed=self.order_seed, drawn=self.drawn, stride=self.stride)
+        return state | {"prompts": self._fingerprint}
 
     def load_state_dict(self, state_dict: OrderedDict[str, Any]) -> None:
         super().load_state_dict(state_dict)
-        if state_dict["prompts"] != self._fingerprint:
-            raise CannotSnapshot("the prompts have changed")
         self.order_seed, self.drawn, self.order = state_dict["order_seed"], state_dict["drawn"], []
+        self.stride = state_dict.get("stride", 1)  # earlier, each process had its own order
+        # Equal files can give other tokens, as with a chat template that holds the date.
+        if state_dict["prompts"] != self._fingerprint:
+            raise PartlyRestored("the prompts' tokens have changed")
 
     @cached_property
     def _fingerprint(self) -> int:

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Literal
 
 from ppo_lightning.errors import SettingError, warn
-from ppo_lightning.language import pretrained
 from ppo_lightning.language.prompts import Prompt
 from ppo_lightning.language.text_model import TextModel
 
@@ -20,7 +19,7 @@ def encode_prompts(
     max_tokens: int | None = None,
 ) -> list[tuple[Prompt, list[int]]]:
     """Each prompt that is kept, with tokens that leave ``room`` for a response."""
-    context = pretrained.context_length(model.network) or sys.maxsize
+    context = model.context or sys.maxsize
     limit = min(context - room, max_tokens or sys.maxsize)
     kept, too_long = [], []
     for prompt in prompts:
@@ -37,7 +36,11 @@ def encode_prompts(
         if long_prompts == "cut":
             kept.append((prompt, _cut(model, prompt, tokens, limit)))
     if not kept:
-        raise SettingError(f"every prompt is longer than the {max(limit, 0):,} tokens that fit")
+        raise SettingError(
+            f"every prompt is longer than the {max(limit, 0):,} tokens that fit; lower "
+            "rollout_steps, raise max_prompt_tokens, or use long_prompts=cut"
+        )
+    _require_known_tokens(model, kept)
     if too_long:
         warn(
             f"{'Cut' if long_prompts == 'cut' else 'Skipped'} {len(too_long):,} of "
@@ -45,6 +48,16 @@ def encode_prompts(
             f"{too_long[0]}."
         )
     return kept
+
+
+def _require_known_tokens(model: TextModel, kept: list[tuple[Prompt, list[int]]]) -> None:
+    known = len(model.network.get_input_embeddings().weight)
+    for prompt, tokens in kept:
+        if max(tokens) >= known:
+            raise SettingError(
+                f"{prompt.place}: the token {model.tokenizer.decode([max(tokens)])!r} has no "
+                f"embedding in '{model.name}'; remove it, or save the model with resized embeddings"
+            )
 
 
 def _cut(model: TextModel, prompt: Prompt, tokens: list[int], limit: int) -> list[int]:

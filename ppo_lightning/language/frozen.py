@@ -1,43 +1,94 @@
 """Keeping frozen weights out of checkpoints: they are loaded again by the model's name."""
 
 import math
+from collections.abc import Container
+from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ppo_lightning.errors import warn
+from ppo_lightning.language import weights
 
 CHECKSUM = "frozen_checksum"
 
 
-def leave_frozen_weights_out(module: nn.Module, parts: tuple[str, ...], source: str) -> None:
-    """Under ``parts``, the state dict keeps each trained parameter once, and nothing else."""
-    trained = {name for name, value in module.named_parameters() if value.requires_grad}
-    left_out = {name for name in module.state_dict() if name.startswith(parts)} - trained
-    actor = [v for v in module.get_submodule(parts[0][:-1]).parameters() if not v.requires_grad]
-    own = sum(float(value.detach().cpu().abs().sum(dtype=torch.float64)) for value in actor)
+def leave_frozen_weights_out(module: nn.Module, parts: tuple[str, ...], source: str) -> "Frozen":
+    """Under ``parts``, the state dict keeps each weight that trains or has changed, once."""
+    frozen = Frozen(module, parts, source)
+    module.register_state_dict_post_hook(partial(Frozen.leave_out, frozen))
+    module.register_load_state_dict_pre_hook(partial(Frozen.fill_in, frozen))
+    return frozen
 
-    def drop(_: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
-        for name in left_out:
-            del state[prefix + name]
 
-    def note(_: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
+class Frozen:
+    """The weights and buffers that were frozen when ``module`` was built. Any may thaw later."""
+
+    def __init__(self, module: nn.Module, parts: tuple[str, ...], source: str) -> None:
+        self.source = source
+        state = module.state_dict(keep_vars=True)
+        stored = {name: value for name, value in state.items() if name.startswith(parts)}
+        #: The later names of weights that have several, as tied embeddings do.
+        self.aliases = stored.keys() - _named(module).keys()
+        self.checksums = {
+            name: weights.checksum(value)
+            for name, value in stored.items()
+            if not (value.requires_grad or name in self.aliases)
+        }
+        #: What each thawed weight was before.
+        self.first: dict[str, Tensor] = {}
+        actor = [v for v in module.get_submodule(parts[0][:-1]).parameters() if not v.requires_grad]
+        self.total = sum(float(v.detach().cpu().abs().sum(dtype=torch.float64)) for v in actor)
+
+    def follow_thawing(self, module: nn.Module, loaded: Container[str] = ()) -> None:
+        """Call it before a step can move a thawed weight, or ``loaded`` ones are overwritten."""
+        still_frozen = self.checksums.keys() - self.first.keys()
+        thawed = {
+            name: parameter
+            for name, parameter in module.named_parameters()
+            if name in still_frozen and (parameter.requires_grad or name in loaded)
+        }
+        self.first |= {name: each.detach().to("cpu", copy=True) for name, each in thawed.items()}
+        weights.hold_in_float32(module, thawed.values())
+
+    def forget(self, part: str) -> None:
+        """Its weights have other names and values from now on, as after a merge."""
+        self.checksums = {k: v for k, v in self.checksums.items() if not k.startswith(part)}
+        self.first = {k: v for k, v in self.first.items() if not k.startswith(part)}
+        self.aliases = {name for name in self.aliases if not name.startswith(part)}
+
+    def as_at_first(self, module: nn.Module) -> AbstractContextManager[None]:
+        return weights.swapped({module.get_parameter(k): v for k, v in self.first.items()})
+
+    def leave_out(self, module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
+        unchanged = {
+            name
+            for name, value in _named(module).items()
+            if name in self.checksums
+            and not value.requires_grad
+            and weights.checksum(value) == self.checksums[name]
+        }
+        for name in unchanged | self.aliases:
+            state.pop(prefix + name, None)
         # Not a buffer, which would follow the model to a device that has no float64.
-        state[prefix + CHECKSUM] = torch.tensor(own, dtype=torch.float64)
+        state[prefix + CHECKSUM] = torch.tensor(self.total, dtype=torch.float64)
 
-    def fill(loading: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
-        saved = float(state.pop(prefix + CHECKSUM, own))
-        if not math.isclose(saved, own, rel_tol=1e-6):
+    def fill_in(self, module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+        saved = state.pop(prefix + CHECKSUM, None)
+        if saved is not None and not math.isclose(float(saved), self.total, rel_tol=1e-6):
             warn(
-                f"The weights of '{source}' are not those that this run's adapters were trained "
-                "on, so the policy may no longer act as it did."
+                f"The weights of '{self.source}' are not those that this run's adapters were "
+                "trained on, so the policy may no longer act as it did."
             )
-        present: dict[str, Any] = dict(loading.named_parameters(remove_duplicate=False))
-        present |= dict(loading.named_buffers(remove_duplicate=False))
-        for name in left_out:  # copying a tensor onto itself does nothing
-            state.setdefault(prefix + name, present[name])
+        self.follow_thawing(module, {name for name in self.checksums if prefix + name in state})
+        # A whole state that lacks a weight is from before it thawed.
+        values = _named(module, remove_duplicate=False) | ({} if saved is None else self.first)
+        for name in self.checksums.keys() | self.aliases:  # a tensor's copy onto itself is free
+            state.setdefault(prefix + name, values[name])
 
-    module.register_state_dict_post_hook(drop)
-    module.register_state_dict_post_hook(note)
-    module.register_load_state_dict_pre_hook(fill)
+
+def _named(module: nn.Module, remove_duplicate: bool = True) -> dict[str, Tensor]:
+    parameters = dict(module.named_parameters(remove_duplicate=remove_duplicate))
+    return {**parameters, **dict(module.named_buffers(remove_duplicate=remove_duplicate))}

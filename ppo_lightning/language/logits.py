@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from ppo_lightning.language import trunk
+from ppo_lightning.language import pretrained, trunk
 from ppo_lightning.language.tokens import PADDING
 
 #: 16 MB in float32.
@@ -67,7 +67,7 @@ def follow_from_features(network: Any) -> bool:
 
     with network.get_output_embeddings().register_forward_hook(exaggerate):
         logits = trunk.run(network, tokens).logits
-    features = getattr(trunk.run(network.base_model, tokens), "last_hidden_state", None)
+    features = getattr(trunk.run(pretrained.trunk_of(network), tokens), "last_hidden_state", None)
     if len(read) != 1 or features is None:
         return False
     expected = finish(written[0], network.config.get_text_config())

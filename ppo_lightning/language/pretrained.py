@@ -51,28 +51,52 @@ def _load(auto_class: str, name: str, **arguments: Any) -> Any:
         ) from error
 
 
-def load_tokenizer(name: str) -> Any:
-    tokenizer = _load("AutoTokenizer", name)
+def load_tokenizer(name: str, revision: str | None = None) -> Any:
+    tokenizer = _load("AutoTokenizer", name, revision=revision)
     # Without its files, transformers makes one that knows only the special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise SettingError(f"'{name}' has no tokenizer; save one beside the model")
     return tokenizer
 
 
-def load_model(auto_class: str, name: str, dtype: str = "float32", head: bool = True) -> Any:
+def load_model(
+    auto_class: str,
+    name: str,
+    dtype: str = "float32",
+    head: bool = True,
+    revision: str | None = None,
+) -> Any:
     """In eval mode. Weights that the files lack would be random, so such a model is refused."""
-    model, report = _load(auto_class, name, dtype=getattr(torch, dtype), output_loading_info=True)
+    model, report = _load(
+        auto_class, name, dtype=getattr(torch, dtype), revision=revision, output_loading_info=True
+    )
     missing = [k for k in report["missing_keys"] if head or k.startswith(model.base_model_prefix)]
     if missing:
         raise SettingError(
             f"'{name}' is not a trained {type(model).__name__}: it has no weights for "
-            f"{', '.join(sorted(missing)[:3])}"
+            f"{', '.join(sorted(missing)[:3])}. Give a model that was saved with them"
         )
     return model.eval()
 
 
+def trunk_of(model: Any) -> Any:
+    """Its layers without the output layer. Llama 4 misnames them, and gives itself as its base."""
+    return model.model if model.base_model is model else model.base_model
+
+
 def context_length(model: Any) -> int | None:
-    return getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    """The most tokens that it can read. RoBERTa's first position follows that of its padding."""
+    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
+    padding = getattr(table, "padding_idx", None)
+    return positions if positions is None or padding is None else positions - padding - 1
+
+
+def rescaling_length(model: Any) -> int | None:
+    """With LongRoPE, the length beyond which a text's earlier positions are read differently."""
+    rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
+    is_long = rope.get("rope_type") == "longrope"
+    return rope.get("original_max_position_embeddings") if is_long else None
 
 
 def with_lora(model: Any, rank: int, alpha: float, targets: Sequence[str] | None) -> Any:
@@ -86,7 +110,14 @@ def with_lora(model: Any, rank: int, alpha: float, targets: Sequence[str] | None
             warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it itself for GPT-2
             return peft.get_peft_model(model, config)
     except ValueError as error:
-        raise SettingError(f"cannot add LoRA adapters: {first_line(error)}") from error
+        raise SettingError(
+            f"cannot add LoRA adapters ({first_line(error)[:300]}). Give lora_targets the names "
+            "of the model's linear layers or embeddings"
+        ) from error
+
+
+def use_full_precision_head(model: Any) -> None:
+    model.set_output_embeddings(FullPrecisionLinear.sharing(model.get_output_embeddings()))
 
 
 class FullPrecisionLinear(nn.Linear):

@@ -1,19 +1,21 @@
-"""Reading prompts from a text, JSON Lines or CSV file, or from a list or a table."""
+"""Prompts, from a file, a list, a table or a stream."""
 
-import csv
-import io
 import json
 import os
-from collections.abc import Iterator, Mapping, Sized
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set, Sized
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from ppo_lightning.errors import SettingError
+from ppo_lightning.language.prompt_files import MAX_BYTES, read_rows, repeated
+from ppo_lightning.storage import digests
 from ppo_lightning.storage.config_files import SHIPPED
 
-MAX_BYTES = 500_000_000
-Messages = list[dict[str, str]]
+#: A stream that goes on past this many rows, or past ``MAX_BYTES`` of text, may have no end.
+MAX_STREAMED = 1_000_000
+Messages = list[dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -24,8 +26,8 @@ class Prompt:
 
     @property
     def text(self) -> str:
-        """The text, or what was said last in the conversation."""
-        return self.content if isinstance(self.content, str) else self.content[-1]["content"]
+        """The text, or what was last said to the model in the conversation."""
+        return self.asked[-1]["content"]
 
     @property
     def messages(self) -> Messages:
@@ -33,30 +35,46 @@ class Prompt:
             return [{"role": "user", "content": self.content}]
         return self.content
 
+    @property
+    def begun(self) -> str:
+        """The start of the assistant's turn, where the model is to continue one."""
+        last = self.messages[-1]
+        return last["content"] if last.get("prefix") else ""
+
+    @property
+    def asked(self) -> Messages:
+        """The messages before the assistant's turn."""
+        return self.messages[:-1] if self.begun else self.messages
+
     def with_text(self, text: str) -> "Prompt":
         if isinstance(self.content, str):
             return replace(self, content=text)
-        return replace(self, content=[*self.content[:-1], self.content[-1] | {"content": text}])
+        messages, at = list(self.content), len(self.asked) - 1
+        messages[at] = messages[at] | {"content": text}
+        return replace(self, content=messages)
 
 
 def load_prompts(source: Any, name: str = "prompts") -> list[Prompt]:
-    """From a file's path, a list, or a ``datasets`` or pandas table. Messages call it ``name``."""
+    """From a file's path, a list, a table or a stream that ends. Messages call it ``name``."""
     if isinstance(source, str | os.PathLike):
         return read_prompts(str(source))
     if hasattr(source, "iloc") and hasattr(source, "columns"):  # it iterates over columns' names
+        if twice := repeated(source.columns):
+            raise SettingError(f"{name} has two columns named '{twice[0]}'; rename or drop one")
         source = source.to_dict("records")
     if isinstance(source, Mapping):
         raise SettingError(
             f"{name} has the parts {list(source)[:10]}; give one split, or a list of rows"
         )
-    if not (isinstance(source, Sized) and hasattr(source, "__getitem__")):
+    has_rows = isinstance(source, Iterable) or hasattr(source, "__getitem__")
+    if isinstance(source, Set) or not has_rows:  # a set's order differs from run to run
         raise SettingError(
             f"{name} is a {type(source).__name__}; give a file's path, a list or a table"
         )
-    rows: Any = source
-    prompts = [as_prompt(row, f"{name}[{number}]") for number, row in enumerate(rows)]
+    each = (as_prompt(row, f"{name}[{number}]") for number, row in enumerate(source))
+    prompts = list(each if isinstance(source, Sized) else _bounded(each, name))
     if not prompts:
-        raise SettingError(f"{name} holds no prompt")
+        raise SettingError(f"{name} holds no prompt; give at least one")
     return prompts
 
 
@@ -64,13 +82,11 @@ def read_prompts(name: str) -> list[Prompt]:
     """Blank lines are skipped. ``name`` is a path, or one under the shipped configs."""
     found = [path for path in (Path(name).expanduser(), SHIPPED / name) if path.is_file()]
     if not found:
-        raise SettingError(f"there is no file of prompts at {name}")
+        raise SettingError(
+            f"there is no file of prompts at {name}; give its path from {Path.cwd()}"
+        )
     path = found[0]
-    readers = {".txt": _text_rows, ".jsonl": _json_rows, ".csv": _csv_rows}
-    if path.suffix.lower() not in readers:
-        raise SettingError(f"{path} must end in one of {', '.join(readers)}")
-    rows = readers[path.suffix.lower()](io.StringIO(_read(path)), path)
-    prompts = [as_prompt(row, f"{path}, line {line}") for line, row in rows]
+    prompts = [as_prompt(row, f"{path}, line {line}") for line, row in read_rows(path)]
     if not prompts:
         raise SettingError(f"{path} holds no prompt; one is expected from line 1 on")
     return prompts
@@ -79,18 +95,59 @@ def read_prompts(name: str) -> list[Prompt]:
 def as_prompt(row: Any, place: str = "the prompt") -> Prompt:
     """From text, a conversation, or a row that has one under ``prompt`` or ``messages``."""
     columns = dict(row) if isinstance(row, Mapping) else {"prompt": row}
-    key = next((key for key in ("prompt", "messages") if key in columns), None)
-    if key is None:
-        raise SettingError(f"{place} has no 'prompt'; it has {list(columns)[:10]}")
-    content = columns.pop(key)
+    keys = [key for key in ("prompt", "messages") if key in columns]
+    if not keys:
+        raise SettingError(f"{place} has no 'prompt'; it has {list(columns)[:10]}. Rename one")
+    # A table of both texts and conversations has both columns, and leaves one blank in each row.
+    key = next((key for key in keys if not is_blank(columns[key])), keys[0])
+    content = as_plain(columns.pop(key))
     if not (isinstance(content, str) or _is_conversation(content)):
         raise SettingError(
-            f"{place}: a prompt is text, or a list of messages that each have 'role' and 'content'"
+            f"{place}: a prompt is text, or a list of messages that each have text under 'role' "
+            f"and 'content', and this is {content!r:.80}; correct or remove it"
         )
     prompt = Prompt(content, columns, place)
-    if not prompt.text.strip():
-        raise SettingError(f"{place}: the prompt is empty")
+    if prompt.messages[-1]["role"].lower() == "assistant" and not prompt.begun:
+        raise SettingError(
+            f"{place}: the conversation ends with the assistant's turn. For a new response, drop "
+            'that message. To have the model continue its text, add "prefix": true to it'
+        )
+    if not (prompt.asked and prompt.text.strip()):
+        raise SettingError(f"{place}: the prompt is empty; fill it in, or remove the row")
     return prompt
+
+
+def digest_of(prompts: Sequence[Prompt]) -> str:
+    """Of their texts and all their columns, wherever they came from."""
+    encoder = json.JSONEncoder(sort_keys=True, default=_described)
+    return digests.of_records(encoder.encode([p.content, as_plain(p.columns)]) for p in prompts)
+
+
+def is_blank(cell: Any) -> bool:
+    """As a file, a ``datasets`` table or a pandas table leaves a cell."""
+    if isinstance(cell, str):
+        return not cell.strip()
+    return cell is None or (isinstance(cell, float) and cell != cell)
+
+
+def as_plain(value: Any) -> Any:
+    """Arrays, as parquet gives them, become lists."""
+    if value is None or type(value) in (str, int, float, bool):
+        return value
+    if hasattr(value, "tolist"):
+        return as_plain(value.tolist())
+    if isinstance(value, Mapping):
+        return {str(key): as_plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(as_plain, value))
+    if isinstance(value, Set):
+        return sorted(map(as_plain, value), key=repr)
+    return value
+
+
+def _described(value: Any) -> str:
+    """Without its address, which differs from run to run."""
+    return re.sub(r" at 0x[0-9a-fA-F]+", "", str(value))
 
 
 def _is_conversation(content: Any) -> bool:
@@ -105,58 +162,13 @@ def _is_conversation(content: Any) -> bool:
     )
 
 
-def _read(path: Path) -> str:
-    try:
-        if path.stat().st_size > MAX_BYTES:
-            raise SettingError(f"{path} is larger than the {MAX_BYTES:,} bytes that prompts may be")
-        text = path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise SettingError(f"cannot read {path}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise SettingError(f"{path}, line {line}: this is not UTF-8; save it as UTF-8") from error
-    if "\0" in text:
-        line = text.count("\n", 0, text.index("\0")) + 1
-        raise SettingError(f"{path}, line {line}: a NUL byte is not text; save it as UTF-8")
-    return text
-
-
-def _text_rows(lines: io.StringIO, path: Path) -> Iterator[tuple[int, Any]]:
-    return ((number, line.strip()) for number, line in enumerate(lines, 1) if line.strip())
-
-
-def _json_rows(lines: io.StringIO, path: Path) -> Iterator[tuple[int, Any]]:
-    for number, line in _text_rows(lines, path):
-        try:
-            yield number, json.loads(line)
-        except (ValueError, RecursionError) as error:
-            reason = getattr(error, "msg", "it nests too deeply, or holds too long a number")
+def _bounded(prompts: Iterable[Prompt], name: str) -> Iterator[Prompt]:
+    size = 0
+    for count, prompt in enumerate(prompts, 1):
+        size += sum(len(message["content"]) for message in prompt.messages)
+        if count > MAX_STREAMED or size > MAX_BYTES:
             raise SettingError(
-                f"{path}, line {number}: not JSON ({reason}); write one object on each line"
-            ) from error
-
-
-def _csv_rows(lines: io.StringIO, path: Path) -> Iterator[tuple[int, Any]]:
-    first = next((text for text in lines if text.strip()), "")
-    lines.seek(0)
-    # Spreadsheets save with any of these. The header tells which, since it holds no prose.
-    separator = max(",;\t", key=first.count)
-    reader, line = csv.reader(lines, delimiter=separator, strict=True, skipinitialspace=True), 1
-    header: list[str] = []
-    try:
-        for cells in reader:
-            cells = [cell.strip() for cell in cells]
-            if any(cells) and not header:
-                header = ["prompt" if cell.lower() == "prompt" else cell for cell in cells]
-                if header.count("prompt") != 1:
-                    raise csv.Error(f"the header needs one 'prompt' column, and has {header[:10]}")
-            elif any(cells):
-                if len(cells) < len(header) or any(cells[len(header) :]):
-                    raise csv.Error(
-                        f"{len(cells)} cells under {len(header)} columns; put a cell that holds "
-                        f"{separator!r} in double quotes"
-                    )
-                yield line, {name: cell for name, cell in zip(header, cells, strict=False) if name}
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise SettingError(f"{path}, line {line}: {error}") from error
+                f"{name} is a stream that goes on past {count - 1:,} prompts, and all are read at "
+                "the start; give a part of it, as with .take(n) or itertools.islice"
+            )
+        yield prompt

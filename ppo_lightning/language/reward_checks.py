@@ -9,6 +9,7 @@ from ppo_lightning.errors import ContractError, PPOError, first_line
 from ppo_lightning.language.prompts import Prompt
 
 Scorer = Callable[[Sequence[Prompt], Sequence[str]], Any]
+REMEDY = "Correct the reward or the prompt; a reward may give None to decline a response"
 
 
 def checked_scores(
@@ -25,7 +26,10 @@ def checked_scores(
         raise _failure_in_batch(name, reward, error, prompts, responses) from error
     if scores is None or len(scores) != len(responses):
         found = f"{given!r:.80}" if scores is None else f"{len(scores)} scores"
-        raise ContractError(f"the reward {name} gave {found} for {len(responses)} responses")
+        raise ContractError(
+            f"the reward {name} gave {found} for {len(responses)} responses; return a list with "
+            "one score for each"
+        )
     for score, prompt, response in zip(scores, prompts, responses, strict=True):
         if score is not None and not _is_finite(score):
             raise ContractError(
@@ -36,7 +40,7 @@ def checked_scores(
 
 
 def failure(name: str, error: Exception, prompt: Prompt, response: str) -> ContractError:
-    return ContractError(f"{_raised(name, error)} for {quoted(prompt, response)}")
+    return ContractError(f"{_raised(name, error)} for {quoted(prompt, response)}. {REMEDY}")
 
 
 def quoted(prompt: Prompt, response: str) -> str:
@@ -55,7 +59,7 @@ def _failure_in_batch(
                 return failure(name, error, prompt, response)
     return ContractError(
         f"{_raised(name, error)} for a batch of {len(responses)}, and for none of them alone. "
-        f"The first was {quoted(prompts[0], responses[0])}"
+        f"The first was {quoted(prompts[0], responses[0])}. {REMEDY}"
     )
 
 

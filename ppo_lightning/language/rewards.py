@@ -10,10 +10,11 @@ from typing import Any, Literal
 import torch
 
 from ppo_lightning.errors import SettingError, require_range
-from ppo_lightning.language import pretrained
-from ppo_lightning.language.prompts import Prompt
+from ppo_lightning.language import columns, pretrained, weights
+from ppo_lightning.language.prompts import Prompt, is_blank
 from ppo_lightning.language.reward_checks import failure
 from ppo_lightning.runtime.recorded import Recorded
+from ppo_lightning.storage import digests
 from ppo_lightning.storage.recipes import import_object
 
 Scores = Sequence[float | None]
@@ -28,6 +29,10 @@ class Reward(metaclass=Recorded):
 
     def prepare(self, prompts: Sequence[Prompt], device: torch.device) -> None:
         """Called before any response exists, with the prompts that will be used."""
+
+    def source_digests(self) -> dict[str, str]:
+        """A digest of each thing that it reads from outside, by name, for a resume to compare."""
+        return {}
 
 
 class ClassifierReward(Reward):
@@ -82,6 +87,14 @@ class ClassifierReward(Reward):
         self.network.to(device)
         self(prompts[:1], [""])
 
+    def source_digests(self) -> dict[str, str]:
+        return {"the reward model": self._digest}
+
+    @cached_property
+    def _digest(self) -> str:
+        reading = [self.tokenizer.get_vocab(), self.tokenizer.chat_template]
+        return digests.of_records([weights.digest(self.network.parameters()), *reading])
+
     @torch.no_grad()
     def __call__(self, prompts: Sequence[Prompt], responses: Sequence[str]) -> list[float]:
         chat = self.include_prompt and self.tokenizer.chat_template is not None
@@ -104,9 +117,15 @@ class ClassifierReward(Reward):
 
     def _text(self, prompt: Prompt, response: str, chat: bool) -> str:
         if chat:
-            said = [*prompt.messages, {"role": "assistant", "content": response}]
+            said = [*prompt.asked, {"role": "assistant", "content": prompt.begun + response}]
             return str(self.tokenizer.apply_chat_template(said, tokenize=False))
-        text = prompt.text + response if self.include_prompt else response
+        if not self.include_prompt:
+            text = response
+        elif isinstance(prompt.content, str):
+            text = prompt.content + response
+        else:
+            turns = [message["content"] for message in prompt.asked]
+            text = "\n\n".join([*turns, prompt.begun + response])
         # A model that adds no special token cannot read an empty text.
         return text if text.strip() else self.tokenizer.eos_token or text
 
@@ -150,11 +169,27 @@ class FunctionReward(Reward):
         self.takes_all = any(p.kind is p.VAR_KEYWORD for p in named.values())
 
     def prepare(self, prompts: Sequence[Prompt], device: torch.device) -> None:
+        named = [name for name in self.signature.parameters if name not in self.texts]
+        blank: dict[str, list[Prompt]] = {}
+        whole = []
         for prompt in prompts:
+            arguments = self._arguments_for(prompt, "")
             try:
-                self.signature.bind(**self._arguments_for(prompt, ""))
+                self.signature.bind(**arguments)
             except TypeError as error:
-                raise SettingError(f"{prompt.place}: {self.name} is {error}") from error
+                raise SettingError(
+                    f"{prompt.place}: {self.name} is {error}; add a column of that name, or give "
+                    "the argument a default"
+                ) from error
+            empty = [name for name in named if name in arguments and is_blank(arguments[name])]
+            for name in empty:
+                blank.setdefault(name, []).append(prompt)
+            if not empty:
+                whole.append(prompt)
+        if self.function in columns.TRIED_ON_EVERY_PROMPT:
+            columns.require_usable(self.name, self, prompts)
+        for name, lacking in blank.items():
+            columns.report_blanks(self.name, self, name, lacking, whole)
 
     def __call__(self, prompts: Sequence[Prompt], responses: Sequence[str]) -> Scores:
         if self.takes_batch:
@@ -175,9 +210,9 @@ class FunctionReward(Reward):
     def _arguments_for(self, prompt: Prompt, response: str) -> dict[str, Any]:
         named = self.signature.parameters
         # A spreadsheet's header may read "Answer".
-        columns = {str(k).lower(): v for k, v in prompt.columns.items() if str(k).lower() in named}
-        columns |= {k: v for k, v in prompt.columns.items() if self.takes_all or k in named}
-        return columns | dict(zip(self.texts, (prompt.text, response), strict=True))
+        cells = {str(k).lower(): v for k, v in prompt.columns.items() if str(k).lower() in named}
+        cells |= {k: v for k, v in prompt.columns.items() if self.takes_all or k in named}
+        return cells | dict(zip(self.texts, (prompt.text, response), strict=True))
 
 
 def as_reward(reward: Reward | str | Callable[..., Any]) -> Reward:

@@ -13,13 +13,15 @@ from ppo_lightning.errors import SettingError, require_range
 from ppo_lightning.language.agent import LanguageAgent
 from ppo_lightning.language.collector import TokenCollector
 from ppo_lightning.language.fitting import LongPrompts
-from ppo_lightning.language.prompts import Prompt, load_prompts
+from ppo_lightning.language.prompts import Prompt, digest_of, load_prompts
 from ppo_lightning.language.responses import Group, as_batch, flattened
 from ppo_lightning.language.rewards import Reward, as_reward
-from ppo_lightning.language.summary import Passing, pass_rates, scores_of, summarize
+from ppo_lightning.language.summary import Passing, all_declined, pass_rates, summarize
 from ppo_lightning.language.tokens import TOKEN_SPACES
 from ppo_lightning.language.weighted_rewards import WeightedRewards
 from ppo_lightning.rollouts.base import Rollouts
+from ppo_lightning.rollouts.collector import RolloutCollector
+from ppo_lightning.runtime import processes
 from ppo_lightning.spaces import Spaces
 
 
@@ -27,7 +29,7 @@ class TokenRollouts(Rollouts):
     """Responses of a ``LanguageAgent`` to prompts. A step is one generated token.
 
     Args:
-        prompts: A .txt, .jsonl or .csv file; a list of texts or of rows; or a ``datasets`` table.
+        prompts: A .txt, .jsonl or .csv file; or a list, table or finite stream of texts or rows.
         reward: A ``Reward``, or a function of ``prompt`` and ``response`` as ``my_file.function``.
         eval_prompts: Other prompts, for evaluation. By default, ``prompts``.
         num_envs: Responses in each rollout, in each process.
@@ -83,6 +85,10 @@ class TokenRollouts(Rollouts):
         self.max_refills = max_refills
         self.long_prompts = long_prompts
         self.max_prompt_tokens = max_prompt_tokens
+        #: While ``fit`` runs, the agent and the evaluation prompts as tokenized for it.
+        self._evaluated: tuple[Acting, TokenCollector] | None = None
+        #: The places in an evaluation's order that this process takes: the first, and the stride.
+        self._share = (0, 1)
 
     @cached_property
     def for_training(self) -> list[Prompt]:
@@ -90,10 +96,26 @@ class TokenRollouts(Rollouts):
 
     @cached_property
     def for_evaluation(self) -> list[Prompt]:
-        is_blank = isinstance(self.eval_prompts, str) and not self.eval_prompts
-        if is_blank or self.eval_prompts is self.prompts:
+        if self._has_no_other_prompts:
             return self.for_training
         return load_prompts(self.eval_prompts, "eval_prompts")
+
+    @property
+    def _has_no_other_prompts(self) -> bool:
+        if isinstance(self.eval_prompts, str) and isinstance(self.prompts, str):
+            return self.eval_prompts in ("", self.prompts)
+        is_blank = isinstance(self.eval_prompts, str) and not self.eval_prompts
+        return is_blank or self.eval_prompts is self.prompts
+
+    def source_digests(self) -> dict[str, str]:
+        return self._prompts_digests | self.reward.source_digests()
+
+    @cached_property
+    def _prompts_digests(self) -> dict[str, str]:
+        found = {"the prompts": digest_of(self.for_training)}
+        if self.for_evaluation is not self.for_training:
+            found["the evaluation prompts"] = digest_of(self.for_evaluation)
+        return found
 
     def read_spaces(self) -> Spaces:
         return TOKEN_SPACES
@@ -106,15 +128,28 @@ class TokenRollouts(Rollouts):
         _ = self.for_training, self.for_evaluation  # a bad file is refused before a download
 
     def make_collector(self, agent: Acting) -> TokenCollector:
+        other = None
         if self.for_evaluation is not self.for_training:
-            self._collector(agent, self.for_evaluation)  # refuses now what would fail later
-        return self._collector(
+            other = self._collector(agent, self.for_evaluation)  # refuses now what would fail later
+        collector = self._collector(
             agent,
             self.for_training,
             responses_per_prompt=self.responses_per_prompt,
             drop_equal_groups=self.drop_equal_groups,
             max_refills=self.max_refills,
         )
+        self._evaluated = agent, collector if other is None else other
+        return collector
+
+    def start(self, agent: Acting, seed: int) -> RolloutCollector:
+        collector = super().start(agent, seed)
+        if isinstance(collector, TokenCollector) and self.trainer is not None:
+            collector.share_prompts(self.trainer.global_rank)
+        return collector
+
+    def stop(self) -> None:
+        super().stop()
+        self._evaluated = None
 
     def played(self, rollout: TensorDict) -> TensorDict:
         if not isinstance(self.collector, TokenCollector) or not self.collector.groups:
@@ -132,7 +167,22 @@ class TokenRollouts(Rollouts):
     def evaluate(
         self, agent: Acting, episodes: int, seed: int, sample: bool = False
     ) -> list[float]:
-        return scores_of(self.respond(agent, episodes, seed, sample))
+        samples = self.respond(agent, episodes, seed, sample)
+        own = [each["reward"] for each in samples if each["reward"] is not None]
+        is_shared = self._share[1] > 1
+        if not (any(processes.gather(bool(own))) if is_shared else own):
+            raise all_declined()
+        return own
+
+    def evaluate_share(
+        self, agent: Acting, episodes: int, seeds: Sequence[int], rank: int
+    ) -> list[float]:
+        """Together, the processes answer the prompts that the first would have answered alone."""
+        self._share = (rank, len(seeds))
+        try:
+            return self.evaluate(agent, episodes, seeds[0])
+        finally:
+            self._share = (0, 1)
 
     def assess(
         self,
@@ -148,8 +198,11 @@ class TokenRollouts(Rollouts):
             raise SettingError(f"pass_reward='{passing.reward}' is not one of the rewards, {names}")
         size = passing.responses if passing else 1
         groups = self.respond_in_groups(agent, count, size, seed, sample or passing is not None)
-        returns = scores_of([response.as_sample() for response in flattened(groups)])
-        return returns, summarize(groups) | (pass_rates(groups, passing) if passing else {})
+        returns = [each.score for each in flattened(groups) if each.score is not None]
+        if not returns:
+            raise all_declined()
+        details = summarize(groups) | {"training_prompts": self._has_no_other_prompts}
+        return returns, details | (pass_rates(groups, passing) if passing else {})
 
     def respond(
         self, agent: Acting, count: int, seed: int, sample: bool = False
@@ -161,11 +214,20 @@ class TokenRollouts(Rollouts):
     def respond_in_groups(
         self, agent: Acting, count: int, size: int, seed: int, sample: bool = False
     ) -> list[Group]:
-        """``size`` responses to each of ``count`` evaluation prompts."""
-        collector = self._collector(
-            agent, self.for_evaluation, greedy=not sample, responses_per_prompt=size
-        )
+        """``size`` responses to each of ``count`` evaluation prompts.
+
+        Only single samples go on past the last prompt. A greedy response would be the same again.
+        """
+        if self._evaluated is not None and self._evaluated[0] is agent:
+            prepared = self._evaluated[1]
+        else:
+            prepared = self._collector(agent, self.for_evaluation)
+        collector = prepared.for_evaluation(greedy=not sample, group_size=size)
         collector.set_seed(seed)
+        collector.drawn, collector.stride = self._share
+        if size > 1 or not sample:
+            count = min(count, len(collector.prompts))
+        count = len(range(collector.drawn, count, collector.stride))
         at_once = min(count, max(1, self.num_envs // size))
         groups: list[Group] = []
         while len(groups) < count:

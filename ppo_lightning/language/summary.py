@@ -15,21 +15,18 @@ class Passing(NamedTuple):
     reward: str | None = None  #: the one that decides; None for their weighted sum
 
 
-def scores_of(samples: Sequence[dict[str, Any]]) -> list[float]:
-    """Those of the responses that were not declined."""
-    scores = [sample["reward"] for sample in samples if sample["reward"] is not None]
-    if not scores:
-        raise SettingError(
-            f"the reward declined all {len(samples)} responses, so there is no return; evaluate "
-            "on more episodes, or on other prompts"
-        )
-    return scores
+def all_declined() -> SettingError:
+    return SettingError(
+        "the reward declined all responses, so there is no return; evaluate on more episodes, or "
+        "on other prompts"
+    )
 
 
 def summarize(groups: Sequence[Group]) -> dict[str, Any]:
     responses = flattened(groups)
     metrics, names = reward_metrics(responses), responses[0].parts
     return {
+        "prompts": len({id(each.prompt) for each in responses if each.score is not None}),
         "rewards": {name: metrics.get(f"reward/{name}") for name in names},
         "declined": {name: metrics[f"declined/{name}"] for name in names},
         "mean_length": fmean(each.length for each in responses),
@@ -50,7 +47,10 @@ def pass_rates(groups: Sequence[Group], passing: Passing) -> dict[str, float]:
     scored = [[each for each in map(score_of, group) if each is not None] for group in groups]
     passes = [sum(each >= score for each in scores) for scores in scored if scores]
     if not passes:
-        raise SettingError(f"the reward {reward} declined every response, so there is no pass@k")
+        raise SettingError(
+            f"the reward {reward} declined every response, so there is no pass@k; name another "
+            "with pass_reward, or evaluate on other prompts"
+        )
     tries = sorted({size, *(2**power for power in range(size.bit_length()))})
     return {f"pass@{k}": fmean(pass_at(k, size, passed) for passed in passes) for k in tries}
 

@@ -1,6 +1,6 @@
 """A causal model with its tokenizer: text in, tokens and their probabilities out."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +12,9 @@ from ppo_lightning.errors import SettingError, first_line
 from ppo_lightning.language import generating, logits, pretrained, trunk
 from ppo_lightning.language.prompts import Prompt
 from ppo_lightning.language.sharing import distinct, shared_start
-from ppo_lightning.language.tokens import PADDING
+from ppo_lightning.language.tokens import PADDING, by_length
 from ppo_lightning.language.trunk import run
+from ppo_lightning.storage import digests
 
 
 class TextModel(nn.Module):
@@ -27,18 +28,21 @@ class TextModel(nn.Module):
         chat_template: bool,
         stop: Sequence[str] = (),
         tokenizer: Any = None,
+        revision: str | None = None,
     ) -> None:
         super().__init__()
         self.name = name
         self.temperature = temperature
         self.stop = list(stop)
         self.tokenizer = pretrained.load_tokenizer(name) if tokenizer is None else tokenizer
-        self.network = pretrained.load_model("AutoModelForCausalLM", name, dtype)
+        self.network = pretrained.load_model("AutoModelForCausalLM", name, dtype, revision=revision)
         self.chat = chat_template and self.tokenizer.chat_template is not None
         head = self.network.get_output_embeddings()
         self.width: int = head.in_features
         self.vocabulary: int = head.out_features
-        self.network.set_output_embeddings(pretrained.FullPrecisionLinear.sharing(head))
+        self.context = pretrained.context_length(self.network)
+        self.rescaling_length = pretrained.rescaling_length(self.network)
+        pretrained.use_full_precision_head(self.network)
         # Saved settings such as top_k or a repetition penalty would change what is sampled.
         self.saved_settings = self.network.generation_config
         self.network.generation_config = type(self.saved_settings)()
@@ -46,7 +50,9 @@ class TextModel(nn.Module):
         ends = [self.tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])]
         #: The tokens that end a response.
         self.ends: list[int] = sorted(set(ends) - {None})
-        self.shares_prompts = trunk.can_share_prompts(self.network.base_model)
+        #: Whether prompts of different lengths may share a pass. ``LanguageAgent`` finds out.
+        self.pads = True
+        self.shares_prompts = trunk.can_share_prompts(pretrained.trunk_of(self.network))
         self.scores_in_pieces = logits.follow_from_features(self.network)
         if not self.shares_prompts:
             rank_zero_info(f"'{name}' has a state of its own, so each response reads its prompt.")
@@ -55,35 +61,75 @@ class TextModel(nn.Module):
 
     def encode(self, prompt: Prompt, room: int) -> list[int]:
         """The prompt's tokens, which must leave ``room`` for a response."""
-        tokens, limit = self.tokenize(prompt), pretrained.context_length(self.network)
+        tokens, limit = self.tokenize(prompt), self.context
         if limit and len(tokens) + room > limit:
             raise SettingError(
                 f"{prompt.place}: {len(tokens):,} tokens of prompt and {room:,} of response do not "
                 f"fit the {limit:,} that '{self.name}' can read; shorten it, lower rollout_steps, "
                 "or set long_prompts to skip or cut"
             )
+        self.require_one_scale(len(tokens), len(tokens), room)
         return tokens
+
+    def require_one_scale(self, shortest: int, longest: int, room: int) -> None:
+        """Such a model's probabilities for a text change when it, or another, grows too long."""
+        limit = self.rescaling_length
+        if limit and shortest <= limit < longest + room - 1:
+            raise SettingError(
+                f"'{self.name}' reads texts of over {limit:,} tokens on another scale, and these "
+                f"run from {shortest:,} to {longest + room:,}. Keep rollout_steps plus "
+                f"max_prompt_tokens within {limit:,}, with long_prompts set to skip or cut"
+            )
 
     def tokenize(self, prompt: Prompt) -> list[int]:
         if not self.chat and not isinstance(prompt.content, str):
             raise SettingError(
                 f"{prompt.place}: a conversation needs a chat template, and none is in use for "
-                f"'{self.name}'"
+                f"'{self.name}'; give the prompt as text, or use a chat model with its template"
             )
         try:
-            text = prompt.content
-            if self.chat:
-                text = self.tokenizer.apply_chat_template(
-                    prompt.messages, tokenize=False, add_generation_prompt=True
-                )
-            tokens: list[int] = self.tokenizer.encode(
-                text, add_special_tokens=not self.chat, verbose=False
-            )
+            text = self._as_chat(prompt) if self.chat else prompt.text
+            tokens = self._tokens_of(text)
+        except SettingError:
+            raise
         except Exception as error:  # a template raises whatever its author chose
-            raise SettingError(f"{prompt.place}: cannot tokenize: {first_line(error)}") from error
+            raise SettingError(
+                f"{prompt.place}: the tokenizer of '{self.name}' refuses it "
+                f"({first_line(error)}); correct or remove this prompt"
+            ) from error
         if not tokens:
-            raise SettingError(f"{prompt.place}: the prompt has no token")
+            raise SettingError(f"{prompt.place}: the prompt has no token; remove it")
         return tokens
+
+    def _as_chat(self, prompt: Prompt) -> str:
+        continued = bool(prompt.begun)
+        text: str = self.tokenizer.apply_chat_template(
+            prompt.messages,
+            tokenize=False,
+            add_generation_prompt=not continued,
+            continue_final_message=continued,
+        )
+        said = prompt.text.strip()
+        closing = text.rpartition(said)[2].strip()  # what the template has put after it
+        is_closed = closing and said.endswith(closing)
+        if is_closed and any(special in closing for special in self.tokenizer.get_added_vocab()):
+            raise SettingError(
+                f"{prompt.place} is in the chat template already, and would get it twice; set "
+                "chat_template=false, or give the bare text"
+            )
+        return text
+
+    def _tokens_of(self, text: str) -> list[int]:
+        """The tokenizer may open the text, if it is not open already, but must not end it."""
+        first, last = self.tokenizer.bos_token, self.tokenizer.eos_token
+        adds = not (self.chat or (first and text.startswith(first)))
+        tokens: list[int] = self.tokenizer.encode(text, add_special_tokens=adds, verbose=False)
+        is_ended = adds and last and tokens[-1:] == [self.tokenizer.eos_token_id]
+        return tokens[:-1] if is_ended and not text.rstrip().endswith(last) else tokens
+
+    def tokenizer_digest(self) -> str:
+        template = self.tokenizer.chat_template if self.chat else None
+        return digests.of_records([self.tokenizer.get_vocab(), template, self.ends])
 
     def frame(self, prompt: Prompt) -> tuple[int, int]:
         """How many tokens come before and after the prompt's text, as a chat template's do."""
@@ -91,15 +137,21 @@ class TextModel(nn.Module):
         return shared_start(own, other), shared_start(own[::-1], other[::-1])
 
     def decode(self, prompt: Sequence[int], response: Sequence[int]) -> str:
-        said = [token for token in response if token != PADDING and token not in self.ends]
-        return self._text_after(prompt, said, skip_special_tokens=True)
+        """All but the ending and padding: a special token such as ``<think>`` stays."""
+        unsaid = {PADDING, self.tokenizer.pad_token_id, *self.ends}
+        return self._text_after(prompt, [token for token in response if token not in unsaid])
 
-    def _text_after(self, prompt: Sequence[int], said: Sequence[int], **options: bool) -> str:
+    def _text_after(self, prompt: Sequence[int], said: Sequence[int]) -> str:
         """Decoded after its prompt, because some tokenizers drop a leading space."""
         before, whole, alone = (
-            self.tokenizer.decode(tokens, **options) for tokens in (prompt, [*prompt, *said], said)
+            self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
+            for tokens in (prompt, [*prompt, *said], said)
         )
         return str(whole.removeprefix(before) if whole.startswith(before) else alone)
+
+    def in_passes(self, function: Callable[..., Any], prompts: Tensor, *others: Tensor) -> Any:
+        """One pass if padding changes nothing, and otherwise one for each length of prompt."""
+        return function(prompts, *others) if self.pads else by_length(function, prompts, *others)
 
     @torch.no_grad()
     def generate(
@@ -109,6 +161,11 @@ class TextModel(nn.Module):
 
         With no generator, the likeliest token is taken each time.
         """
+        return self.in_passes(lambda rows: self._generate(rows, steps, generator), prompts)
+
+    def _generate(
+        self, prompts: Tensor, steps: int, generator: torch.Generator | None
+    ) -> tuple[Tensor, Tensor]:
         drafts = generating.Drafts(prompts, steps, self.temperature, generator, self.has_ended)
         if self.shares_prompts:
             generating.generate_sharing_prompts(self.network, drafts)
@@ -132,6 +189,9 @@ class TextModel(nn.Module):
 
     def score(self, prompts: Tensor, responses: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """For each token of the responses: its log-probability, the entropy, and the features."""
+        return self.in_passes(self._score, prompts, responses)
+
+    def _score(self, prompts: Tensor, responses: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         # A model that is sure of its answer gives most of a group the same response.
         texts, rows = distinct(torch.cat([prompts, responses], 1))
         prompts, responses = texts.split([prompts.shape[1], responses.shape[1]], 1)
@@ -145,7 +205,15 @@ class TextModel(nn.Module):
         return log_prob, entropy, features.index_select(0, rows)
 
     def features(self, prompts: Tensor, responses: Tensor) -> Tensor:
-        return trunk.features(self.network.base_model, prompts, responses, self.shares_prompts)
+        layers = pretrained.trunk_of(self.network)
+        return self.features_of(layers, self.shares_prompts, prompts, responses)
+
+    def features_of(self, layers: Any, share: bool, prompts: Tensor, responses: Tensor) -> Tensor:
+        """As ``features``, by any layers that read the same tokens, such as a critic's."""
+        (found,) = self.in_passes(
+            lambda *rows: [trunk.features(layers, *rows, share)], prompts, responses
+        )
+        return found
 
     def _log_probs(self, features: Tensor) -> Tensor:
         raw = self.network.get_output_embeddings()(features)
@@ -159,10 +227,20 @@ class TextModel(nn.Module):
         return log_probs, output.hidden_states[-1][:, -last:] if hidden else None
 
     def save(self, folder: Path) -> None:
-        own, self.network.generation_config = self.network.generation_config, self.saved_settings
+        own = self.network.generation_config
+        self.network.generation_config = self._settings_for_generate()
         try:
             with pretrained.quietly():
                 self.network.save_pretrained(folder)
                 self.tokenizer.save_pretrained(folder)
         finally:
             self.network.generation_config = own
+
+    def _settings_for_generate(self) -> Any:
+        """The base's own, such as a repetition penalty, would make it another policy."""
+        saved = self.saved_settings
+        kept = ("bos_token_id", "pad_token_id", "max_length", "max_new_tokens", "use_cache")
+        settings = {name: getattr(saved, name) for name in kept}
+        if saved.do_sample or self.temperature != 1:
+            settings |= {"do_sample": True, "temperature": self.temperature, "top_k": 0}
+        return type(saved)(eos_token_id=self.ends or None, **settings)

@@ -6,7 +6,7 @@ of the batch must begin with the batch's shape. The model reads every token that
 ``PADDING``, so clearing ``valid`` takes a token out of the loss, and not out of the text.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from gymnasium.spaces import Discrete
@@ -41,6 +41,20 @@ def model_inputs(tokens: Tensor) -> dict[str, Tensor]:
         "attention_mask": mask,
         "position_ids": (mask.cumsum(1) - 1).clamp(min=0),
     }
+
+
+def by_length(
+    function: Callable[..., Sequence[Tensor]], prompts: Tensor, *others: Tensor
+) -> tuple[Tensor, ...]:
+    """Apply it to the rows of each prompt length in turn, so that it meets no padded prompt."""
+    lengths = (prompts != PADDING).sum(1)
+    groups = {n: (lengths == n).nonzero()[:, 0] for n in sorted(set(lengths.tolist()))}
+    results = [
+        function(prompts[rows, -length:], *(other[rows] for other in others))
+        for length, rows in groups.items()
+    ]
+    order = torch.cat(list(groups.values())).argsort()
+    return tuple(torch.cat(parts)[order] for parts in zip(*results, strict=True))
 
 
 def prompts_and_responses(batch: TensorDict) -> tuple[Tensor, Tensor]:

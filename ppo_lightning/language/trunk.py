@@ -41,7 +41,7 @@ class Reader:
         if self.cache is not None:  # transformers renamed it during version 5
             name = "cache" if "cache" in _parameters(self.network) else "past_key_values"
             inputs[name] = self.cache
-        output = _call(self.network, **inputs, **options, use_cache=True)
+        output = call(self.network, **inputs, **options, use_cache=True)
         self.cache = _cache_in(output)
         return output
 
@@ -67,7 +67,7 @@ def features(trunk: Any, prompts: Tensor, responses: Tensor, share: bool) -> Ten
 def run(network: Any, tokens: Tensor, **options: Any) -> Any:
     """One pass with no cache."""
     with _checkpointing_in_eval_mode(network):
-        return _call(network, **model_inputs(tokens), **options, use_cache=False)
+        return call(network, **model_inputs(tokens), **options, use_cache=False)
 
 
 @torch.no_grad()
@@ -75,7 +75,7 @@ def can_share_prompts(trunk: Any) -> bool:
     """Whether its whole past is attention's keys and values. A recurrent state is not."""
     caches = pretrained.library("transformers.cache_utils")
     with pretrained.quietly():
-        cache = _cache_in(_call(trunk, **model_inputs(torch.tensor([[0, 1]])), use_cache=True))
+        cache = _cache_in(call(trunk, **model_inputs(torch.tensor([[0, 1]])), use_cache=True))
     plain = (caches.DynamicLayer, caches.DynamicSlidingWindowLayer)
     return (
         type(cache) is caches.DynamicCache
@@ -90,7 +90,7 @@ def switch_on_checkpointing(network: Any) -> None:
     try:
         (enable or network.gradient_checkpointing_enable)({"use_reentrant": False})
     except ValueError as error:
-        raise SettingError(f"gradient_checkpointing=true: {first_line(error)}") from error
+        raise SettingError(f"set gradient_checkpointing=false ({first_line(error)})") from error
 
 
 @contextmanager
@@ -124,7 +124,7 @@ def _enter_in_train_mode(layer: torch.nn.Module, undo: ExitStack) -> None:
         undo.enter_context(part.register_forward_pre_hook(leave))
 
 
-def _call(network: Any, **arguments: Any) -> Any:
+def call(network: Any, **arguments: Any) -> Any:
     """Architectures without positions or a logit shortcut get neither."""
     accepted = _parameters(network)
     for name in ("position_ids", "logits_to_keep"):

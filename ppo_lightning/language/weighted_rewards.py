@@ -11,6 +11,7 @@ from ppo_lightning.errors import SettingError
 from ppo_lightning.language.prompts import Prompt
 from ppo_lightning.language.reward_checks import checked_scores
 from ppo_lightning.language.rewards import FunctionReward, Reward, Scores, as_reward
+from ppo_lightning.storage import digests
 
 #: One response's score from each reward, by name; None where that reward declined it.
 Parts = dict[str, float | None]
@@ -40,7 +41,9 @@ class WeightedRewards(Reward):
         self.side_by_side = side_by_side
         for name, weight in self.weights.items():
             if name not in rewards:
-                raise SettingError(f"weights names '{name}'; the rewards are {list(rewards)}")
+                raise SettingError(
+                    f"weights names '{name}'; use one of the rewards, {list(rewards)}"
+                )
             if not math.isfinite(weight):
                 raise SettingError(f"the weight of '{name}' is {weight}; it must be finite")
 
@@ -55,6 +58,15 @@ class WeightedRewards(Reward):
     def prepare(self, prompts: Sequence[Prompt], device: torch.device) -> None:
         for reward in self.rewards.values():
             reward.prepare(prompts, device)
+
+    def source_digests(self) -> dict[str, str]:
+        found = {
+            f"{source} of '{name}'": digest
+            for name, reward in self.rewards.items()
+            for source, digest in reward.source_digests().items()
+        }
+        weights = {str(name): float(weight) for name, weight in self.weights.items()}
+        return found | {"the rewards' names and weights": digests.of_records([weights])}
 
     def __call__(self, prompts: Sequence[Prompt], responses: Sequence[str]) -> Scores:
         return [self.total(parts) for parts in self.parts(prompts, responses)]

@@ -1,7 +1,7 @@
 """The data module's contract with the Lightning module."""
 
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any, Self
 
@@ -64,6 +64,13 @@ class Rollouts(LightningDataModule, metaclass=Recorded):
         self, agent: Acting, episodes: int, seed: int, sample: bool = False
     ) -> list[float]:
         """The raw returns of whole episodes, played apart from the training environments."""
+
+    def evaluate_share(
+        self, agent: Acting, episodes: int, seeds: Sequence[int], rank: int
+    ) -> list[float]:
+        """This process's share of ``episodes``. Every process calls it, with all their seeds."""
+        share = len(range(rank, episodes, len(seeds)))
+        return self.evaluate(agent, share, seeds[rank]) if share else []
 
     @property
     def rows(self) -> int:

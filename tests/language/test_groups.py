@@ -33,9 +33,9 @@ def test_a_group_has_one_prompt_and_the_model_reads_it_once():
         prompts=["the film was so so", "so so was the film"], responses_per_prompt=4
     )
     agent.build(data.spaces, critic=False)
-    embedding = agent.policy.network.get_input_embeddings()
+    collector, embedding = data.start(agent, 0), agent.policy.network.get_input_embeddings()
     embedding.register_forward_hook(lambda _, inputs, __: read.append(tuple(inputs[0].shape)))
-    batch = next(iter(data.start(agent, 0)))
+    batch = next(iter(collector))
     assert batch["group"].tolist() == [[0] * 4] * 4 + [[1] * 4] * 4
     assert distinct(batch["observation"].flatten(1))[1].tolist() == [0] * 4 + [1] * 4
     assert len(distinct(batch["action"])[0]) > 4

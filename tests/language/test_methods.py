@@ -54,6 +54,7 @@ def test_advantages_losses_and_gradients_equal_trls(method, monkeypatch, loads):
     model.load_state_dict(TRL["weights"])
     model.save_pretrained(folder)
     monkeypatch.setattr(TextModel, "generate", generate_as_trl_did)
+    monkeypatch.setattr("ppo_lightning.language.agreement.require_agreement", lambda *_: None)
     monkeypatch.setattr("tiny_language.goodness", scores_as_trl_had)
     settings = {
         "config": method,

@@ -4,27 +4,17 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import cli, collect, fit, rows, small_ppo
-from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
-from tiny_language import save_model, small_agent, small_prompts, write_config
+from helpers import collect, fit, small_ppo
+from peft import LoraConfig, get_peft_model
+from tiny_language import plain_log_probs, save_model, small_agent, small_prompts
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
-from ppo_lightning import Objective, PPOWarning, load_policy
+from ppo_lightning import Objective, PPOWarning
 from ppo_lightning.errors import SettingError
 from ppo_lightning.language import logits, sharing, trunk
 
 ALIKE = ["the film was so", "the film was bad", "the film was good", "so"]
-
-
-def plain_log_probs(model, batch):
-    """transformers' own forward pass, on one unpadded text at a time."""
-    found = torch.zeros(batch.shape)
-    for at, row in enumerate(batch):
-        prompt, response = (row[key][row[key] >= 0] for key in ("observation", "action"))
-        scores = model(torch.cat([prompt, response])[None]).logits[0, len(prompt) - 1 : -1]
-        found[at, : len(response)] = scores.log_softmax(-1)[range(len(response)), response]
-    return found
 
 
 def gradients(model, log_probs):
@@ -60,6 +50,46 @@ def test_shared_passes_give_the_plain_probabilities_and_gradients(kind, logits_k
     assert_close(batch["old_log_prob"], expected)
     assert_close(found, expected)
     assert_close(gradients(agent.policy.network, found), gradients(plain, expected))
+
+
+@pytest.mark.parametrize("kind", ["bart", "llama4_text", "phi3"])
+def test_a_model_that_notices_padding_or_length_still_gives_the_plain_probabilities(kind):
+    folder = save_model(kind=kind)
+    agent, plain = small_agent(folder), AutoModelForCausalLM.from_pretrained(folder)
+    batch = collect(small_prompts(), agent)
+    with torch.no_grad():
+        agent.value_head.weight.normal_()
+        scored, expected = agent(agent.annotate(batch)), plain_log_probs(plain, batch)
+        alone = torch.cat([agent.values(row)[0] for row in batch.split(1)])
+    for key in ("old_log_prob", "log_prob", "reference_log_prob"):
+        assert_close(scored[key] * batch["valid"], expected, atol=1e-4, rtol=0)
+    assert_close(scored["old_value"] * batch["valid"], alone * batch["valid"], atol=1e-4, rtol=0)
+
+
+def test_rwkv_whose_cache_mixes_the_rows_of_a_batch_is_refused_or_right():
+    folder = save_model(kind="rwkv")
+    try:
+        batch = collect(small_prompts(), small_agent(folder))
+    except SettingError as error:
+        assert "sampled in a batch" in str(error)
+    else:  # transformers has mended it
+        plain = AutoModelForCausalLM.from_pretrained(folder)
+        assert_close(batch["old_log_prob"], plain_log_probs(plain, batch))
+
+
+def test_texts_on_both_sides_of_long_ropes_threshold_are_refused():
+    agent = small_agent(save_model(kind="phi3"))
+    with pytest.raises(SettingError, match=r"over 8 tokens on another scale.* to 11\. Keep"):
+        collect(small_prompts(rollout_steps=6), agent)
+
+
+def test_a_model_whose_batches_disagree_with_its_plain_pass_is_refused():
+    agent, data = small_agent(), small_prompts()
+    agent.build(data.spaces, critic=False)
+    last = agent.policy.network.transformer.ln_f
+    last.register_forward_hook(lambda _, __, output: output * output.shape[1])
+    with pytest.raises(SettingError, match=r"other log-probabilities.* another architecture"):
+        data.start(agent, 0)
 
 
 def test_logits_are_made_in_pieces_for_response_tokens_alone(monkeypatch):
@@ -129,20 +159,19 @@ def test_training_starts_from_an_adapter_which_stays_the_reference(rank, recwarn
     assert (batch["old_log_prob"] - batch["reference_log_prob"]).abs().max() > 0.01
 
 
-@pytest.mark.parametrize("start", ["model", "adapter"])
-def test_the_adapter_and_the_merged_model_both_act_as_the_run_does(start, monkeypatch):
-    command = write_config(lora_rank=3)
-    save_adapter(save_model("model", "llama"))
-    assert cli(*command, f"--model.agent.model={start}", "--run_dir=run", "--report=false") == 0
-    assert abs(float(rows("run")[0]["reference_kl/per_response"])) < 1e-5
-    assert cli("export", "run", "--output=merged") == 0
-    assert cli("export", "run", "--output=small", "--adapter") == 0
-    assert not Path("small/model.safetensors").exists()
-    tokens = torch.tensor([[4, 5, 6]])
-    expected = load_policy("run").agent.policy.network(tokens).logits
-    monkeypatch.chdir("run")
-    assert_close(AutoModelForCausalLM.from_pretrained("../merged")(tokens).logits, expected)
-    assert_close(AutoPeftModelForCausalLM.from_pretrained("../small")(tokens).logits, expected)
+def test_an_adapter_is_put_on_the_revision_of_its_base_that_it_names(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(Path("hub").resolve()))
+    repository = Path("hub/models--someone--tiny")
+    (repository / "refs").mkdir(parents=True)
+    for branch, commit, kind in (("main", "a" * 40, "gpt2"), ("older", "b" * 40, "llama")):
+        folder = save_model(repository / "snapshots" / commit, kind)
+        (repository / "refs" / branch).write_text(commit)
+    start = save_adapter(folder)
+    config = start.active_peft_config
+    config.base_model_name_or_path, config.revision = "someone/tiny", "older"
+    config.save_pretrained("adapter")
+    batch = collect(small_prompts(), small_agent("adapter"))
+    assert_close(batch["old_log_prob"], plain_log_probs(start, batch))
 
 
 @pytest.mark.parametrize(

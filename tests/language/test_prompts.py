@@ -1,14 +1,17 @@
 import csv
 import io
+import itertools
 import json
 import re
 import runpy
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils.data import IterableDataset
 
 from ppo_lightning.errors import SettingError
 from ppo_lightning.language import prompts
@@ -52,6 +55,11 @@ def test_every_format_gives_the_prompts_that_were_written(texts, newline, separa
         ("p.csv", b"question;answer\na;b", "line 1: the header needs"),
         ("p.csv", b'prompt\n"two\nlines"\nwell, then', "line 4: 2 cells under 1 columns"),
         ("p.csv", b'prompt\nfine\n"never closed\nmore', "line 3"),
+        ("p.csv", b"prompt,answer\na,1\nTotal,1\n", "line 3: 'Total' looks like a spreadsheet's"),
+        ("p.csv", b"prompt,answer,answer\na,1,2", "line 1: two columns are named 'answer'"),
+        ("p.csv", b"prompt\n\"[{'role': 'user'}]\"", "line 2: the model would read"),
+        ("p.txt", b'{"prompt": "a"}', "line 1: the model would read"),
+        ("p.jsonl", b'{"prompt": "a", "n": 1, "n": 2}', "line 1: 'n' is given twice"),
         ("p.json", b"[]", "must end in"),
     ],
 )
@@ -59,6 +67,11 @@ def test_a_bad_file_gets_a_message_that_names_the_cause(name, content, message):
     Path(name).write_bytes(content)
     with pytest.raises(SettingError, match=message):
         read_prompts(name)
+
+
+def test_joined_files_and_a_whole_document_in_a_cell_are_read():
+    Path("p.csv").write_text(f"prompt\nTotal\n\ufeffprompt\n{'a' * 200_000}", encoding="utf-8-sig")
+    assert [prompt.text for prompt in read_prompts("p.csv")] == ["Total", "a" * 200_000]
 
 
 def test_a_file_past_the_limit_is_refused_unread():
@@ -101,9 +114,18 @@ class Table:
         return self.rows[row]
 
 
-@pytest.mark.parametrize("kind", [list, tuple, Table])
-def test_prompts_come_from_a_list_or_a_table_with_their_columns(kind):
-    said = [{"role": "user", "content": "three"}]
+class Stream(IterableDataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return iter(self.rows)
+
+
+@pytest.mark.parametrize("kind", [list, tuple, Table, Stream, iter])
+@pytest.mark.parametrize("conversation", [list, np.array])
+def test_prompts_come_from_a_list_a_table_or_a_stream_with_their_columns(kind, conversation):
+    said = conversation([{"role": "user", "content": "three"}])
     found = load_prompts(kind(["one", {"prompt": "two", "answer": 2}, {"messages": said}]))
     assert [(p.text, p.columns) for p in found] == [
         ("one", {}),
@@ -119,9 +141,15 @@ def test_prompts_come_from_a_list_or_a_table_with_their_columns(kind):
         (["fine", 3], r"prompts\[1\]: a prompt is text"),
         ([{"question": "?"}], r"prompts\[0\] has no 'prompt'; it has \['question'\]"),
         ({"train": ["a"], "test": ["b"]}, r"parts \['train', 'test'\]; give one split"),
-        (iter(["a"]), "give a file's path, a list or a table"),
+        ({"a", "b"}, "give a file's path, a list or a table"),
+        (itertools.repeat("a"), r"goes on past 5 prompts.* \.take\(n\)"),
+        (
+            [[{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]],
+            "ends with the assistant's turn.* drop that message.*prefix",
+        ),
     ],
 )
-def test_what_is_no_list_of_prompts_is_refused(source, message):
+def test_what_is_no_list_of_prompts_is_refused(source, message, monkeypatch):
+    monkeypatch.setattr(prompts, "MAX_STREAMED", 5)
     with pytest.raises(SettingError, match=message):
         load_prompts(source)

@@ -1,12 +1,13 @@
 import threading
 from itertools import combinations
+from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ppo_lightning import FunctionReward, Reward, WeightedRewards
+from ppo_lightning import FunctionReward, PPOWarning, Reward, WeightedRewards
 from ppo_lightning.errors import ContractError, SettingError
 from ppo_lightning.language.answers import last_number
 from ppo_lightning.language.prompts import load_prompts
@@ -82,7 +83,10 @@ def test_slow_rewards_run_side_by_side():
     ("make", "message"),
     [
         (lambda: WeightedRewards({}), "at least one"),
-        (lambda: WeightedRewards({"a": Picky()}, {"b": 1}), r"names 'b'; the rewards are \['a'\]"),
+        (
+            lambda: WeightedRewards({"a": Picky()}, {"b": 1}),
+            r"names 'b'; use one of the rewards, \['a'\]",
+        ),
         (lambda: WeightedRewards({"a": Picky()}, {"a": float("nan")}), "must be finite"),
         (lambda: FunctionReward(lambda prompts, responses: [], workers=2), "leave out workers"),
     ],
@@ -105,6 +109,19 @@ def test_bad_settings_are_refused(make, message):
         ("3 - 8 = -5", -5, 1),
         ("10-5", "5", 1),
         ("no idea", "0", 0),
+        ("it is .5", 0.5, 1),
+        ("Done.5", 5, 1),
+        ("it is \N{MINUS SIGN}3", -3, 1),
+        ("it is \N{MINUS SIGN}3", 3, 0),
+        ("1/2", 0.5, 1),
+        ("1/2", 2, 0),
+        ("0.5", "1/2", 1),
+        ("2 1/2", 2.5, 1),
+        ("1/0", 0, 0),
+        (r"\boxed{-\frac{3}{4}}", -0.75, 1),
+        (r"1{,}200", 1200, 1),
+        ("-$5", -5, 1),
+        ("2e3", 2000, 1),
     ],
 )
 def test_the_last_number_is_the_answer(response, answer, expected):
@@ -114,6 +131,32 @@ def test_the_last_number_is_the_answer(response, answer, expected):
 def test_an_answer_that_is_no_number_is_refused():
     with pytest.raises(ValueError, match="'1,5' is not a number"):
         last_number("", "1.5", "1,5")
+
+
+def prepare(function, answers):
+    rows = "".join(f"p,{answer}\n" for answer in answers)
+    Path("p.csv").write_text(f"prompt,answer\n{rows}")
+    FunctionReward(function).prepare(load_prompts("p.csv"), torch.device("cpu"))
+
+
+@pytest.mark.parametrize(
+    ("function", "answer", "message"),
+    [
+        (last_number, "", "last_number cannot use this row"),
+        (last_number, "n/a", "last_number cannot use this row .*'n/a' is not a number"),
+        (lambda prompt, response, answer: float(answer), "", "'answer' is empty"),
+    ],
+)
+def test_an_answer_that_would_stop_the_run_later_is_refused_by_its_line(function, answer, message):
+    with pytest.raises(SettingError, match=f"p.csv, line 3: .*{message}"):
+        prepare(function, [1, answer, 3])
+
+
+def test_an_empty_answer_that_is_scored_is_reported_and_one_that_is_declined_is_not(recwarn):
+    prepare(lambda prompt, response, answer: 1 if answer else None, [1, ""])
+    assert not recwarn
+    with pytest.warns(PPOWarning, match="'answer' is empty in 2 of the prompts, first at .*line 3"):
+        prepare(lambda prompt, response, answer: float(answer in response), [1, "", ""])
 
 
 @given(st.lists(st.booleans(), min_size=1, max_size=7), st.integers(1, 7))

@@ -70,7 +70,7 @@ def test_tokens_are_drawn_under_autocast_and_rewarded_outside_it():
         embedding = next(m for m in model.agent.modules() if isinstance(m, torch.nn.Embedding))
         embedding.register_forward_hook(lambda *_: drawn.add(torch.is_autocast_enabled("cpu")))
 
-    stop = LambdaCallback(on_train_start=watch, on_train_batch_start=lambda *_: 1 / 0)
+    stop = LambdaCallback(on_train_epoch_start=watch, on_train_batch_start=lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         data = small_prompts(1, reward)
         fit(small_ppo(agent=small_agent()), data, [stop], precision="bf16-mixed")
