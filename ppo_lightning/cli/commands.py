@@ -25,11 +25,25 @@ def evaluate(args: list[str]) -> None:
     with _stdout_to_stderr():
         result = evaluation.evaluate(**settings)
     mean, deviation = number(result["mean_return"]), number(result["std_return"])
-    summary = f"Mean return {mean} (deviation {deviation}) over {result['episodes']} episodes."
+    summary = f"Mean return {mean} (deviation {deviation}) over {_scored(result)}."
     lines = [summary, *_about_text(result)]
     if "won" in result:
         lines.append("  won {won:.1%}, lost {lost:.1%}".format(**result))
     print(json.dumps(result) if as_json else "\n".join(lines))
+
+
+def _scored(result: dict[str, Any]) -> str:
+    count = result["episodes"]
+    if "prompts" in result:
+        kind = "training prompt" if result["training_prompts"] else "prompt"
+        return f"{_counted(count, 'response')} to {_counted(result['prompts'], kind)}"
+    if "one_episode_repeated" in result:
+        return f"1 episode, which came out the same all {count} times"
+    return _counted(count, "episode")
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
 def _about_text(result: dict[str, Any]) -> Iterator[str]:

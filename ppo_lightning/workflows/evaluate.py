@@ -6,6 +6,7 @@ from pathlib import Path
 from statistics import fmean, pstdev
 from typing import Any
 
+from ppo_lightning.acting import Acting
 from ppo_lightning.errors import SettingError, missing_extra, require_range
 from ppo_lightning.language import summary
 from ppo_lightning.language.rewards import Reward
@@ -17,6 +18,7 @@ from ppo_lightning.runtime import randomness
 from ppo_lightning.storage import checkpoints
 from ppo_lightning.storage.recipes import from_recipe, import_subclass
 from ppo_lightning.workflows.policy import TextPolicy, policy_from
+from ppo_lightning.workflows.repeats import Watched
 
 
 def evaluate(
@@ -39,7 +41,8 @@ def evaluate(
 
     Args:
         run: A run folder or a checkpoint.
-        episodes: How many whole episodes to play.
+        episodes: How many whole episodes to play. A language model answers so many prompts, but
+            none twice unless it samples.
         seed: Seeds the environment and any sampling.
         env_id: Another environment with the same spaces.
         env_kwargs: Arguments for the environment, laid over the run's own.
@@ -58,7 +61,7 @@ def evaluate(
     if pass_at is not None:
         require_range("pass_at", pass_at, 1)
     elif pass_reward is not None or pass_score != 1:
-        raise SettingError("--pass_score and --pass_reward need --pass_at")
+        raise SettingError("--pass_score and --pass_reward need --pass_at; add it")
     checkpoint = checkpoints.read_checkpoint(run)
     policy = policy_from(checkpoint)
     saved = checkpoint[checkpoints.KEY]["data"]
@@ -71,11 +74,11 @@ def evaluate(
     data.read_as(policy.spaces)
     for flag, given in (("--prompts", prompts), ("--pass_at", pass_at)):
         if given is not None and not isinstance(data, TokenRollouts):
-            raise SettingError(f"{flag} is for language models")
+            raise SettingError(f"{flag} is for language models; leave it out")
     if video is not None and importlib.util.find_spec("imageio_ffmpeg") is None:
         raise missing_extra("video", "--video")
     if against is not None and not policy.spaces.teams:
-        raise SettingError("--against is for games with many agents")
+        raise SettingError("--against is for games with many agents; leave it out")
     if video is not None and not policy.spaces.teams:
         _add_film(data, Path(video))
     randomness.seed_globals(seed)
@@ -89,9 +92,11 @@ def evaluate(
         details = data.match(policy.agent, episodes, seed, sample, against, video)  # type: ignore[attr-defined]
         returns = details.pop("returns")
     elif record is None:
-        returns = data.evaluate(policy.agent, episodes, seed, sample)
+        returns, details = _play(data, policy.agent, episodes, seed, sample)
     elif not isinstance(data, GymRollouts):
-        raise SettingError(f"--record needs GymRollouts, and this run has {type(data).__name__}")
+        raise SettingError(
+            f"--record needs GymRollouts, and this run has {type(data).__name__}; leave it out"
+        )
     elif Path(record).suffix != ".npz":
         raise SettingError(f"--record must end in .npz, and is '{record}'")
     else:
@@ -100,9 +105,21 @@ def evaluate(
         "mean_return": fmean(returns),
         "std_return": pstdev(returns),
         "returns": returns,
-        "episodes": episodes,
+        "episodes": len(returns),
         **details,
     }
+
+
+def _play(
+    data: Rollouts, agent: Acting, episodes: int, seed: int, sample: bool
+) -> tuple[list[float], dict[str, Any]]:
+    """The returns, and whether they are all of one episode, which is a sample of one."""
+    if type(data).evaluate is not GymRollouts.evaluate:  # the user's may need the agent itself
+        return data.evaluate(agent, episodes, seed, sample), {}
+    watched: Any = Watched(agent)
+    returns = data.evaluate(watched, episodes, seed, sample)
+    repeated = watched.played_one_episode and len(returns) > 1 and len(set(returns)) == 1
+    return returns, {"one_episode_repeated": True} if repeated else {}
 
 
 def _is_stock(data: TokenRollouts) -> bool:
@@ -113,7 +130,10 @@ def _is_stock(data: TokenRollouts) -> bool:
 
 def _add_film(data: Rollouts, path: Path) -> None:
     if not isinstance(data, GymRollouts) or data.backend not in ("sync", "async"):
-        raise SettingError("--video needs the sync or async back end")
+        raise SettingError(
+            "--video needs the sync or async back end; leave it out, or film load_policy(run) in "
+            "an environment of your own"
+        )
     data.env_kwargs["render_mode"] = "rgb_array"
     data.wrappers.append(record_first_episode(path))
 
@@ -133,5 +153,7 @@ def _data(saved: Any, env_id: str | None, env_kwargs: dict[str, Any] | None) -> 
         data.env_id = env_id or data.env_id
         data.env_kwargs |= env_kwargs or {}
     elif env_id or env_kwargs:
-        raise SettingError(f"{type(data).__name__} takes no --env_id or --env_kwargs")
+        raise SettingError(
+            f"{type(data).__name__} takes no --env_id or --env_kwargs; leave them out"
+        )
     return data
