@@ -1,4 +1,4 @@
-"""What users stored with the first release, and the programs that they wrote against it."""
+"""What users stored with each release, and the programs that they wrote against it."""
 
 import json
 import logging
@@ -13,15 +13,27 @@ from lightning.pytorch import Trainer
 from ppo_lightning import GAE, PPO, ActorCritic, GymRollouts, load_policy, run_folder
 from ppo_lightning.workflows.evaluate import evaluate
 
-STORED = ROOT / "tests/data/release_1"
-RUNS = sorted(path.parent.name for path in STORED.glob("*/final_weights.pt"))
+DATA = ROOT / "tests/data"
+RUNS = sorted(path.parent.name for path in (DATA / "release_1").glob("*/final_weights.pt"))
+WHOLE = "--trainer.max_epochs=-1"
+
+
+def open_release(number, monkeypatch):
+    """A copy of the stored files as the working directory, with the user's code importable."""
+    shutil.copytree(DATA / f"release_{number}", ".", dirs_exist_ok=True)
+    monkeypatch.syspath_prepend(DATA / f"release_{number}")
 
 
 @pytest.fixture
 def stored(monkeypatch):
-    """A copy of the stored files as the working directory, with the user's code importable."""
-    shutil.copytree(STORED, ".", dirs_exist_ok=True)
-    monkeypatch.syspath_prepend(STORED)
+    open_release(1, monkeypatch)
+
+
+@pytest.fixture
+def second(monkeypatch, caplog):
+    open_release(2, monkeypatch)
+    caplog.set_level(logging.INFO)
+    return lambda: [line for line in caplog.messages if line.startswith("Resuming")][-1]
 
 
 def expected(run):
@@ -49,12 +61,11 @@ def test_a_stored_run_acts_resumes_and_repeats_as_it_did(name, stored, caplog):
     returns = evaluate(name, episodes=2, sample=True, **short)["returns"]
     assert returns == pytest.approx(expected(name)["evaluated"], rel=1e-3)
 
-    whole = "--trainer.max_epochs=-1"
-    assert cli("fit", f"--config={name}/config.yaml", "--run_dir=again", whole) == 0
+    assert cli("fit", f"--config={name}/config.yaml", "--run_dir=again", WHOLE) == 0
     assert_ends_as_released("again", name)
 
     with caplog.at_level(logging.INFO):
-        assert cli("fit", f"--run_dir={name}", "--resume=auto", whole) == 0
+        assert cli("fit", f"--run_dir={name}", "--resume=auto", WHOLE) == 0
     assert [line for line in caplog.messages if line.endswith("steps, exactly.")]
     assert_ends_as_released(name, name)
 
@@ -70,6 +81,49 @@ def test_a_run_made_in_python_acts_and_resumes(stored, caplog):
         trainer.fit(model, data, ckpt_path="from_python/checkpoints/last.ckpt")
     assert "Resuming at 64 steps, exactly." in caplog.messages
     assert [row["env_steps"] for row in rows("from_python")] == ["32", "64", "96", "128"]
+
+
+def resume_second(name):
+    returns = evaluate(name, episodes=2, sample=True)["returns"]
+    assert returns == pytest.approx(expected(name)["evaluated"], rel=1e-3)
+    assert cli("fit", f"--run_dir={name}", "--resume=auto", WHOLE) == 0
+
+
+@pytest.mark.parametrize("name", ["streams", "attention", "imitation", "tensor", "grpo"])
+def test_a_run_of_the_second_release_acts_and_ends_as_it_did(name, second):
+    resume_second(name)
+    assert second().endswith("steps, exactly.")
+    assert_ends_as_released(name, name)
+
+
+@pytest.mark.parametrize(
+    ("name", "how"),
+    [
+        ("self_play", "steps, exactly."),
+        ("teams", "steps, exactly."),
+        ("vector", "not exactly: episodes restart"),
+        ("attribute", "not exactly: an earlier release did not save Fading.bonus."),
+    ],
+)
+def test_one_whose_numbers_were_wrong_or_not_saved_keeps_its_rows_and_goes_on(name, how, second):
+    before = rows(name)
+    resume_second(name)
+    assert how in second()
+    assert [{key: row[key] for key in before[0]} for row in rows(name)[:2]] == before
+    assert len(rows(name)) > 2
+
+
+def test_a_script_that_says_only_ppo_resumes_under_the_old_defaults_again_and_again(second):
+    def data():
+        return GymRollouts("Pendulum-v1", num_envs=2, rollout_steps=16, total_steps=128)
+
+    last = "defaults/checkpoints/last.ckpt"
+    for epochs in (3, 4):
+        folder = run_folder("defaults", resume=True, report=False)
+        Trainer(accelerator="cpu", max_epochs=epochs, **folder).fit(PPO(), data(), ckpt_path=last)
+        assert second().endswith("steps, exactly.")
+    assert_rows_as_released("defaults", expected("defaults")["rows"])
+    assert type(load_policy("defaults").agent.critic_output) is torch.nn.Linear
 
 
 def test_a_stored_study_does_only_what_is_missing(stored, capsys):
