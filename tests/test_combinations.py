@@ -4,6 +4,7 @@ Each pair of features is in a run of its own, and then all of them at once meet 
 """
 
 import logging
+import random
 from itertools import combinations
 from pathlib import Path
 
@@ -34,6 +35,7 @@ from ppo_lightning import (
 )
 
 FEATURES = ["constraint", "rnd", "head", "attention", "lstm", "cloning", "teacher", "recompute"]
+FEATURES += ["own"]
 ALL = [name for name in FEATURES if name != "lstm"]
 CONFIG = """
 data:
@@ -67,6 +69,22 @@ def _sources():
     teacher.trainer.save_checkpoint("teacher.ckpt")
 
 
+class KeepsItsOwn(Transform):
+    """A user's, with a generator, a list and an optimiser in plain attributes."""
+
+    def __init__(self):
+        super().__init__()
+        self.dice, self.draws = random.Random(0), []
+        self.level = torch.zeros((), requires_grad=True)
+        self.optimizer = torch.optim.Adam([self.level], 0.1)
+
+    def forward(self, batch, gamma):
+        self.draws.append(self.dice.random())
+        self.level.grad = self.level.detach() - sum(self.draws)
+        self.optimizer.step()
+        return batch.set("reward", batch["reward"] + self.level.detach())
+
+
 def model_with(features, **settings):
     def pick(**choices):
         return [choice for name, choice in choices.items() if name in features]
@@ -81,6 +99,7 @@ def model_with(features, **settings):
         rnd=RND(features=8),
         cloning=Cloning("recall.npz", pretrain_steps=2),
         teacher=Distillation("teacher.ckpt"),
+        own=KeepsItsOwn(),
     )
     streams = dict(pick(constraint=("cost", Constraint(0.5))))
     recompute = "recompute" in features

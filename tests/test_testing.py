@@ -1,4 +1,5 @@
 import pytest
+import torch
 from custom_agent import LinearAgent
 from helpers import collect, small_data
 from toy_envs import Masked

@@ -98,19 +98,21 @@ def changes_environments(name: str) -> bool:
     return name.startswith("data.") and name.removeprefix("data.") not in SIZES
 
 
-def require_fitting_weights(module: Any, weights: Mapping[str, Any]) -> None:
-    """Before Lightning's own error, which lists tensors and no remedy."""
-    own = module.state_dict()
-    unfit = [
-        name
-        for name in sorted(own.keys() ^ weights.keys())
-        if not name.endswith(".unit") and ".critic_output." not in name
-    ]
-    unfit += [
-        name
-        for name in own.keys() & weights.keys()
-        if getattr(own[name], "shape", None) != getattr(weights[name], "shape", None)
-    ]
+def require_same_shapes(module: Any, weights: Mapping[str, Any]) -> None:
+    own = {name: getattr(each, "shape", None) for name, each in module.state_dict().items()}
+    saved = {name: getattr(each, "shape", None) for name, each in weights.items()}
+    _refuse_weights(module, [name for name in own if saved.get(name, own[name]) != own[name]])
+
+
+def require_same_names(module: Any, left_over: Any) -> None:
+    """After loading, when each part has taken what earlier releases kept under other names."""
+    if module._resume.awaits_weights:
+        module._resume.awaits_weights = False
+        _refuse_weights(module, [*left_over.missing_keys, *left_over.unexpected_keys])
+
+
+def _refuse_weights(module: Any, unfit: list[str]) -> None:
+    """In place of torch's error, which lists tensors and no remedy."""
     if unfit and module.strict_loading:
         raise SettingError(
             f"the model's parts are not those of the checkpoint, which differs in {unfit[:3]}; "

@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Container, Mapping
-from contextlib import suppress
 from typing import Any
 
 import jsonargparse
@@ -16,10 +15,11 @@ from ppo_lightning.algorithms.hyperparameters import current_settings
 from ppo_lightning.errors import SettingError, first_line, warn
 from ppo_lightning.runtime import private
 from ppo_lightning.spaces import Spaces
-from ppo_lightning.storage import recipes
+from ppo_lightning.storage import digests, recipes
 from ppo_lightning.storage.checkpoints import KEY
 from ppo_lightning.storage.config_files import parse_yaml
 from ppo_lightning.storage.descriptions import describe_all, rebuild
+from ppo_lightning.storage.secrets import MissingSecret
 
 
 def make_module(cls: type, checkpoint: dict[str, Any], overrides: Mapping[str, Any]) -> Any:
@@ -59,6 +59,9 @@ def load_state(module: Any, checkpoint: dict[str, Any], strict: bool | None) -> 
     if left.missing_keys or left.unexpected_keys:
         warn(f"Not in the checkpoint: {left.missing_keys}. Not loaded: {left.unexpected_keys}.")
     module.coefficients.reset_outdated(keep=module.schedules)
+    # A fit that follows has a new optimiser, so it is another run than the saved one.
+    module.started_from = digests.of_tensors(v for v in weights.values() if isinstance(v, Tensor))
+    module.parent_variant = checkpoint.get("variant_digest")
     return module.to(next(value.device for value in weights.values() if isinstance(value, Tensor)))
 
 
@@ -114,8 +117,12 @@ def _rebuild_each(described: Mapping[str, Any], but: Container[str]) -> dict[str
     made = {}
     for name, value in described.items():
         if name not in but:
-            with suppress(SettingError):  # such as a class that was defined inside a function
+            try:
                 made[name] = rebuild(value)
+            except MissingSecret:
+                raise
+            except SettingError:  # such as a class that was defined inside a function
+                continue
     return made
 
 

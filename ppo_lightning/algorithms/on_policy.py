@@ -21,7 +21,6 @@ from ppo_lightning.algorithms import (
     hyperparameters,
     loading,
     parts,
-    released,
     saving,
     slots,
     starting,
@@ -45,6 +44,7 @@ from ppo_lightning.schedules import Schedule
 from ppo_lightning.spaces import Spaces
 from ppo_lightning.storage import checkpoints
 from ppo_lightning.storage.migrations import migrate_checkpoint
+from ppo_lightning.storage.trust import reading_runs
 from ppo_lightning.streams import Stream
 from ppo_lightning.transforms import Transform
 from ppo_lightning.updates import Losses, Update, optimizers
@@ -77,7 +77,7 @@ class OnPolicy(LightningModule, metaclass=Recorded):
     objective_slots: tuple[str, ...] = ("policy_loss", "value_loss", "entropy")
     critic_warmup_steps = 0
     accumulation = 1
-    #: Whether a resume may restore simulators by running code that the checkpoint names.
+    #: Whether a resume may run code that the checkpoint names, or that lies in its run's folder.
     trust = False
 
     def __init__(
@@ -129,6 +129,7 @@ class OnPolicy(LightningModule, metaclass=Recorded):
         self.register_state_dict_pre_hook(parts.connect_if_any)
         self.register_state_dict_post_hook(loading.note_networks)
         self.register_load_state_dict_pre_hook(loading.build_as_noted)
+        self.register_load_state_dict_post_hook(continuing.require_same_names)
         self._check_parts()
 
     def set_optimization(
@@ -164,6 +165,11 @@ class OnPolicy(LightningModule, metaclass=Recorded):
         scheduled = functools.partial(self.scheduled, LEARNING_RATE)
         optimizer, rate = self.trainer.optimizers[0], scheduled(self.learning_rate)
         return optimizers.set_learning_rate(optimizer, rate, freeze_actor, scheduled)
+
+    def prepare(self, rollout: TensorDict) -> TensorDict:
+        """The steps before estimating: schedules, the agent's annotations, and transforms."""
+        self.apply_schedules()
+        return self.apply_transforms(self.annotate_rollout(rollout))
 
     def apply_schedules(self) -> None:
         """Give each scheduled coefficient this rollout's value."""
@@ -271,6 +277,14 @@ class OnPolicy(LightningModule, metaclass=Recorded):
         with self._passes():
             metrics = estimating.diagnostics(self.agent, self.spaces, self.samples(batch))
         return metrics | streaming.diagnostics(self._parts.streams, batch)
+
+    def conclude(self, batch: TensorDict, update_metrics: dict[str, float], adapt: bool) -> None:
+        """The steps after the update: log it, let parts react if ``adapt``, and finish."""
+        self.record_update(update_metrics)
+        if adapt:
+            self.adapt_parts()
+        self.move_normalizers(batch)
+        self.finish_rollout()
 
     @torch.no_grad()
     def record_update(self, metrics: Mapping[str, float]) -> None:
@@ -430,17 +444,20 @@ class OnPolicy(LightningModule, metaclass=Recorded):
         checkpoints.require_known_format(checkpoint, "the checkpoint")
         saved = checkpoint[checkpoints.KEY]
         migrate_checkpoint(checkpoint, saved)
-        saving.take_networks(self, saved)
-        self._check_parts()
-        if self._is_resuming():
-            self._resume.changes = continuing.changes(self, saved)
-            restore_attributes(self, saved)  # or a part that has moved on would be made anew
-            self._resume.changes += self._changes.repeat(self, saved.get("changes"))
+        trainer = private.attached_trainer(self)
+        with reading_runs(trainer and trainer.ckpt_path, trust=self.trust):
             saving.take_networks(self, saved)
             self._check_parts()
+            if self._is_resuming():
+                self._resume.changes = continuing.changes(self, saved)
+                restore_attributes(self, saved)  # or a part that has moved on would be made anew
+                self._resume.changes += self._changes.repeat(self, saved.get("changes"))
+                saving.take_networks(self, saved)
+                self._check_parts()
         restore_attributes(self, saved)  # it may add buffers and layers, which the weights fill
         if self._is_resuming():
-            continuing.require_fitting_weights(self, checkpoint["state_dict"])
+            continuing.require_same_shapes(self, checkpoint["state_dict"])
+            self._resume.awaits_weights = True
         self.coefficients.compare(saved)
         self.evaluation_seed = saved.get("seed")
         self.started_from = saved.get("started_from")
@@ -550,13 +567,18 @@ class OnPolicy(LightningModule, metaclass=Recorded):
         hparams_file: Any = None,
         strict: bool | None = None,
         weights_only: bool | None = None,
+        *,
+        trust: bool = False,
         **kwargs: Any,
     ) -> Self:
         """The saved parts, settings and weights. A keyword replaces the argument of its name."""
         checkpoint = checkpoints.load(checkpoint_path, map_location, weights_only)
         if hparams_file is not None:
             kwargs = loading.read_hparams_file(hparams_file) | kwargs
-        return loading.load_state(loading.make_module(cls, checkpoint, kwargs), checkpoint, strict)
+        with reading_runs(checkpoint_path, trust=trust):
+            module = loading.make_module(cls, checkpoint, kwargs)
+            module.trust = trust
+            return loading.load_state(module, checkpoint, strict)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name.startswith("_") and name in vars(self) and (value is None or type(value) is str):
@@ -570,12 +592,3 @@ class OnPolicy(LightningModule, metaclass=Recorded):
         super().__setattr__(name, value)
         if name in slots.MODULE_SLOTS and value is not None and self.device.type != "cpu":
             value.to(self.device)
-
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        released.honour_overrides(cls)
-
-    prepare = released.prepare
-    conclude = released.conclude
-    descended = released.descended
-    set_descent = set_optimization

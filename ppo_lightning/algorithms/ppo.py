@@ -50,11 +50,7 @@ class PPO(OnPolicy):
         """One iteration of the paper's Algorithm 1. The data module has run the policy."""
         warming_up = self.env_steps < self.critic_warmup_steps
         rate = self.set_learning_rate(freeze_actor=warming_up)
-        self.apply_schedules()
-
-        batch = self.annotate_rollout(rollout)
-        batch = self.apply_transforms(batch)
-        batch = self.estimate(batch)
+        batch = self.estimate(self.prepare(rollout))
 
         metrics: dict[str, float] = {}
         if self.has_valid_steps(batch):
@@ -67,12 +63,7 @@ class PPO(OnPolicy):
                 if self.max_kl is not None and self.update.epoch_kl() > self.max_kl:
                     break
             metrics = self.diagnose(batch) | self.update.finish() | {"update/learning_rate": rate}
-        self.record_update(metrics)
-
-        if metrics and not warming_up:
-            self.adapt_parts()
-        self.move_normalizers(batch)
-        self.finish_rollout()
+        self.conclude(batch, metrics, adapt=bool(metrics) and not warming_up)
 
     def __init__(
         self,

@@ -9,6 +9,7 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.utilities import rank_zero_info
 
 from ppo_lightning.algorithms import continuing
+from ppo_lightning.algorithms.continuing import attributes_of
 from ppo_lightning.algorithms.parts import transforms
 from ppo_lightning.rollouts import snapshots
 from ppo_lightning.rollouts.environments import CannotSnapshot, PartlyRestored
@@ -20,6 +21,8 @@ class Resume:
     def __init__(self) -> None:
         #: This library's part of the checkpoint that the next fit continues.
         self.saved: dict[str, Any] | None = None
+        #: Lightning is about to load the checkpoint's weights.
+        self.awaits_weights = False
         #: For a ``save_checkpoint`` call after fit, when the environments are closed.
         self.final_states: list[dict[str, Any]] = []
         #: The settings that differ from the checkpoint's.
@@ -50,6 +53,9 @@ class Resume:
         if saved is None:
             return
         flaws = [self.flaw, *restore_attributes(module, saved, module.data)]
+        lost = [] if "attributes" in saved else attributes_of(module, module.data).changeable()
+        if lost:
+            flaws.append(f"an earlier release did not save {', '.join(lost)}")
         if self.flaw is None:
             generators = saved["processes"][module.global_rank]["generators"]
             randomness.restore_global_state(generators, module.device)
@@ -82,7 +88,7 @@ def restore_attributes(module: Any, saved: dict[str, Any], data: Any = None) -> 
     states, attributes = saved.get("processes"), saved.get("attributes", {})
     if states:
         attributes = states[module.global_rank % len(states)].get("attributes", {})
-    return continuing.attributes_of(module, data).restore(attributes, module.device)
+    return attributes_of(module, data).restore(attributes, module.device)
 
 
 def _own_state(module: Any) -> dict[str, Any]:
@@ -92,7 +98,7 @@ def _own_state(module: Any) -> dict[str, Any]:
         "collector": module.data.collector.state_dict(),
         "shuffling": module.shuffling.get_state(),
         "generators": randomness.global_state(module.device),
-        "attributes": continuing.attributes_of(module, module.data).capture(),
+        "attributes": attributes_of(module, module.data).capture(),
         "own_weights": _own_weights(module),
         "parts": [
             {key: value.cpu() for key, value in part.local_state.items()}

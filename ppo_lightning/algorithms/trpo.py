@@ -63,11 +63,7 @@ class TRPO(OnPolicy):
 
     def training_step(self, rollout: TensorDict, batch_idx: int) -> None:
         rate = self.set_learning_rate()
-        self.apply_schedules()
-
-        batch = self.annotate_rollout(rollout)
-        batch = self.apply_transforms(batch)
-        batch = self.estimate(batch)
+        batch = self.estimate(self.prepare(rollout))
 
         metrics: dict[str, float] = {}
         if self.has_valid_steps(batch):
@@ -80,12 +76,7 @@ class TRPO(OnPolicy):
                     update.run_epoch(samples, indices)
             metrics = self.diagnose(batch) | update.finish() | stepped
             metrics["update/learning_rate"] = rate
-        self.record_update(metrics)
-
-        if metrics:
-            self.adapt_parts()
-        self.move_normalizers(batch)
-        self.finish_rollout()
+        self.conclude(batch, metrics, adapt=bool(metrics))
 
     def __init__(
         self,

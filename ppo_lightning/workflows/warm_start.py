@@ -16,6 +16,7 @@ from ppo_lightning.storage import checkpoints, digests
 from ppo_lightning.storage.migrations import migrate_checkpoint
 from ppo_lightning.storage.recipes import recipe_or_none
 from ppo_lightning.storage.state.attributes import Attributes
+from ppo_lightning.storage.trust import reading_runs
 from ppo_lightning.workflows.matching import Weights, in_new_places
 
 #: Agent settings that do not change what given weights compute.
@@ -30,6 +31,7 @@ def warm_start(
     *,
     reset_critic: bool = False,
     reset_noise: bool = False,
+    trust: bool = False,
 ) -> None:
     """Load a run's weights and normalisers into ``model``, before ``fit``.
 
@@ -38,7 +40,8 @@ def warm_start(
     checkpoint = checkpoints.read_checkpoint(path)
     saved = checkpoint[checkpoints.KEY]
     migrate_checkpoint(checkpoint, saved)
-    trained = Spaces.from_plain(saved["spaces"])
+    with reading_runs(path, trust=trust):
+        trained = Spaces.from_plain(saved["spaces"])
     data.read_as(trained)
     if model.spaces is not None:
         building.take_rules(model, trained)

@@ -11,6 +11,7 @@ from user_parts import Returns
 from ppo_lightning import (
     GAE,
     PPO,
+    ActorCritic,
     AdaptiveKLLoss,
     Cosine,
     GymRollouts,

@@ -17,7 +17,7 @@ from ppo_lightning import (
     ScaleRewards,
     ValueLoss,
 )
-from ppo_lightning.errors import ContractError, SettingError
+from ppo_lightning.errors import SettingError
 
 PARTS = {
     "agent": lambda: ActorCritic(hidden_sizes=[3]),
@@ -88,7 +88,7 @@ def test_a_built_agent_keeps_its_weights_in_another_module():
     assert torch.equal(weights(small_ppo(agent=first.agent, learning_rate=0)), trained)
 
 
-def test_overrides_of_the_first_releases_methods_still_run():
+def test_overrides_of_the_steps_around_the_update_run():
     calls = []
 
     class Older(PPO):
@@ -102,5 +102,3 @@ def test_overrides_of_the_first_releases_methods_still_run():
 
     assert [row["own"] for row in fit(Older(update_epochs=1), small_data())] == [1, 1]
     assert calls == ["prepare", "conclude"] * 2
-    with pytest.raises(ContractError, match="overrides both prepare and apply_transforms"):
-        type("Both", (PPO,), {"prepare": Older.prepare, "apply_transforms": weights})

@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import itertools
 import logging
+import os
 import random
 import threading
 
@@ -316,3 +317,21 @@ def test_a_checkpoint_makes_no_object_that_acts_as_it_goes_and_holds_no_secret()
     fresh = Holder(None)
     flaws = Attributes({"part": fresh}).restore(saved, torch.device("cpu"))
     assert fresh.value is None and "more than its attributes" in flaws[0]
+
+
+def test_a_secret_that_a_part_keeps_under_any_name_is_left_out_and_found_again(monkeypatch):
+    def connect(holder):
+        token = os.environ["SIM_TOKEN"]
+        holder.value = {"headers": [("Auth", f"Bearer {token}"), "json"], "url": f"x/{token}"}
+
+    monkeypatch.setenv("SIM_TOKEN", "first-secret")
+    holder, fresh = Holder(None), Holder(None)
+    saving, restoring = Attributes({"part": holder}), Attributes({"part": fresh})
+    connect(holder)
+    holder.value["headers"].append("gzip")
+    saved = saving.capture()
+    assert "first-secret" not in repr(saved)
+    monkeypatch.setenv("SIM_TOKEN", "second-secret")
+    connect(fresh)
+    assert restoring.restore(saved, torch.device("cpu")) == []
+    assert fresh.value["headers"] == [("Auth", "Bearer second-secret"), "json", "gzip"]

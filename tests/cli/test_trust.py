@@ -9,7 +9,7 @@ import pytest
 import torch
 from helpers import SMALL, checkpoint, cli
 
-from ppo_lightning import load_policy
+from ppo_lightning import PPO, load_policy
 from ppo_lightning.errors import PPOError
 
 MARKS = "import pathlib\npathlib.Path(__file__).with_name('ran').touch()\n"
@@ -97,6 +97,15 @@ def test_a_config_cannot_trust_itself():
         file.write("trust: true\n")
     assert cli(*COMMANDS[3]) == 2
     assert not Path("ran").exists()
+
+
+def test_load_from_checkpoint_refuses_it(monkeypatch):
+    monkeypatch.syspath_prepend(Path.cwd())
+    with pytest.raises(PPOError, match="trust=True"):
+        PPO.load_from_checkpoint("checkpoints/last.ckpt")
+    assert not Path("ran").exists()
+    agent = PPO.load_from_checkpoint("checkpoints/last.ckpt", trust=True).agent
+    assert type(agent).__module__ == "planted"
 
 
 def test_load_policy_refuses_it_also_as_a_package_of_the_folder_above(monkeypatch):

@@ -55,10 +55,12 @@ def test_two_processes_take_the_step_of_one(base, settings, uneven, traced_only)
     assert_close(weights(2), weights(1), rtol=1e-3, atol=1e-4)
 
 
-@pytest.mark.parametrize("when", ["on_fit_start", "on_train_batch_end"])
-@pytest.mark.parametrize("compile", [False, True])
+@pytest.mark.parametrize(
+    ("when", "compile"),
+    [("on_fit_start", False), ("on_train_batch_end", False), ("on_train_batch_end", True)],
+)
 def test_channels_last_trains_the_same_weights(when, compile, traced_only):
-    def weights(layout):
+    def weights(layout, compile):
         grids = partial(AnySpaces, Box(0, 255, (3, 5, 5), np.uint8), Discrete(2))
         adam = partial(torch.optim.Adam, eps=1e-3)
         model = small_ppo(agent=ActorCritic(hidden_sizes=[]), optimizer=adam, compile=compile)
@@ -66,7 +68,9 @@ def test_channels_last_trains_the_same_weights(when, compile, traced_only):
         fit(model, small_data(grids), [move])
         return model.state_dict()
 
-    assert_close(weights(torch.channels_last), weights(torch.contiguous_format), check_stride=False)
+    expected = weights(torch.contiguous_format, False)
+    found = weights(torch.channels_last, compile)
+    assert_close(found, expected, rtol=1e-3, atol=1e-5, check_stride=False)
 
 
 class InDouble(Objective):

@@ -4,7 +4,7 @@ import dis
 import functools
 import inspect
 import itertools
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -76,6 +76,18 @@ class Attributes:
                 for path, reason in self._restore(name, saved[name], device).items():
                     flaws.append(f"{'.'.join(map(str, [type(part).__name__, *path]))} {reason}")
         return flaws
+
+    def changeable(self) -> list[str]:
+        """The attributes that training may change, by what they hold or by who assigns them."""
+        found = []
+        for name, part in self.components.items():
+            if vars(part)[START].attributes is not None:
+                held = self._read(name)[0].inner.items()
+                keys = {key for key, node in held if node.kind not in trees.IMMUTABLE}
+                for base in filter(_is_users, type(part).__mro__):
+                    keys |= _assigned(base, but=("__init__", "build")) - _registered(part).keys()
+                found += [f"{type(part).__name__}.{key}" for key in sorted(keys)]
+        return found
 
     def _capture(self, name: str, part: Any, start: trees.Node) -> dict[str, Any]:
         now = self._read(name)[0].inner
@@ -190,14 +202,14 @@ def _set_by_libraries(cls: type) -> set[str]:
     return FROM_OUTSIDE | (theirs - users)
 
 
-def _assigned(cls: type) -> set[str]:
+def _assigned(cls: type, but: Container[str] = ()) -> set[str]:
     """As Python 3.13's ``__static_attributes__``, with cached properties too."""
     names = set()
     for name, member in vars(cls).items():
         if isinstance(member, functools.cached_property):
             names.add(name)
         function = member.fset if isinstance(member, property) else member
-        if inspect.isfunction(function):
+        if inspect.isfunction(function) and name not in but:
             steps = list(dis.get_instructions(inspect.unwrap(function)))
             pairs = itertools.pairwise(steps)
             names |= {b.argval for a, b in pairs if b.opname == "STORE_ATTR" and _is_self(a)}

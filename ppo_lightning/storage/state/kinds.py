@@ -21,6 +21,7 @@ from torch.optim import Optimizer
 from ppo_lightning.storage.recipes import class_path
 
 SCALARS = (bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device)
+SEQUENCES = (list, tuple, set, frozenset, collections.deque)
 MAPPINGS = (dict, collections.OrderedDict, collections.Counter, collections.defaultdict)
 #: What a new defaultdict may make its values with.
 FACTORIES = {class_path(cls): cls for cls in (int, float, list, dict, set)}
@@ -91,10 +92,14 @@ def _join_array(data: Any, _: Items, target: Any) -> Any:
 
 
 def _split_sequence(items: Any) -> tuple[Any, Items]:
-    form = type(items).__name__, getattr(items, "maxlen", None)
-    listed = sorted(items, key=repr) if isinstance(items, set | frozenset) else list(items)
-    # A long list of numbers is one value, and not as many.
-    return ((*form, listed), {}) if all(map(is_plain, listed)) else ((*form, []), _by_place(listed))
+    """A long list of numbers is one value, and not as many."""
+    (name, most, _), inner = by_item = split_by_item(items)
+    return ((name, most, list(inner.values())), {}) if all(map(is_plain, items)) else by_item
+
+
+def split_by_item(items: Any) -> tuple[Any, Items]:
+    listed = sorted(items, key=repr) if isinstance(items, set | frozenset) else items
+    return (type(items).__name__, getattr(items, "maxlen", None), []), _by_place(listed)
 
 
 def _join_sequence(data: Any, inner: Items, target: Any) -> Any:
@@ -229,9 +234,7 @@ KINDS = {
     "plain": Kind(is_plain, lambda value: (value, {}), lambda value, *_: value),
     "tensor": Kind(_is_dense_tensor, _split_tensor, _join_tensor),
     "array": Kind(_is_array, _split_array, _join_array),
-    "sequence": Kind(
-        _is_of(list, tuple, set, frozenset, collections.deque), _split_sequence, _join_sequence
-    ),
+    "sequence": Kind(_is_of(*SEQUENCES), _split_sequence, _join_sequence),
     "mapping": Kind(_is_of(*MAPPINGS), _split_mapping, _join_mapping),
     "record": Kind(
         lambda value: isinstance(value, tuple) and hasattr(value, "_fields"),

@@ -6,6 +6,7 @@ import functools
 import hashlib
 import io
 import logging
+import os
 import pickle
 import threading
 import types
@@ -18,8 +19,14 @@ from torch import Tensor, nn
 
 from ppo_lightning.errors import first_line
 from ppo_lightning.storage import digests
-from ppo_lightning.storage.secrets import is_secret_name
-from ppo_lightning.storage.state.kinds import KINDS, CannotRestore, is_plain
+from ppo_lightning.storage.secrets import SHORTEST_TO_HIDE, is_secret_name, known_values
+from ppo_lightning.storage.state.kinds import (
+    KINDS,
+    SEQUENCES,
+    CannotRestore,
+    is_plain,
+    split_by_item,
+)
 
 DEEPEST = 32
 #: Unchanged tensors and generators are stored up to this size: they may have been drawn at random.
@@ -33,6 +40,7 @@ STATELESS = (
 GENERATORS = ("torch generator", "numpy generator", "random state", "random")
 #: Others hold these too, so they are written into wherever the new process has made one.
 SHARED = ("optimizer", "network", *GENERATORS)
+IMMUTABLE = ("plain", "size", "path", "choice", "alias", "secret", "opaque")
 Path = tuple[Any, ...]
 
 
@@ -64,9 +72,15 @@ def read(value: Any, known: Mapping[str, Any]) -> Node:
     """``known`` names objects that are saved elsewhere, such as the model's parameters."""
     places: dict[int, Path | str] = {id(each): name for name, each in known.items()}
     places.pop(id(None), None)
+    secret_values = _secret_values()
+
+    def has_secret(value: Any) -> bool:
+        if type(value) in SEQUENCES:
+            return any(has_secret(each) for each in value if type(each) in (str, tuple))
+        return isinstance(value, str) and any(secret in value for secret in secret_values)
 
     def node(value: Any, path: Path) -> Node:
-        if isinstance(value, str) and path and is_secret_name(path[-1]):
+        if isinstance(value, str) and (has_secret(value) or any(map(is_secret_name, path))):
             return Node(value, "secret")
         if id(value) in places:
             return Node(value, "alias", places[id(value)])
@@ -75,10 +89,19 @@ def read(value: Any, known: Mapping[str, Any]) -> Node:
             return _unreadable(value)
         if not is_plain(value):
             places[id(value)] = path
-        data, inner = KINDS[name].split(value)
+        if type(value) in SEQUENCES and (has_secret(value) or any(map(is_secret_name, path))):
+            name, (data, inner) = "sequence", split_by_item(value)
+        else:
+            data, inner = KINDS[name].split(value)
         return Node(value, name, data, {k: node(each, (*path, k)) for k, each in inner.items()})
 
     return node(value, ())
+
+
+def _secret_values() -> list[str]:
+    """A component may keep one under any name, or inside a longer string."""
+    variables = {value for name, value in os.environ.items() if is_secret_name(name)}
+    return [value for value in variables | known_values() if len(value) >= SHORTEST_TO_HIDE]
 
 
 def _unreadable(value: Any) -> Node:
