@@ -13,7 +13,8 @@ from gymnasium.spaces import Box, Discrete, MultiDiscrete
 from helpers import fit, small_data, small_ppo
 from lightning.pytorch.accelerators import MPSAccelerator
 from lightning.pytorch.callbacks import LambdaCallback
-from pretend_device import DEVICE, Generator, PretendDevice
+from lightning_utilities import apply_to_collection
+from pretend_device import DEVICE, Generator, PretendDevice, RealGenerator, is_tagged
 from tiny_language import small_agent, small_prompts
 from torchrl_modules import Actor, Critic
 from toy_envs import AnySpaces, CostlyRecall, Masked, Recall, write_recall_episodes
@@ -177,6 +178,25 @@ def test_on_the_pretend_device(name, pretend, caplog):
     assert len(rows) >= 2 and max(row["policy/first_ratio_error"] for row in rows) < 1e-3
     assert "GPU available: True (mps), used: True" in caplog.text
     assert not [line for line in caplog.messages if line.endswith(", exactly.")]
+
+
+def test_a_checkpoint_that_was_loaded_onto_the_device_trains_on(pretend, monkeypatch):
+    def onto_device(path, *_):  # as map_location does
+        return apply_to_collection(torch.load(path), torch.Tensor, lambda each: each.to(DEVICE))
+
+    def set_state(generator, state):
+        assert not is_tagged(state), "a generator takes its state from the CPU"
+        return RealGenerator.set_state(generator, state)
+
+    monkeypatch.setattr("ppo_lightning.runtime.private.load_like_lightning", onto_device)
+    monkeypatch.setattr(Generator, "set_state", set_state)
+    with pretend:
+        model = small_ppo()
+        fit(model, small_data(rollouts=1), accelerator="mps")
+        model.trainer.save_checkpoint("half.ckpt")
+        loaded = PPO.load_from_checkpoint("half.ckpt", map_location=DEVICE)
+        (row,) = fit(loaded, small_data(), accelerator="mps")
+    assert row["env_steps"] == 64 and pretend.faults == []
 
 
 @pytest.mark.parametrize("simulator", [LikeIsaacLab, LikeManiSkill, Doors])

@@ -72,7 +72,7 @@ class OneHot(Encoder, WithConstants):
 
     def build(self, entry: Entry) -> int:
         if not entry.categorical:
-            raise SettingError(f"OneHot needs a discrete entry, and got {entry}")
+            raise SettingError(f"OneHot needs a discrete entry, and got {entry}; use Flatten")
         require_memory(16 * sum(entry.choices), f"one-hot coding '{entry.name}'", "drop the entry")
         codes = []
         for low, count in zip(entry.low.flat, entry.choices, strict=True):
@@ -112,7 +112,9 @@ class CNN(Encoder):
 
     def build(self, entry: Entry) -> int:
         if len(entry.shape) not in (2, 3, 4):
-            raise SettingError(f"CNN needs an entry with two to four dimensions, and got {entry}")
+            raise SettingError(
+                f"CNN needs an entry with two to four dimensions, and got {entry}; use Flatten"
+            )
         self.axis = channel_axis(entry)
         if self.channels_first is not None and self.axis is not None:
             self.axis = len(entry.shape) - (3 if self.channels_first else 1)

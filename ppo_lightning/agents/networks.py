@@ -146,7 +146,8 @@ class ActorCriticNetworks(Agent):
         private = [entry for entry in entries if entry.within(hidden)]
         if not public:
             raise SettingError(
-                f"critic_only={self.critic_only} leaves the actor nothing to observe"
+                f"critic_only={self.critic_only} leaves the actor nothing to observe; "
+                "take an entry out of it"
             )
         has_picture = any(e.is_image and min(image_sides(e)) >= SMALLEST_PICTURE for e in public)
         self.shares_features = has_picture if self.shared is None else self.shared

@@ -72,7 +72,10 @@ def require_critic(module: Any) -> None:
     if module.spaces is None:
         module.has_critic = has_loss
     if has_loss and not module.has_critic:
-        raise SettingError("value_loss needs a critic, and the agent was built without one")
+        raise SettingError(
+            "value_loss needs a critic, and the agent was built without one; "
+            "give value_loss before the first fit, or make a new model"
+        )
     if module.estimator.needs_values and not module.has_critic:
         raise SettingError(
             f"{type(module.estimator).__name__} needs a critic, and value_loss is null; keep "

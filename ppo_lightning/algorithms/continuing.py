@@ -15,10 +15,10 @@ from ppo_lightning.storage.state.attributes import Attributes
 from ppo_lightning.updates.optimizers import STARTS_AT
 
 #: These change nothing about the steps that both runs take.
-NEUTRAL = {"total_steps", "worker_timeout", "info_keys", "eval_prompts"}
+NEUTRAL = {"worker_timeout", "info_keys", "eval_prompts"}
 NEUTRAL |= {"optimizer"}  # compared once it is made
 #: Nor do these change the environments, and the collector knows what to do about them.
-SIZES = {"num_envs", "rollout_steps", "backend", "num_workers"}
+SIZES = {"total_steps", "num_envs", "rollout_steps", "backend", "num_workers"}
 #: Of a part with weights, these are read at each use. Any other may have shaped the weights.
 READ_AT_EACH_USE = {"freeze_normalizer", "responses_per_pass", "gradient_checkpointing", "model"}
 READ_AT_EACH_USE |= {"source", "teacher", "weight", "gamma", "limit", "rate", "reaction"}
@@ -51,13 +51,28 @@ def record(module: Any) -> dict[str, Any]:
     return {
         "arguments": {name: parts.arguments(name) for name in recorded},
         "sources": module.source_digests(module.data),
+        "hooked": hooked(module),
     }
+
+
+def hooked(module: nn.Module) -> list[str]:
+    """The layers and weights that have a hook, which no checkpoint can hold."""
+    layers = (name for name, each in module.named_modules() if name and private.has_own_hooks(each))
+    weights = (name for name, each in module.named_parameters() if private.has_gradient_hooks(each))
+    return [*layers, *weights]
 
 
 def changes(module: Any, saved: Mapping[str, Any]) -> list[str]:
     """The names of the settings that differ. It refuses one that the saved state would overrule."""
-    if "arguments" not in saved:
-        return _changes_of_data(saved["data"], recipe_or_none(module.data))
+    if "arguments" in saved:
+        found = _changes_of_arguments(module, saved)
+    else:
+        found = _changes_of_data(saved["data"], recipe_or_none(module.data))
+    # Only a schedule knows how long the run is.
+    return [name for name in found if name != "data.total_steps" or module.schedules]
+
+
+def _changes_of_arguments(module: Any, saved: Mapping[str, Any]) -> list[str]:
     parts, found = attributes_of(module, module.data).components, []
     for name in sorted(parts.keys() & saved["arguments"].keys()):
         part = parts[name]

@@ -149,7 +149,10 @@ def _from_config(cls: type, config: dict[str, Any]) -> dict[str, Any]:
     try:
         made = parser.instantiate(parser.parse_object({k: config[k] for k in names if k in config}))
     except (jsonargparse.ArgumentError, ValueError) as error:
-        raise SettingError(f"cannot make the saved parts ({first_line(error)})") from error
+        raise SettingError(
+            f"cannot make the saved parts ({first_line(error)}); "
+            "pass load_from_checkpoint that one by name"
+        ) from error
     return {name: made[name] for name in names if name in config}
 
 

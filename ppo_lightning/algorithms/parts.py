@@ -108,12 +108,17 @@ def connect(module: Any) -> Connected:
     named = named_transforms(module.transforms)
     for name, stream in own.items():
         if name in module.extra_objectives or hasattr(named.get(name), "weight"):
-            raise SettingError(f"a stream cannot be named '{name}', which prefixes other metrics")
+            raise SettingError(
+                f"a stream cannot be named '{name}', which prefixes other metrics; rename it"
+            )
         if name in BATCH_KEYS:
-            raise SettingError(f"a stream cannot be named '{name}', which is a key of the batch")
+            raise SettingError(
+                f"a stream cannot be named '{name}', which is a key of the batch; rename it"
+            )
         if isinstance(stream, Constraint) and f"{name}/weight" in module.schedules:
             raise SettingError(
-                f"schedules names '{name}/weight', which that constraint sets itself"
+                f"schedules names '{name}/weight', which that constraint sets itself; "
+                "leave that schedule out"
             )
         if sum(other is stream for other in own.values()) > 1:
             raise SettingError(f"the stream '{name}' has a second name; make one for each")
@@ -128,7 +133,9 @@ def connect(module: Any) -> Connected:
     for name, transform in named.items():
         if _defines(transform, "loss"):
             if name in module.objectives:
-                raise SettingError(f"an objective and a transform are both named '{name}'")
+                raise SettingError(
+                    f"an objective and a transform are both named '{name}'; rename the objective"
+                )
             # Not as attributes of a module, which would save their weights twice.
             vars(transform)["agent"] = module.agent
             if "_as_objective" not in vars(transform):

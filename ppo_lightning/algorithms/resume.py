@@ -2,6 +2,7 @@
 
 import hashlib
 from collections import OrderedDict
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -53,17 +54,10 @@ class Resume:
         if saved is None:
             return
         flaws = [self.flaw, *restore_attributes(module, saved, module.data)]
-        lost = [] if "attributes" in saved else attributes_of(module, module.data).changeable()
-        if lost:
-            flaws.append(f"an earlier release did not save {', '.join(lost)}")
+        flaws += self._differences(module, saved)
         if self.flaw is None:
             generators = saved["processes"][module.global_rank]["generators"]
             randomness.restore_global_state(generators, module.device)
-        unsaid = [name for name in self.changes if name.rpartition(".")[2] not in (self.flaw or "")]
-        if changed := [*unsaid, *continuing.changed_sources(module, saved)]:
-            flaws.append(f"there is a change in {', '.join(changed)}")
-        if module.trainer.ckpt_path is None:
-            flaws.append("the optimiser starts anew, since fit was given no ckpt_path")
         reasons = dict.fromkeys(flaw for each in processes.gather(flaws) for flaw in each if flaw)
         how = "exactly"
         if reasons:
@@ -72,6 +66,19 @@ class Resume:
             how = "with all of its state; only a CPU is promised to repeat a run bit for bit"
         rank_zero_info(f"Resuming at {module.env_steps:,} steps, {how}.")
         self.changes = []
+
+    def _differences(self, module: Any, saved: dict[str, Any]) -> Iterator[str]:
+        """What else sets this run apart from one that never stopped."""
+        lost = [] if "attributes" in saved else attributes_of(module, module.data).changeable()
+        if lost:
+            yield f"an earlier release did not save {', '.join(lost)}"
+        if unhooked := sorted(set(saved.get("hooked", ())) - set(continuing.hooked(module))):
+            yield f"a hook on {unhooked[0]} cannot be saved"
+        unsaid = [name for name in self.changes if name.rpartition(".")[2] not in (self.flaw or "")]
+        if changed := [*unsaid, *continuing.changed_sources(module, saved)]:
+            yield f"there is a change in {', '.join(changed)}"
+        if module.trainer.ckpt_path is None:
+            yield "the optimiser starts anew, since fit was given no ckpt_path"
 
 
 class FinishResume(Callback):

@@ -26,9 +26,10 @@ REFUSED_CALLBACKS = {
     callbacks.GradientAccumulationScheduler: "use the model's accumulation",
     callbacks.StochasticWeightAveraging: "it needs a scheduler and a fixed data set; use "
     "WeightAveraging or EMAWeightAveraging",
-    callbacks.ModelPruning: "it renames weights, and checkpoints could then not rebuild the agent",
+    callbacks.ModelPruning: "it renames weights, and checkpoints could then not rebuild the agent; "
+    "prune the agent that load_policy gives",
     callbacks.SpikeDetection: "a rollout has many losses; the health checks watch KL, and a loss "
-    "that is not finite stops the run",
+    "that is not finite stops the run; leave it out",
 }
 
 

@@ -35,7 +35,10 @@ class Imitation(Transform):
 
     def build(self, spaces: Spaces) -> None:
         if spaces.teams:
-            raise SettingError(f"{type(self).__name__} does not work on games with many agents")
+            raise SettingError(
+                f"{type(self).__name__} does not work on games with many agents; "
+                "leave it out of transforms"
+            )
         self.spaces = spaces
 
     @abstractmethod

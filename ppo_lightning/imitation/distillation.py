@@ -40,7 +40,7 @@ class Distillation(Imitation):
 
     def forward(self, batch: TensorDict, gamma: float) -> TensorDict:
         if KEY in batch.keys():
-            raise SettingError("a student takes one Distillation")
+            raise SettingError("a student takes one Distillation; leave out the others")
         observed, steps = (
             unpack(batch["observation"], "observation"),
             batch.select("is_init", MASK, strict=False),
@@ -73,12 +73,16 @@ class Distillation(Imitation):
                     f"({'; '.join(ours)}); to keep an entry from the student, use critic_only"
                 )
         if teacher.spaces.mask_source and not self.spaces.mask_source:
-            raise SettingError(f"the teacher {self.source} needs action masks, and gets none here")
+            raise SettingError(
+                f"the teacher {self.source} needs action masks, and gets none here; "
+                "use an environment that gives them"
+            )
         theirs, own = _heads(teacher.agent), _heads(self.agent)
         if not own or theirs != own:
             raise SettingError(
                 f"distilling needs two ActorCritic agents that act alike.\n  the teacher: {theirs}"
-                f"\n  the student: {own}"
+                f"\n  the student: {own}\nGive the student the teacher's continuous_head, or clone"
+                " its episodes with Cloning"
             )
 
 

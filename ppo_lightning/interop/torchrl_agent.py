@@ -172,7 +172,10 @@ class TorchRLAgent(Agent):
                 self._value(inputs)
         except Exception as error:
             cause = first_line(error.__cause__ or error)
-            raise SettingError(f"TorchRLAgent's modules fail where it {spaces}: {cause}") from error
+            raise SettingError(
+                f"TorchRLAgent's modules fail where it {spaces}: {cause}; "
+                "check their in_keys and sizes"
+            ) from error
         with randomness.drawing_from(torch.Generator(device)):
             self.one_hot = _is_one_hot(distribution, self.entry)
 

@@ -74,7 +74,10 @@ def _with_specs(entries: Sequence[Entry], specs: Any) -> list[tuple[Entry, Any]]
     for entry, spec in pairs:
         if spec is None or _by_index(spec).shape.numel() != entry.size:
             shapes = {key: list(each.shape) for key, each in specs.items(True, True)}
-            raise SettingError(f"the policy needs ({entry}), and the environment has {shapes}")
+            raise SettingError(
+                f"the policy needs ({entry}), and the environment has {shapes}; "
+                "give to_torchrl the one that it was trained on"
+            )
     return pairs
 
 

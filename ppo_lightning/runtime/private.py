@@ -83,6 +83,11 @@ def has_backward_hooks(module: nn.Module) -> bool:
     return any(part._backward_hooks or part._backward_pre_hooks for part in modules_in(module))
 
 
+def has_own_hooks(part: nn.Module) -> bool:
+    forward = part._forward_hooks or part._forward_pre_hooks
+    return bool(forward or part._backward_hooks or part._backward_pre_hooks)
+
+
 def has_gradient_hooks(parameter: nn.Parameter) -> bool:
     return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
 

@@ -27,4 +27,7 @@ def requeue() -> None:
     try:
         subprocess.run(["scontrol", "requeue", job], check=True)
     except (OSError, subprocess.CalledProcessError) as error:
-        raise PPOError(f"the run is saved, but job {job} could not be requeued: {error}") from error
+        raise PPOError(
+            f"the run is saved, but job {job} could not be requeued: {error}; "
+            "submit it again with --resume=auto"
+        ) from error

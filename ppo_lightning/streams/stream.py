@@ -53,7 +53,10 @@ class Stream(Objective):
         if not math.isfinite(weight):
             raise SettingError(f"weight={weight} is not a finite number")
         if value_loss is None and estimator.needs_values:
-            raise SettingError(f"{type(estimator).__name__} needs the stream's value_loss")
+            raise SettingError(
+                f"{type(estimator).__name__} needs the stream's value_loss; "
+                "give it one, or use MonteCarlo(baseline=False)"
+            )
         if value_loss is None and not episodic:
             raise SettingError("a return that never ends needs a value; keep value_loss")
         self.register_buffer("weight", torch.tensor(float(weight)))

@@ -28,7 +28,10 @@ def make_optimizer(
     try:
         optimizer = make(groups_by_role(acting, everything))
     except (TypeError, ValueError) as error:
-        raise SettingError(f"cannot make the optimizer: {first_line(error)}") from error
+        raise SettingError(
+            f"cannot make the optimizer: {first_line(error)}; "
+            "give a class, or a function that takes only the parameter groups"
+        ) from error
 
     default = inspect.signature(type(optimizer)).parameters.get("lr")
     if default and default.default not in (default.empty, optimizer.defaults["lr"]):
@@ -88,7 +91,10 @@ def set_learning_rate(
         else:
             rates.append(scheduled(group[STARTS_AT]) if STARTS_AT in group else rate)
         if freeze_actor and group["role"] == "both":
-            raise SettingError("critic warm-up needs the actor and the critic in groups apart")
+            raise SettingError(
+                "critic warm-up needs the actor and the critic in groups apart; "
+                "keep the groups that the optimizer function is given"
+            )
         frozen = freeze_actor and group["role"] == "actor"
         group["lr"] = group[LAST_SET] = 0.0 if frozen else rates[-1]
     return float(rates[0])

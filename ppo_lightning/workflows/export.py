@@ -89,11 +89,11 @@ def _write(policy: Policy, path: Path, adapter: bool, team: str | None) -> dict[
         write_folder(path, policy.agent.export_adapter if adapter else policy.agent.export)
         return {}
     if adapter:
-        raise SettingError("--adapter is for language models")
+        raise SettingError("--adapter is for language models; leave it out")
     if isinstance(policy, GamePolicy):
         policy = policy.of_team(team)
     elif team is not None:
-        raise SettingError("--team is for games with many agents")
+        raise SettingError("--team is for games with many agents; leave it out")
     if path.suffix not in (".onnx", ".pt2"):
         raise SettingError(f"--output must end in .onnx or .pt2, and is '{path.name}'")
     if path.suffix == ".onnx" and importlib.util.find_spec("onnxscript") is None:

@@ -69,7 +69,10 @@ class Policy:
         """
         inputs = {entry.name: policy_inputs.rows(entry, observations) for entry in self.inputs}
         if len(sizes := {len(values) for values in inputs.values()}) > 1:
-            raise SettingError(f"the observations' entries differ in rows: {sorted(sizes)}")
+            raise SettingError(
+                f"the observations' entries differ in rows: {sorted(sizes)}; "
+                "give each entry one row for each observation"
+            )
         (rows,) = sizes
         mask = policy_inputs.masks(self.spaces, observations, action_mask, rows)
         state = self._state_for(rows, episode_starts)
@@ -84,7 +87,10 @@ class Policy:
         """
         heads = getattr(getattr(self.agent, "heads", None), "heads", [])
         if not (heads and all(isinstance(head, Categorical) for head in heads)):
-            raise SettingError("action_probabilities needs an ActorCritic with discrete actions")
+            raise SettingError(
+                "action_probabilities needs an ActorCritic with discrete actions; "
+                "for another, draw actions with predict(sample=True)"
+            )
         distribution: Any = self._decide(observation, action_mask).record["old_distribution"]
         parts = distribution[0].exp().split([head.distribution_size for head in heads])
         found: dict[str, Any] = {}
@@ -114,7 +120,9 @@ class Policy:
         finally:
             remembered, self.agent.local_state = self.agent.local_state, held
         if value is None:
-            raise SettingError("this policy was trained without a critic")
+            raise SettingError(
+                "this policy was trained without a critic; train with a value_loss to get values"
+            )
         if remembered and self._critic_before is None:
             raise SettingError("this critic has a memory; call value before each predict")
         self._critic_after = remembered
@@ -167,7 +175,7 @@ class TextPolicy(Policy):
     def predict(self, observation: Any, *, action_mask: Any = None, sample: bool = False) -> str:
         """``observation`` is text, or a list of messages that have ``role`` and ``content``."""
         if action_mask is not None:
-            raise SettingError("a language model takes no action_mask")
+            raise SettingError("a language model takes no action_mask; leave it out")
         model, generator = self.agent.policy, torch.default_generator if sample else None
         prompt = model.encode(as_prompt(observation), self.max_tokens)
         response, _ = model.generate(torch.tensor([prompt]), self.max_tokens, generator)
@@ -187,7 +195,10 @@ class TextPolicy(Policy):
         return [self.predict(each, action_mask=action_mask, sample=sample) for each in observations]
 
     def value(self, observation: Any) -> float:
-        raise SettingError("a language model's critic values tokens, and no whole prompt")
+        raise SettingError(
+            "a language model's critic values tokens, and no whole prompt; "
+            "score a response with its reward instead"
+        )
 
     def to_torchrl(self, env: Any) -> TensorDictModule:
         raise SettingError("a language model's policy is no TorchRL module; export its folder")
@@ -214,7 +225,9 @@ def policy_from(checkpoint: dict[str, Any], agent: Agent | None = None) -> Polic
             )
         agent = from_recipe(saved["agent"], Agent, torch.nn.Module)
         if not isinstance(agent, Agent):
-            raise SettingError("the checkpoint does not describe an Agent")
+            raise SettingError(
+                "the checkpoint does not describe an Agent; use load_policy(path, agent=...)"
+            )
     spaces = Spaces.from_plain(saved["spaces"])
     with torch.random.fork_rng(devices=[]):  # the first weights are thrown away
         agent.build(spaces, critic=saved["critic"])
@@ -229,7 +242,8 @@ def policy_from(checkpoint: dict[str, Any], agent: Agent | None = None) -> Polic
         )
     except RuntimeError as error:
         raise SettingError(
-            f"the saved weights do not fit {type(agent).__name__} as it is now: {error}"
+            f"the saved weights do not fit {type(agent).__name__} as it is now: {error}; "
+            "restore the class as it was in training"
         ) from error
     if isinstance(agent, LanguageAgent):
         return TextPolicy(agent, spaces, saved["rollout_steps"])

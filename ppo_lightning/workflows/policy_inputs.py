@@ -40,10 +40,12 @@ def rows(entry: Entry, observations: Any) -> Tensor:
 
 def _checked(entry: Entry, values: np.ndarray) -> Tensor:
     if not np.isfinite(values).all():
-        raise SettingError(f"'{entry.name}' holds NaN or infinity")
+        raise SettingError(f"'{entry.name}' holds NaN or infinity; give finite numbers")
     if entry.categorical and (outside := outside_choices(entry, values)).any():
         value = values[np.argwhere(outside)[0, 0]]
-        raise SettingError(f"{value.tolist()} is outside the observation's space ({entry})")
+        raise SettingError(
+            f"{value.tolist()} is outside the observation's space ({entry}); give one of its values"
+        )
     return torch.from_numpy(values)
 
 
@@ -61,7 +63,10 @@ def masks(spaces: Spaces, observations: Any, given: Any, count: int) -> Tensor |
     if isinstance(given, Mapping | tuple):
         given = read_mask(spaces, given, count)
     if len(given) != count:
-        raise SettingError(f"action_mask has {len(given)} rows, and the observations have {count}")
+        raise SettingError(
+            f"action_mask has {len(given)} rows, and the observations have {count}; "
+            "give one for each"
+        )
     return _allowing(spaces, np.stack([spaces.flatten_mask(row) for row in given]))
 
 
@@ -71,11 +76,13 @@ def _find_mask(spaces: Spaces, observation: Any, given: Any) -> Any:
     if given is None and spaces.mask_source:
         raise SettingError("this policy was trained with action masks; pass predict an action_mask")
     if given is not None and not spaces.mask_size:
-        raise SettingError("this policy has no discrete action that a mask could apply to")
+        raise SettingError(
+            "this policy has no discrete action that a mask could apply to; leave out action_mask"
+        )
     return given
 
 
 def _allowing(spaces: Spaces, flat: np.ndarray) -> Tensor:
     if spaces.empty_action_choices(flat).size:
-        raise SettingError("action_mask allows no action")
+        raise SettingError("action_mask allows no action; allow at least one in each row")
     return torch.from_numpy(flat)

@@ -29,6 +29,7 @@ from ppo_lightning import (
     ActorCritic,
     ClipLoss,
     GymRollouts,
+    Linear,
     ScaleRewards,
     Schedule,
     Transform,
@@ -196,6 +197,15 @@ def test_what_cannot_be_saved_is_named_and_the_rest_comes_back(said):
     assert model.transforms[0].count == 3
 
 
+def test_a_hook_that_was_added_in_mid_run_is_named(said):
+    model = small_ppo()
+    model.build(small_data())
+    model.agent.actor_output.register_forward_hook(lambda layer, given, output: 2 * output)
+    train(model, 1)
+    train(small_ppo(), 2, "1.ckpt")
+    assert said().endswith("not exactly: a hook on agent.actor_output cannot be saved.")
+
+
 class Fading(Transform):
     def __init__(self, start=1.0, rate=0.5):
         super().__init__()
@@ -216,6 +226,13 @@ def test_a_changed_argument_takes_effect_and_is_reported(said):
         "not exactly: there is a change in model.estimator.gamma, model.policy_loss.epsilon, "
         "model.transforms.0.rate."
     )
+
+
+def test_a_longer_run_is_exact_unless_a_schedule_stretches(said):
+    for schedules, how in (({}, "steps, exactly."), ({"learning_rate": Linear()}, "total_steps.")):
+        train(small_ppo(schedules=schedules), 1)
+        train(small_ppo(schedules=schedules), 2, "1.ckpt")
+        assert said().endswith(how) and "restart" not in said()
 
 
 @pytest.mark.parametrize(

@@ -57,7 +57,7 @@ def test_a_resume_against_other_opponents_restarts_the_games(caplog):
     save("run.ckpt", data(Race, ["random"]))
     with caplog.at_level(logging.INFO):
         fit(small_ppo(), data(Race, total_steps=12), ckpt_path="run.ckpt")
-    assert "other opponents" in caplog.text
+    assert "episodes restart, since there is a change in data.opponents" in caplog.text
 
 
 class Clock(Payout):
