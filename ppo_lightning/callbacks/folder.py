@@ -122,7 +122,7 @@ class RunFiles(Callback):
         self._unwritten = self.config
         if self.config is None:
             self._unwritten = f"{MADE_IN_PYTHON}\n{dump_yaml(described)}"
-        given = {"model": pl_module.hparams, "data": record["data"]}
+        given = {"model": secrets.for_loggers(pl_module.hparams), "data": record["data"]}
         if line := secrets.announcement(parse_yaml(self.config) if self.config else given):
             rank_zero_info(line)
         for logger in trainer.loggers:

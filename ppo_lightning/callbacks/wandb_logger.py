@@ -153,7 +153,7 @@ class RunWandbLogger(WandbLogger):
     def log_hyperparams(self, params: Any) -> None:
         if not self.finished:
             new = {key: value for key, value in params.items() if key not in self.in_config}
-            super().log_hyperparams(secrets.without_secrets(new))
+            super().log_hyperparams(secrets.for_loggers(new))
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:

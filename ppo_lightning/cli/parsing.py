@@ -56,7 +56,7 @@ KINDS = {
 }
 # Errors that it buries under a guess that the value is a file's path.
 REWORDED = {
-    r"Expected a dot import path string: (\S+)": (
+    r"(?:Expected a dot import path string|Unexpected import path format): (\S+)": (
         r"no class is named '\1'; give your own as file.Class"
     ),
     r"Expected '(\S+)' to be a function that returns <class '(\w+)'>": (
@@ -108,6 +108,8 @@ class Parser(LightningArgumentParser):
         text = where + text.removeprefix(quoted)
         for theirs, ours in KINDS.items():
             text = text.replace(f"Expected a <class '{theirs}'>", ours)
+        if text.endswith("is not accepted"):
+            text += "; --print_config lists the settings that are"
         for theirs, ours in REWORDED.items():
             if found := re.search(theirs, message):
                 text = where + found.expand(ours)

@@ -2,6 +2,7 @@
 
 import importlib
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import PurePath
 from typing import Any
 
@@ -43,6 +44,19 @@ def import_subclass(path: str, base: Bases) -> Any:
         name = (base[0] if isinstance(base, tuple) else base).__name__
         raise SettingError(f"'{path}' is not a subclass of {name}; name a class that is")
     return found
+
+
+def import_ahead(arguments: Mapping[str, Any]) -> None:
+    """What a data module with these arguments would import later, when no guard is in place."""
+    wrappers = arguments.get("wrappers") or ()
+    named = [each.get("class_path") if isinstance(each, dict) else each for each in wrappers]
+    paths = [path for path in (arguments.get("backend"), *named) if "." in str(path)]
+    for path in (arguments.get("env_id"), *paths):
+        if isinstance(path, str):
+            with suppress(ImportError, ValueError):  # as in module:Task-v0, or a game's module
+                importlib.import_module(path.partition(":")[0])
+            with suppress(SettingError):  # it is reported when the environment is made
+                import_object(path)
 
 
 def to_recipe(value: Any) -> Any:

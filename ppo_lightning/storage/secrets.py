@@ -7,8 +7,11 @@ one that it was taken from, or else one that is named after the setting.
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator
+from argparse import Namespace
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import fields, is_dataclass
+from types import SimpleNamespace
 from typing import Any
 
 from ppo_lightning.errors import SettingError
@@ -66,6 +69,15 @@ def is_reference(value: object) -> bool:
 def without_secrets(settings: Any) -> Any:
     """A copy of plain data that is safe to store."""
     return _mapped(settings, _stored)
+
+
+def for_loggers(hparams: Mapping[str, Any]) -> dict[str, Any]:
+    """A logger spells out a namespace or a dataclass too, so one with a secret becomes a dict."""
+    opened = {name: {name: _opened(value)} for name, value in hparams.items()}
+    return {
+        name: without_secrets(opened[name])[name] if left_out(opened[name]) else value
+        for name, value in hparams.items()
+    }
 
 
 def with_secrets(settings: Any) -> Any:
@@ -187,6 +199,16 @@ def _mapped(
         return type(value)(_mapped(item, change, (*place, at), named_so) for at, item in items)
     holds_password = isinstance(value, str) and bool(_URL_WITH_PASSWORD.match(value))
     return change(place, value, named_so or holds_password)
+
+
+def _opened(value: Any) -> Any:
+    if isinstance(value, Namespace | SimpleNamespace):
+        value = vars(value)
+    elif is_dataclass(value) and not isinstance(value, type):
+        value = {field.name: getattr(value, field.name) for field in fields(value)}
+    if isinstance(value, Mapping):
+        return {key: _opened(item) for key, item in value.items()}
+    return [_opened(item) for item in value] if isinstance(value, list | tuple) else value
 
 
 def _leaves(settings: Any) -> list[tuple[Place, Any, bool]]:

@@ -17,6 +17,8 @@ from ppo_lightning.rollouts.video import record_first_episode
 from ppo_lightning.runtime import randomness
 from ppo_lightning.storage import checkpoints
 from ppo_lightning.storage.recipes import from_recipe, import_subclass
+from ppo_lightning.storage.secrets import with_secrets
+from ppo_lightning.storage.trust import reading_runs
 from ppo_lightning.workflows.policy import TextPolicy, policy_from
 from ppo_lightning.workflows.repeats import Watched
 
@@ -36,6 +38,7 @@ def evaluate(
     pass_at: int | None = None,
     pass_score: float = 1.0,
     pass_reward: str | None = None,
+    trust: bool = False,
 ) -> dict[str, Any]:
     """Play a saved policy, and report its raw returns.
 
@@ -55,6 +58,7 @@ def evaluate(
             and report pass@k up to it.
         pass_score: The reward with which a response passes.
         pass_reward: The name of the reward that decides it. By default, their weighted sum.
+        trust: Allow importing a module that lies in the run's own folder.
     """
     require_range("episodes", episodes, 1)
     require_range("seed", seed, 0, 2**31 - 2**20)
@@ -62,45 +66,46 @@ def evaluate(
         require_range("pass_at", pass_at, 1)
     elif pass_reward is not None or pass_score != 1:
         raise SettingError("--pass_score and --pass_reward need --pass_at; add it")
-    checkpoint = checkpoints.read_checkpoint(run)
-    policy = policy_from(checkpoint)
-    saved = checkpoint[checkpoints.KEY]["data"]
-    if saved is None and isinstance(policy, TextPolicy):
-        raise SettingError(
-            "this run's reward or prompts were Python objects that a checkpoint cannot hold; "
-            "call TokenRollouts.evaluate with load_policy(run).agent"
-        )
-    data = _data(saved, env_id, env_kwargs)
-    data.read_as(policy.spaces)
-    for flag, given in (("--prompts", prompts), ("--pass_at", pass_at)):
-        if given is not None and not isinstance(data, TokenRollouts):
-            raise SettingError(f"{flag} is for language models; leave it out")
-    if video is not None and importlib.util.find_spec("imageio_ffmpeg") is None:
-        raise missing_extra("video", "--video")
-    if against is not None and not policy.spaces.teams:
-        raise SettingError("--against is for games with many agents; leave it out")
-    if video is not None and not policy.spaces.teams:
-        _add_film(data, Path(video))
-    randomness.seed_globals(seed)
-    details: dict[str, Any] = {}
-    if isinstance(data, TokenRollouts) and prompts is not None:
-        data.eval_prompts = prompts
-    if isinstance(data, TokenRollouts) and record is None and (pass_at or _is_stock(data)):
-        passing = None if pass_at is None else summary.Passing(pass_at, pass_score, pass_reward)
-        returns, details = data.assess(policy.agent, episodes, seed, sample, passing)
-    elif record is None and policy.spaces.teams:
-        details = data.match(policy.agent, episodes, seed, sample, against, video)  # type: ignore[attr-defined]
-        returns = details.pop("returns")
-    elif record is None:
-        returns, details = _play(data, policy.agent, episodes, seed, sample)
-    elif not isinstance(data, GymRollouts):
-        raise SettingError(
-            f"--record needs GymRollouts, and this run has {type(data).__name__}; leave it out"
-        )
-    elif Path(record).suffix != ".npz":
-        raise SettingError(f"--record must end in .npz, and is '{record}'")
-    else:
-        returns = data.record(policy.agent, episodes, seed, record, sample)
+    with reading_runs(run, against, trust=trust):
+        checkpoint = checkpoints.read_checkpoint(run)
+        policy = policy_from(checkpoint)
+        saved = checkpoint[checkpoints.KEY]["data"]
+        if saved is None and isinstance(policy, TextPolicy):
+            raise SettingError(
+                "this run's reward or prompts were Python objects that a checkpoint cannot "
+                "hold; call TokenRollouts.evaluate with load_policy(run).agent"
+            )
+        data = _data(saved, env_id, with_secrets(env_kwargs))
+        data.read_as(policy.spaces)
+        for flag, given in (("--prompts", prompts), ("--pass_at", pass_at)):
+            if given is not None and not isinstance(data, TokenRollouts):
+                raise SettingError(f"{flag} is for language models; leave it out")
+        if video is not None and importlib.util.find_spec("imageio_ffmpeg") is None:
+            raise missing_extra("video", "--video")
+        if against is not None and not policy.spaces.teams:
+            raise SettingError("--against is for games with many agents; leave it out")
+        if video is not None and not policy.spaces.teams:
+            _add_film(data, Path(video))
+        randomness.seed_globals(seed)
+        details: dict[str, Any] = {}
+        if isinstance(data, TokenRollouts) and prompts is not None:
+            data.eval_prompts = prompts
+        if isinstance(data, TokenRollouts) and record is None and (pass_at or _is_stock(data)):
+            passing = None if pass_at is None else summary.Passing(pass_at, pass_score, pass_reward)
+            returns, details = data.assess(policy.agent, episodes, seed, sample, passing)
+        elif record is None and policy.spaces.teams:
+            details = data.match(policy.agent, episodes, seed, sample, against, video)  # type: ignore[attr-defined]
+            returns = details.pop("returns")
+        elif record is None:
+            returns, details = _play(data, policy.agent, episodes, seed, sample)
+        elif not isinstance(data, GymRollouts):
+            raise SettingError(
+                f"--record needs GymRollouts, and this run has {type(data).__name__}; leave it out"
+            )
+        elif Path(record).suffix != ".npz":
+            raise SettingError(f"--record must end in .npz, and is '{record}'")
+        else:
+            returns = data.record(policy.agent, episodes, seed, record, sample)
     return {
         "mean_return": fmean(returns),
         "std_return": pstdev(returns),
@@ -147,6 +152,9 @@ def _data(saved: Any, env_id: str | None, env_kwargs: dict[str, Any] | None) -> 
     if env_id is not None and saved["init_args"].get("env_id", env_id) != env_id:
         saved["init_args"]["env_id"] = env_id
         saved["init_args"].pop("env_kwargs", None)
+    stored = (saved["init_args"].get("env_kwargs") or {}).get("items", {})
+    for key in env_kwargs or ():  # a secret that is given again needs no variable
+        stored.pop(key, None)
     allowed = import_subclass(saved["class_path"], Rollouts).argument_classes
     data: Rollouts = from_recipe(saved, Rollouts, (*allowed, Reward))
     if hasattr(data, "env_id") and hasattr(data, "env_kwargs"):
