@@ -20,14 +20,14 @@ def read_demonstrations(sources: Sequence[str], spaces: Spaces, in_order: bool) 
     stretches = (stretch for source in sources for stretch in read_episodes(source, spaces))
     parts = [_steps(stretch, spaces, in_order) for stretch in stretches]
     if not parts:
-        raise SettingError(f"{list(sources)} holds no episode")
+        raise SettingError(f"{list(sources)} holds no episode; record some with evaluate --record")
     return torch.cat(parts)
 
 
 def _steps(stretch: Stretch, spaces: Spaces, in_order: bool) -> TensorDict:
     place, rows = stretch.place, len(np.atleast_1d(stretch.action[spaces.action[0].name]))
     if not rows:
-        raise SettingError(f"{place} has no step")
+        raise SettingError(f"{place} has no step; leave it out, or record it again")
     observation, action = {}, {}
     for entry in spaces.observation:
         values = _fitted(place, entry, stretch.observation[entry.name], rows, entry.categorical)
@@ -60,7 +60,7 @@ def _fitted(place: str, entry: Entry, values: np.ndarray, rows: int, bounded: bo
         low, high = entry.low[tuple(element)], entry.high[tuple(element)]
         raise SettingError(
             f"{place}, row {row}: '{entry.name}' holds {values[(row, *element)]}, and its space "
-            f"has {entry.dtype} from {low} to {high}"
+            f"has {entry.dtype} from {low} to {high}; correct or remove that row"
         )
     return values
 
@@ -68,10 +68,13 @@ def _fitted(place: str, entry: Entry, values: np.ndarray, rows: int, bounded: bo
 def _rows(place: str, name: str, values: np.ndarray, rows: int, shape: Sequence[int]) -> np.ndarray:
     values = np.atleast_1d(values)
     if values.dtype.kind not in "biuf":
-        raise SettingError(f"{place}, row 0: '{name}' holds {values.dtype}, and not numbers")
+        raise SettingError(
+            f"{place}, row 0: '{name}' holds {values.dtype}, and not numbers; convert it"
+        )
     if [side for side in values.shape[1:] if side != 1] != [side for side in shape if side != 1]:
         raise SettingError(
-            f"{place}, row 0: '{name}' has shape {list(values.shape[1:])}, and needs {list(shape)}"
+            f"{place}, row 0: '{name}' has shape {list(values.shape[1:])}, and needs "
+            f"{list(shape)}; reshape it, or record it with this run's wrappers"
         )
     if len(values) != rows:
         raise SettingError(
@@ -98,7 +101,10 @@ def _mask(stretch: Stretch, spaces: Spaces, action: Arrays, rows: int) -> np.nda
     """With none recorded, every action counts as allowed."""
     if stretch.mask is None:
         return np.ones((rows, spaces.mask_size), bool)
-    mask = _rows(stretch.place, MASK, stretch.mask, rows, [spaces.mask_size]).astype(bool)
+    flat = stretch.mask
+    if isinstance(flat, dict):
+        flat = _joined(stretch.place, spaces, flat, rows)
+    mask = _rows(stretch.place, MASK, flat, rows, [spaces.mask_size]).astype(bool)
     first = 0
     for entry in (entry for entry in spaces.action if entry.categorical):
         offsets = first + np.cumsum([0, *entry.choices[:-1]])
@@ -106,7 +112,27 @@ def _mask(stretch: Stretch, spaces: Spaces, action: Arrays, rows: int) -> np.nda
         for row in np.flatnonzero(~np.take_along_axis(mask, flags, 1).all(1))[:1]:
             raise SettingError(
                 f"{stretch.place}, row {row}: '{entry.name}' is {action[entry.name][row]}, which "
-                "that row's mask forbids"
+                "that row's mask forbids; keep each mask in the row of the action that it limited"
             )
         first += sum(entry.choices)
     return mask
+
+
+def _joined(place: str, spaces: Spaces, masks: Arrays, rows: int) -> np.ndarray:
+    """Masks by entry name, as one. A ``MultiDiscrete`` may have one for each element."""
+    unread, parts = dict(masks), []
+    for entry in (entry for entry in spaces.action if entry.categorical):
+        prefix = f"{entry.name}/" if entry.path else ""
+        by_element = {f"{prefix}{at}": size for at, size in enumerate(entry.choices)}
+        sizes = (
+            by_element if by_element.keys() & unread.keys() else {entry.name: sum(entry.choices)}
+        )
+        for name, size in sizes.items():
+            flags = np.atleast_1d(unread.pop(name, np.ones((rows, size), bool)))
+            parts.append(
+                _rows(place, f"{MASK}/{name}", flags.reshape(len(flags), -1), rows, [size])
+            )
+    if unread:
+        names = [entry.name for entry in spaces.action if entry.categorical]
+        raise SettingError(f"{place} has masks for {list(unread)}; name them after {names}")
+    return np.concatenate(parts, 1)

@@ -123,7 +123,8 @@ def require_entries(setting: str, wanted: Iterable[str], names: Sequence[str]) -
     for name in wanted:
         if not any(is_within(entry, name) for entry in names):
             raise SettingError(
-                f"{setting} names '{name}', but the observation's entries are {names}"
+                f"{setting} names '{name}', but the observation's entries are {names}; use one "
+                "of those"
             )
 
 

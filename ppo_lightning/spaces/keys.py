@@ -2,7 +2,7 @@
 
 import enum
 import functools
-import importlib
+import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -52,9 +52,9 @@ def from_plain(plain: Any) -> Any:
     if not (isinstance(plain, tuple) and len(plain) == 5 and plain[0] == TAG):
         return plain
     _, text, module, name, member = plain
-    # A script's own enum is out of another program's reach.
-    with suppress(ImportError, AttributeError, KeyError, ValueError):
-        found: Any = functools.reduce(getattr, name.split("."), importlib.import_module(module))
+    # Only among modules that are imported: to import one that a file names would run its code.
+    with suppress(AttributeError, KeyError):
+        found: Any = functools.reduce(getattr, name.split("."), sys.modules[module])
         if isinstance(found, enum.EnumType):
             return found[member]
     return NamedKey(text)

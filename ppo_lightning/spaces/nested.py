@@ -62,7 +62,8 @@ class Spaces:
         acted = tuple(_entry("action", names[path], path, space) for path, space in leaves.items())
         if not observed or not acted:
             raise SettingError(
-                "the agent needs at least one observation entry and one action entry"
+                "the agent needs at least one observation entry and one action entry; drop fewer, "
+                "or give the environment spaces that are not empty"
             )
         return cls(observed, acted, _layout(action, names), mask_source)
 
@@ -81,7 +82,8 @@ class Spaces:
         if flat.size != self.mask_size:
             raise SettingError(
                 f"the action mask has {flat.size} flags, but the action space has "
-                f"{self.mask_size} choices ({'; '.join(map(str, self.action))})"
+                f"{self.mask_size} choices ({'; '.join(map(str, self.action))}); give one flag for "
+                "each"
             )
         return flat
 
@@ -90,7 +92,10 @@ class Spaces:
             own = {str(key): key for key in layout if type(key) is keys.NamedKey}
             mask = {own.get(str(key), key): part for key, part in (mask or {}).items()}
             if unknown := set(mask) - set(layout):
-                raise SettingError(f"the action mask names {unknown}, which the action space lacks")
+                raise SettingError(
+                    f"the action mask names {unknown}, which the action space lacks; use its "
+                    f"keys, {list(layout)}"
+                )
             for key, inner in layout.items():
                 yield from self._mask_parts(mask.get(key), inner)
         elif isinstance(layout, tuple) and (mask is None or _is_nested(mask, len(layout))):
@@ -114,9 +119,11 @@ class Spaces:
     def matches(self, other: "Spaces") -> bool:
         """Whether a policy trained on these spaces can act in ``other``."""
         # Observation bounds may differ: only actions are scaled and clipped by theirs.
-        return str(self) == str(other) and all(
-            np.array_equal([ours.low, ours.high], [theirs.low, theirs.high])
-            for ours, theirs in zip(self.action, other.action, strict=True)
+        # Nor does the width of floats matter, since the batch holds float32.
+        ours, theirs = (str(each).replace("] float64", "] float32") for each in (self, other))
+        return ours == theirs and all(
+            np.array_equal([one.low, one.high], [another.low, another.high])
+            for one, another in zip(self.action, other.action, strict=True)
         )
 
     def read_as(self, trained: "Spaces") -> "Spaces":
@@ -131,7 +138,8 @@ class Spaces:
         if not self.matches(other):
             raise SettingError(
                 f"the spaces do not match.\n  the saved policy: {self._with_bounds()}\n"
-                f"  the environment:  {other._with_bounds()}"
+                f"  the environment:  {other._with_bounds()}\n"
+                "Use the environment, wrappers and drop that it was trained with"
             )
 
     def _with_bounds(self) -> str:
@@ -179,13 +187,13 @@ def _names(paths: Iterable[tuple[Any, ...]], bare: str) -> dict[tuple[Any, ...],
     seen: Counter[str] = Counter()
     names = {}
     for path in paths:
-        name = _name(path, bare)
+        name = name_of(path, bare)
         seen[name] += 1
         names[path] = name if seen[name] == 1 else f"{name}%#{seen[name]}"
     return names
 
 
-def _name(path: tuple[Any, ...], bare: str) -> str:
+def name_of(path: tuple[Any, ...], bare: str) -> str:
     # Escaped, so that the key "a/b" and the key "b" inside "a" get different names.
     return "/".join(str(key).replace("%", "%25").replace("/", "%2F") or "%" for key in path) or bare
 
@@ -200,7 +208,9 @@ def _leaves(
     space: gym.Space[Any], path: tuple[Any, ...] = ()
 ) -> Iterator[tuple[tuple[Any, ...], gym.Space[Any]]]:
     if len(path) > MAX_DEPTH:
-        raise SettingError(f"a space nests more than {MAX_DEPTH} levels deep")
+        raise SettingError(
+            f"a space nests more than {MAX_DEPTH} levels deep; flatten it with a wrapper"
+        )
     children = _children(space)
     if children is None:
         yield path, space

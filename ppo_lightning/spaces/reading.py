@@ -37,10 +37,12 @@ def read_value(entry: Entry, value: Any, rows: int | None = None) -> np.ndarray:
     if array.dtype == object:
         array = np.array(array.tolist())
     if array.dtype.kind not in "biuf":
-        raise ValueError(f"{value!r:.60} is not real numbers, as ({entry}) is")
+        raise ValueError(f"{value!r:.60} is not real numbers, as ({entry}) is; convert it")
     shape = entry.shape if rows is None else (rows, *entry.shape)
     if array.squeeze().shape != tuple(side for side in shape if side != 1):
-        raise ValueError(f"shape {list(array.shape)} does not fit ({entry})")
+        raise ValueError(
+            f"shape {list(array.shape)} does not fit ({entry}); reshape it, or declare that shape"
+        )
     array = array.reshape(shape)
     if entry.dtype.kind != "f":
         with np.errstate(invalid="ignore"):
@@ -86,7 +88,10 @@ def read_reward(reward: Any) -> float:
     except (TypeError, ValueError):
         array = as_array(reward)
         if array.size != 1 or array.dtype.kind not in "biuf":
-            raise ValueError(f"the reward must be one number, and is {reward!r:.60}") from None
+            raise ValueError(
+                f"the reward must be one number, and is {reward!r:.60}; sum its parts, or report "
+                "them in info as signals"
+            ) from None
         return float(array.item())
 
 
@@ -99,11 +104,14 @@ def is_wide(entry: Entry) -> bool:
     return not entry.categorical and not np.can_cast(entry.dtype, np.float32)
 
 
-def with_origin(entry: Entry, first_observation: Callable[[int], Any]) -> Entry:
+def with_origin(
+    entry: Entry, first_observation: Callable[[int], Any], batched: bool = False
+) -> Entry:
     """With an origin for each number that is large and differs little between episodes' starts."""
 
     def start(seed: int) -> np.ndarray:
-        return read_value(entry, entry.pick(first_observation(seed))).astype(np.float64)
+        value = entry.pick(first_observation(seed))
+        return read_value(entry, value[0] if batched else value).astype(np.float64)
 
     if not is_wide(entry):
         return entry
@@ -129,5 +137,5 @@ def warn_of_rounding(entry: Entry, value: np.ndarray) -> None:
         warn(
             f"'{entry.name}' holds {number}, which float32 rounds to {np.float32(number):.0f}. If "
             "smaller changes matter, take its usual value from it in the environment, or declare "
-            "it as float64 and use the sync or async back end."
+            "it as float64."
         )

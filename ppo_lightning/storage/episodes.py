@@ -3,6 +3,7 @@
 import importlib.util
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,9 +11,10 @@ import numpy as np
 from tensordict import TensorDict
 
 from ppo_lightning.batch import unpack
-from ppo_lightning.errors import SettingError, first_line, missing_extra
+from ppo_lightning.errors import SettingError, first_line, missing_extra, warn
 from ppo_lightning.runtime.capacity import require_memory
 from ppo_lightning.spaces import MASK, Arrays, Entry, Spaces
+from ppo_lightning.spaces.nested import name_of
 from ppo_lightning.storage.files import write_atomically
 
 #: Ours first, and then what Stable-Baselines, D4RL and ``imitation`` call the same array.
@@ -29,7 +31,8 @@ class Stretch(NamedTuple):
     place: str
     observation: Arrays
     action: Arrays
-    mask: np.ndarray | None
+    #: Flags for each step: for all actions, or by entry name for those that are masked.
+    mask: np.ndarray | Arrays | None
     #: Flags by name: ``episode_starts``, or any of ``ENDINGS``.
     boundaries: Arrays
 
@@ -77,9 +80,19 @@ def _read_npz(path: Path, spaces: Spaces) -> Stretch:
         for entry in entries:
             keys = [_key(role, entry) for role in roles]
             if (values := one_of(keys)) is None:
-                raise SettingError(f"{path} has no '{keys[0]}' for ({entry}); it has {file.files}")
+                raise SettingError(
+                    f"{path} has no '{keys[0]}' for ({entry}); it has {file.files}. "
+                    "Save the array under that name"
+                )
             found[entry.name] = values
         return found
+
+    def mask() -> np.ndarray | Arrays | None:
+        roles = [*MASKS, *(f"{role}/{MASK}" for role in OBSERVATIONS)]
+        if (flat := one_of(roles)) is not None:
+            return flat
+        keys = [(key, role) for key in file for role in roles if key.startswith(f"{role}/")]
+        return {key.removeprefix(f"{role}/"): array(key) for key, role in keys} or None
 
     def one_of(keys: Sequence[str]) -> np.ndarray | None:
         present = [key for key in keys if key in file]
@@ -100,14 +113,17 @@ def _read_npz(path: Path, spaces: Spaces) -> Stretch:
         with zipfile.ZipFile(path) as archive:
             size = sum(member.file_size for member in archive.infolist())
     except (OSError, zipfile.BadZipFile) as error:
-        raise SettingError(f"cannot read {path} as an .npz file ({first_line(error)})") from error
+        raise SettingError(
+            f"cannot read {path} as an .npz file ({first_line(error)}); check the path, or "
+            "write it again with np.savez"
+        ) from error
     require_memory(2 * size, f"reading {path}", "keep fewer episodes")
     with np.load(path, allow_pickle=False) as file:
         return Stretch(
             str(path),
             named(spaces.observation, OBSERVATIONS),
             named(spaces.action, ACTIONS),
-            one_of([*MASKS, *(f"{role}/{MASK}" for role in OBSERVATIONS)]),
+            mask(),
             {key: array(key) for key in (STARTS, *ENDINGS) if key in file},
         )
 
@@ -132,19 +148,55 @@ def _read_minari(source: str, spaces: Spaces) -> Iterator[Stretch]:
         ) from error
     step = sum(entry.size * entry.stored_dtype.itemsize for entry in spaces.observation)
     require_memory(2 * step * dataset.total_steps, f"reading '{source}'", "keep fewer episodes")
+    _warn_of_jpeg(source, dataset, spaces)
     for episode in dataset.iterate_episodes():
         place, rows = f"{source}, episode {episode.id}", len(episode)
         observed = _picked(place, spaces.observation, episode.observations)
-        holder = episode.observations if spaces.mask_source == "observation" else episode.infos
-        mask = holder.get(MASK) if isinstance(holder, Mapping) else None
+        holders = [
+            each for each in (episode.observations, episode.infos) if isinstance(each, Mapping)
+        ]
+        mask = next((holder[MASK] for holder in holders if MASK in holder), None)
         # It keeps the final observation too, on which nothing was done.
         yield Stretch(
             place,
             {name: values[:rows] for name, values in observed.items()},
             _picked(place, spaces.action, episode.actions),
-            mask[:rows] if isinstance(mask, np.ndarray) else None,
+            None if mask is None else _by_entry(mask, rows),
             {STARTS: np.arange(rows) == 0},
         )
+
+
+def _warn_of_jpeg(source: str, dataset: Any, spaces: Spaces) -> None:
+    from minari.dataset.minari_storage import is_image_space
+
+    if not dataset.storage.jpeg_encoding:
+        return
+    roles = (spaces.observation, dataset.observation_space), (spaces.action, dataset.action_space)
+    for entries, stored in roles:
+        for entry in entries:
+            with suppress(LookupError, TypeError):  # reading an episode names what is missing
+                if is_image_space(entry.pick(stored)):
+                    warn(
+                        f"Minari has stored '{entry.name}' of '{source}' as JPEG, which changed "
+                        "its values. A photograph bears that, and a grid of codes does not; record "
+                        "one with jpeg_encoding=False."
+                    )
+
+
+def _by_entry(mask: Any, rows: int) -> np.ndarray | Arrays:
+    """Minari keeps a tuple in ``info`` as a dict, with the keys ``_index_0`` and so on."""
+    if isinstance(mask, tuple):
+        mask = dict(enumerate(mask))
+    if not isinstance(mask, Mapping):
+        return np.asarray(mask)[:rows]
+    found = {}
+    for key, part in mask.items():
+        name, inner = name_of((str(key).removeprefix("_index_"),), ""), _by_entry(part, rows)
+        if isinstance(inner, dict):
+            found |= {f"{name}/{rest}": flags for rest, flags in inner.items()}
+        else:
+            found[name] = inner
+    return found
 
 
 def _picked(place: str, entries: Sequence[Entry], nested: Any) -> Arrays:
@@ -153,5 +205,8 @@ def _picked(place: str, entries: Sequence[Entry], nested: Any) -> Arrays:
         try:
             found[entry.name] = np.atleast_1d(entry.pick(nested))
         except (LookupError, TypeError, ValueError) as error:
-            raise SettingError(f"{place} has nothing for ({entry})") from error
+            raise SettingError(
+                f"{place} has nothing for ({entry}); use a dataset from this "
+                "environment, or leave the entry out with drop"
+            ) from error
     return found

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from batched_envs import Doors
-from gymnasium.spaces import Box, Dict, Discrete, Tuple
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 from helpers import cli, fit, small_data, small_ppo
 from minari.data_collector import EpisodeBuffer
 from toy_envs import AnySpaces
@@ -106,6 +106,58 @@ def test_a_minari_dataset_is_read_by_its_id_or_its_folder(monkeypatch, tmp_path)
     with pytest.raises(PPOError, match="episode 1, row 1: 'b/0' holds 6"):
         narrow = Spaces.from_gymnasium(Dict(b=Tuple([Discrete(6)])), acted)
         read_demonstrations(["own/counting-v0"], narrow, True)
+
+
+def save_minari(observed, acted, observations, actions, infos, **settings):
+    never = [False] * 2
+    steps = {"rewards": [0, 0], "terminations": never, "truncations": never, "infos": infos}
+    episode = EpisodeBuffer(id=0, observations=observations, actions=actions, **steps)
+    minari.create_dataset_from_buffers(
+        "own/two-v0", [episode], observation_space=observed, action_space=acted, **settings
+    )
+    return "own/two-v0"
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("place", ["info", "observation", "npz"])
+def test_masks_that_nest_as_the_actions_do_are_kept(place, monkeypatch, tmp_path):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    acted = Dict(door=Discrete(3), free=Discrete(2), pair=Tuple([MultiDiscrete([2, 2])]))
+    door, left = np.int8([[1, 1, 0], [0, 1, 1], [0, 0, 0]]), np.int8([[1, 0]] * 3)
+    mask = {"door": door, "pair": ((left, 1 - left),)}
+    actions = {
+        "door": np.array([0, 2]),
+        "free": np.array([1, 0]),
+        "pair": (np.array([[0, 1]] * 2),),
+    }
+    observed, seen, infos = Dict(x=Discrete(3)), {"x": np.arange(3)}, {"action_mask": mask}
+    spaces = Spaces.from_gymnasium(observed, acted, mask_source="info")
+    if place == "observation":
+        flags = Dict(door=MultiBinary(3), pair=Tuple([Tuple([MultiBinary(2)] * 2)]))
+        observed, seen, infos = Dict(x=Discrete(3), action_mask=flags), seen | infos, {}
+    if place == "npz":
+        arrays = {f"actions/{key}": actions[key] for key in ("door", "free")}
+        arrays |= {"actions/pair/0": actions["pair"][0], "observations/x": [0, 1], "done": [0, 1]}
+        arrays |= {"action_masks/door": door[:2], "action_masks/pair/0": [[1, 0, 0, 1]] * 2}
+        steps = read(arrays, spaces)
+        with pytest.raises(PPOError, match=r"masks for \['dor'\]"):
+            read(arrays | {"action_masks/dor": door[:2]}, spaces)
+    else:
+        source = save_minari(observed, acted, seen, actions, infos)
+        steps = read_demonstrations([source], spaces, False)
+    rest = [1, 1, 1, 0, 0, 1]
+    assert steps["action_mask"].tolist() == [[1, 1, 0, *rest], [0, 1, 1, *rest]]
+
+
+@pytest.mark.parametrize("jpeg", [True, False])
+def test_values_that_jpeg_has_changed_are_reported(jpeg, monkeypatch, tmp_path, recwarn):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    observed, acted = Box(0, 255, (32, 32), np.uint8), Discrete(2)
+    grids = np.random.default_rng(0).integers(6, size=(3, 32, 32), dtype=np.uint8)
+    source = save_minari(observed, acted, grids, np.array([0, 1]), {}, jpeg_encoding=jpeg)
+    steps = read_demonstrations([source], Spaces.from_gymnasium(observed, acted), False)
+    changed = (steps["observation"].numpy() != grids[:2]).any()
+    assert changed == any("as JPEG" in str(each.message) for each in recwarn) == jpeg
 
 
 def test_recorded_episodes_replay_in_the_environment_and_change_no_return():

@@ -12,9 +12,9 @@ import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
 from helpers import cli, collect, fit, small_data, small_ppo
 from lightning.pytorch import Callback, Trainer
-from toy_envs import AnySpaces
+from toy_envs import AnySpaces, Side
 
-from ppo_lightning import load_policy, run_folder
+from ppo_lightning import Spaces, load_policy, run_folder
 from ppo_lightning.errors import PPOError, PPOWarning, SettingError, SimulatorError
 from ppo_lightning.workflows.evaluate import evaluate
 
@@ -137,6 +137,16 @@ def test_keys_that_no_other_program_can_import_still_load():
     model.trainer.save_checkpoint("saved.ckpt")
     action = load_policy("saved.ckpt").predict(space.sample(), action_mask={Joint(1): [0, 0, 1]})
     assert action[Local.A] in (0, 1) and action[Joint(1)] == 7
+
+
+def test_a_key_in_a_checkpoint_imports_nothing(monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "planted.py").write_text("raise SystemExit")
+    plain = Spaces.from_gymnasium(Dict({Side.LEFT: Discrete(2)}), Discrete(2)).to_plain()
+    assert Spaces.from_plain(plain).observation[0].path == (Side.LEFT,)
+    tag, text, _, *names = plain["observation"][0]["path"][0]
+    plain["observation"][0]["path"] = [(tag, text, "planted", *names)]
+    assert Spaces.from_plain(plain).observation[0].pick({Side.LEFT: 1}) == 1
 
 
 class SavesAnObject(Callback):
