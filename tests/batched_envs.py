@@ -1,4 +1,6 @@
-"""Batched simulators whose right answers are known, two of them with real ones' conventions."""
+"""Batched simulators whose right answers are known, three of them with real ones' conventions."""
+
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -37,18 +39,56 @@ class LikeIsaacLab(Counting, gym.Env):
     metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}  # noqa: RUF012
     single_observation_space = Dict(policy=Box(-np.inf, np.inf, (1,)))
 
-    def __init__(self, num_envs=2, device="cpu", compute_final_obs=True):
+    def __init__(self, num_envs=2, device="cpu", **settings):
         super().__init__(num_envs, device)
-        self.compute_final_obs, self.extras = compute_final_obs, {}
+        self.cfg = SimpleNamespace(**{"compute_final_obs": False} | settings)
+        self.extras = {}
 
     def reset(self, *, seed=None, options=None):
         return {"policy": self.count.zero_()}, self.extras
 
     def step(self, action):
         final, terminated, truncated = self.advance(action)
-        if self.compute_final_obs:
+        if getattr(self.cfg, "compute_final_obs", False):
             self.extras["final_obs"] = {"policy": final}
         return {"policy": self.count}, self.pay, terminated, truncated, self.extras
+
+
+class LikeMjlab(Counting):
+    """No ``gym.Env``, with spaces of its own. It gives final observations only if it is reset."""
+
+    is_vector_env, metadata = True, {}
+    single_action_space = SimpleNamespace(shape=(1,), dtype="float32", low=-1, high=1)
+    single_observation_space = SimpleNamespace(
+        spaces={"policy": SimpleNamespace(shape=(1,), dtype="float32", low=-np.inf, high=np.inf)}
+    )
+
+    def __init__(self, num_envs=2, **settings):
+        super().__init__(num_envs)
+        self.cfg, self.unwrapped = SimpleNamespace(auto_reset=True, **settings), self
+
+    def reset(self, *, seed=None, env_ids=None, options=None):
+        self.count[slice(None) if env_ids is None else env_ids] = 0
+        return {"policy": self.count}, {}
+
+    def step(self, action):
+        final, terminated, truncated = self.advance(action)
+        if not self.cfg.auto_reset:
+            self.count.copy_(final)
+        return {"policy": self.count}, self.pay, terminated, truncated, {}
+
+    def close(self):
+        pass
+
+
+class InTensors(gym.vector.VectorWrapper):
+    def reset(self, *, seed=None, options=None):
+        options = options and {"reset_mask": options["reset_mask"].numpy()}
+        return torch.tensor(self.env.reset(seed=seed, options=options)[0]), {}
+
+    def step(self, actions):
+        *arrays, info = self.env.step(actions.numpy())
+        return *map(torch.tensor, arrays), info
 
 
 class LikeManiSkill(Counting, VectorEnv):

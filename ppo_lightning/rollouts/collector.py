@@ -105,7 +105,8 @@ class RolloutCollector(Reachable, BaseCollector):
             step, env, *rest = np.argwhere(~np.isfinite(values.swapaxes(0, 1)))[0]
             raise SimulatorError(
                 f"environment {env} gave {values[(env, step, *rest)]} in '{key}' at its step "
-                f"{self.steps_taken + step}. Training stopped before any update on it"
+                f"{self.steps_taken + step}. Training stopped before any update on it; make the "
+                "environment give finite numbers, or end the episode first"
             )
 
     def require_in_space(
@@ -254,7 +255,8 @@ class ArrayCollector(RolloutCollector):
                     self.info[key][env] = value
                 except (TypeError, ValueError) as error:
                     raise SimulatorError(
-                        f"info['{key}'] must be numbers of one shape, not {value}"
+                        f"info['{key}'] must be numbers of one shape, not {value}; convert it, or "
+                        "leave it out of info_keys"
                     ) from error
         for key, latest in self.info.items():
             infos[key][:, step] = latest

@@ -3,6 +3,7 @@
 import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -31,11 +32,17 @@ class Reachable:
 
     def call(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         """For each environment, the method's result, or the attribute if it is no method."""
-        raise SettingError(f"{type(self).__name__} cannot reach '{name}' in its environments")
+        raise self._unreachable(name)
 
     def set_attr(self, name: str, values: Any) -> None:
         """A list or a tuple has a value for each environment; anything else is for all."""
-        raise SettingError(f"{type(self).__name__} cannot reach '{name}' in its environments")
+        raise self._unreachable(name)
+
+    def _unreachable(self, name: str) -> SettingError:
+        return SettingError(
+            f"{type(self).__name__} cannot reach '{name}' in its environments; pass it in "
+            "env_kwargs, or use a back end that has call and set_attr, such as sync"
+        )
 
 
 class Environments(Reachable, ABC):
@@ -66,7 +73,11 @@ class Environments(Reachable, ABC):
     @classmethod
     def read_spaces(cls, make: EnvMaker, drop: Sequence[str], use_masks: bool) -> Spaces:
         """What one simulator observes and does; by default, as the one from ``make()``."""
-        return making.read_spaces(make, drop, use_masks)
+        spaces = making.read_spaces(make, drop, use_masks)
+        # A back end writes observations as they come, so none may have an origin.
+        return replace(
+            spaces, observation=tuple(replace(e, origin=None) for e in spaces.observation)
+        )
 
     @classmethod
     def open(
@@ -109,7 +120,17 @@ def one_each(values: Any, num_envs: int) -> list[Any]:
 
 
 def no_attribute(name: str) -> SettingError:
-    return SettingError(f"neither the environments nor their wrappers have an attribute '{name}'")
+    return SettingError(
+        f"neither the environments nor their wrappers have an attribute '{name}'; check its "
+        "spelling, or give it a value in the environment's constructor"
+    )
+
+
+def no_mask() -> ValueError:
+    return ValueError(
+        "the first reset gave info['action_mask'], and this call gave none; give one until the "
+        "episode ends, or set use_masks=false"
+    )
 
 
 def failure(what: str, error: Exception) -> SimulatorError:

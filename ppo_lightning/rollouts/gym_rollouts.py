@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, get_args
 
@@ -10,6 +11,7 @@ from gymnasium.vector import VectorEnv
 
 from ppo_lightning.acting import Acting
 from ppo_lightning.errors import SettingError, require_positive, require_range
+from ppo_lightning.rollouts import making, sizes
 from ppo_lightning.rollouts.backends import (
     envpool,
     tensor,
@@ -19,26 +21,27 @@ from ppo_lightning.rollouts.backends import (
 )
 from ppo_lightning.rollouts.backends.choosing import Backend, backend_for, users_backend
 from ppo_lightning.rollouts.backends.in_process import InProcess
-from ppo_lightning.rollouts.backends.torchrl import TorchRLCollector
+from ppo_lightning.rollouts.backends.torchrl import TorchRL, TorchRLCollector
 from ppo_lightning.rollouts.backends.vector import Vector
+from ppo_lightning.rollouts.backends.vector_adapters import find, is_isaac_lab
 from ppo_lightning.rollouts.backends.workers import Workers
 from ppo_lightning.rollouts.base import Rollouts
 from ppo_lightning.rollouts.batched.stepping import SteppingCollector
 from ppo_lightning.rollouts.collector import ArrayCollector, RolloutCollector
 from ppo_lightning.rollouts.environments import Environments
-from ppo_lightning.rollouts.making import EnvMaker, is_path, read_spaces, spaces_of
+from ppo_lightning.rollouts.flaws import Flaws
+from ppo_lightning.rollouts.making import EnvMaker
 from ppo_lightning.rollouts.playing import LONGEST_EVALUATION_EPISODE, play, record
 from ppo_lightning.rollouts.recording import Recording
 from ppo_lightning.rollouts.signals import Signals, signal_names
 from ppo_lightning.rollouts.spare import Spare
 from ppo_lightning.runtime import randomness
-from ppo_lightning.runtime.capacity import require_memory, usable_cores
+from ppo_lightning.runtime.capacity import usable_cores
 from ppo_lightning.spaces import Spaces
 from ppo_lightning.storage.episodes import write_episodes
 
 DEFAULT_ENVS = 8
 EVALUATION_STEPS = 64
-SMALLEST_ENVIRONMENT_BYTES = 4_000
 
 
 class GymRollouts(Rollouts):
@@ -49,7 +52,7 @@ class GymRollouts(Rollouts):
             from Python, also a function that makes one, or a ``VectorEnv``. With ``backend=tensor``
             a ``TensorEnv``'s class or its path, and with ``backend=torchrl`` also an ``EnvBase``'s.
         env_kwargs: Arguments for the environment.
-        num_envs: Environments in each training process. A ``VectorEnv`` brings its own number.
+        num_envs: Environments in each training process. Left out, a ``VectorEnv``'s own number.
         rollout_steps: Steps that each environment takes between updates.
         total_steps: Training stops at the first rollout that reaches this, over all processes.
         backend: ``sync`` (this process), ``async`` (workers), ``vector``, ``tensor``, ``envpool``,
@@ -65,6 +68,7 @@ class GymRollouts(Rollouts):
             reported, and ``episode/NAME`` is its sum.
     """
 
+    @sizes.sized_by_a_vector_env
     def __init__(
         self,
         env_id: str | Callable[..., Any] | VectorEnv = "CartPole-v1",
@@ -83,11 +87,10 @@ class GymRollouts(Rollouts):
         signals: Sequence[str] = (),
     ) -> None:
         backend = backend_for(env_id, backend)
-        if vector_making.is_vector(env_id):
-            if env_kwargs:
-                raise SettingError("a VectorEnv that is made already takes no env_kwargs")
-            if num_envs == DEFAULT_ENVS:
-                num_envs = vector_making.find(env_id, "num_envs")
+        if env_kwargs and vector_making.is_vector(env_id):
+            raise SettingError(
+                "a VectorEnv that is made already takes no env_kwargs; pass them where you make it"
+            )
         super().__init__(num_envs, rollout_steps, total_steps)
         if info_keys and backend == "tensor":
             raise SettingError("a TensorEnv has no info; leave out info_keys, or use signals")
@@ -108,18 +111,12 @@ class GymRollouts(Rollouts):
         self.drop = _listed(drop)
         self.use_masks = use_masks
         self.signals = signal_names(signals, self.info_keys)
-        if (
-            self.signals
-            and backend == "torchrl"
-            and isinstance(env_id, str)
-            and not is_path(env_id)
-        ):
-            raise SettingError(
-                "TorchRL drops a Gymnasium environment's info; signals need backend=sync"
-            )
         #: Where a vector environment says that it runs; known once the spaces are read.
         self.simulator_device = "cpu"
         self._spare = Spare()
+        #: What reading the spaces has found that would spoil a run.
+        self._flaws: list[str] = []
+        self._resumes_checked_run = False
 
     def _live_arguments(self) -> dict[str, Any]:
         """It works with copies of these, which a script may change."""
@@ -130,7 +127,7 @@ class GymRollouts(Rollouts):
         live = {name: now for name, now in lists.items() if now != _listed(given[name])}
         if self.env_kwargs or given["env_kwargs"]:
             live["env_kwargs"] = self.env_kwargs
-        return live | {"env_id": self.env_id}
+        return live | {"env_id": self.env_id, "num_envs": self.num_envs}
 
     @property
     def make_env(self) -> EnvMaker:
@@ -139,44 +136,42 @@ class GymRollouts(Rollouts):
         return make if vector_making.is_vector(self.env_id) else self._spare.offered_to(make)
 
     def read_spaces(self) -> Spaces:
-        spaces = self._read_spaces(self.make_env)
-        # Observations now and next, an action with its distribution, and a dozen scalars.
-        step = sum(2 * entry.size * entry.stored_dtype.itemsize for entry in spaces.observation)
-        step += sum(12 * entry.size for entry in spaces.action) + 5 * spaces.mask_size + 64
-        require_memory(
-            self.num_envs * (self.rollout_steps * step + SMALLEST_ENVIRONMENT_BYTES),
-            f"a rollout of num_envs={self.num_envs} x rollout_steps={self.rollout_steps}",
-            "lower either"
-            + (
-                f", or the action's {spaces.mask_size:,} choices"
-                if spaces.mask_size > 10_000
-                else ""
-            ),
-        )
+        make = self.make_env
+        spaces = self._read_spaces(make)
+        self._flaws = make.flaws
+        processes = self.trainer.num_devices if self.trainer else 1
+        is_batched = self.backend in ("vector", "tensor", "torchrl")
+        sizes.require_room(spaces, self.num_envs, self.rollout_steps, processes, is_batched)
         return spaces
 
     def _read_spaces(self, make: EnvMaker) -> Spaces:
         settings = self.drop, self.use_masks
         if self.backend == "sync" and self.num_envs == 1:
-            return spaces_of(self._spare.keep(make, make()), *settings)
+            env = self._spare.keep(make, make())
+            make.flaws.extend(making.flaws(env))
+            return making.spaces_of(env, *settings)
         if self.backend == "vector":
             env = self._vector(make)
             if not vector_making.is_vector(self.env_id):
                 self._spare.keep(make, env)
-            self.simulator_device = str(vector_making.find(env, "device") or "cpu")
+            self.simulator_device = str(find(env, "device") or "cpu")
+            make.flaws.extend(vector_making.flaws(env))
             return vector_making.spaces_of(env, *settings)
         if self.backend not in get_args(Backend):
             return users_backend(self.backend).read_spaces(make, *settings)
         readers: dict[Any, Callable[..., Spaces]] = {
             "envpool": envpool.read_spaces,
-            "tensor": tensor_making.read_spaces,
+            "tensor": partial(tensor_making.read_spaces, num_envs=self.num_envs),
             "torchrl": torchrl_specs.read_spaces,
         }
-        return readers.get(self.backend, read_spaces)(make, *settings)
+        return readers.get(self.backend, making.read_spaces)(make, *settings)
 
     def _vector(self, make: EnvMaker) -> Any:
-        env = make.spare.pop() if make.spare else vector_making.make_vector(make, self.num_envs)
-        if (size := vector_making.find(env, "num_envs")) != self.num_envs:
+        if make.spare:
+            env = make.spare.pop()
+        else:
+            env = vector_making.make_vector(make, self.num_envs, [*self.info_keys, *self.signals])
+        if (size := find(env, "num_envs")) != self.num_envs:
             raise SettingError(f"'{make.name}' is a batch of {size}; set num_envs to that")
         return env
 
@@ -189,6 +184,9 @@ class GymRollouts(Rollouts):
         if self.backend not in ("sync", "vector"):
             self._spare.close()
         make, spaces, rows, steps = self.make_env, self.spaces, self.num_envs, self.rollout_steps
+        flaws = Flaws(refuse=self._is_checked())
+        for flaw in self._flaws:
+            flaws.report(flaw)
         if self.backend == "torchrl":
             return TorchRLCollector(make, spaces, agent, rows, steps, info_keys)
         if self.backend == "tensor":
@@ -196,7 +194,7 @@ class GymRollouts(Rollouts):
             return tensor.TensorCollector(env, spaces, agent, rows, steps, compile=compile)
         if self.backend == "vector":
             owned = not vector_making.is_vector(self.env_id)
-            vector = Vector(self._vector(make), spaces, info_keys, owned)
+            vector = Vector(self._vector(make), spaces, info_keys, owned, flaws.report)
             return SteppingCollector(vector, agent, steps)
         arguments = (make, spaces, rows, info_keys)
         workers = self.num_workers or usable_cores()
@@ -211,6 +209,17 @@ class GymRollouts(Rollouts):
             envs = users_backend(self.backend).open(*arguments)
         return ArrayCollector(envs, agent, steps)
 
+    def _is_checked(self) -> bool:
+        """False for a run that was stored before flaws were refused, and has to go on as it was."""
+        resumes = self.trainer is not None and self.trainer.ckpt_path is not None
+        return self._resumes_checked_run or not resumes
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"checked": self._is_checked()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._resumes_checked_run = state_dict.get("checked", False)
+
     def _should_compile(self, agent: Any) -> bool:
         """As the module's ``compile`` says; by settings alone, so that a resume chooses alike."""
         if self.trainer is None:
@@ -223,19 +232,28 @@ class GymRollouts(Rollouts):
 
     def require_evaluable(self) -> None:
         remedy = "evaluation needs an environment of its own; leave out eval_every, or allow one"
+        running = getattr(self.collector, "envs", None)
+        if isinstance(running, Vector) and is_isaac_lab(running.env):
+            raise SettingError(
+                "Isaac Lab allows one simulator in a process, and evaluation would restart its "
+                "training episodes; leave out eval_every, and call trainer.test after fit"
+            )
         if vector_making.is_vector(self.env_id):
             raise SettingError(f"{remedy} (pass a function that makes the VectorEnv)")
-        if self.backend not in ("sync", "async", "vector"):
+        makers: dict[Any, Callable[[EnvMaker], Any]] = {
+            "sync": EnvMaker.__call__,
+            "async": EnvMaker.__call__,
+            "vector": lambda make: vector_making.make_vector(make, 1),
+            "torchrl": torchrl_specs.make_torchrl_env,
+        }
+        if self.backend not in makers:
             return
         try:
             with randomness.undisturbed():
-                make = self._evaluation_maker()
-                env = vector_making.make_vector(make, 1) if self.backend == "vector" else make()
+                env = makers[self.backend](self._evaluation_maker())
         except SettingError as error:
             raise SettingError(f"{remedy} ({error})") from error
-        running = getattr(self.collector, "envs", None)
-        training = [running.env] if isinstance(running, Vector) else getattr(running, "envs", [])
-        if any(env.unwrapped is other.unwrapped for other in training):
+        if isinstance(running, InProcess | Vector | TorchRL) and running.holds(env):
             raise SettingError(f"{remedy} (the function gave the training environment again)")
         env.close()
 
@@ -266,6 +284,9 @@ class GymRollouts(Rollouts):
             self.read_as(built_for[0])
         collector = self._evaluation_collector(agent, episodes, greedy=not sample)
         try:
+            if self.collector is None:  # or training has said so
+                for flaw in self._flaws:
+                    Flaws(refuse=False).report(flaw)
             collector.set_seed(seed)
             yield collector
         finally:

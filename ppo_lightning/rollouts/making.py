@@ -11,9 +11,10 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+import torch
 
 from ppo_lightning.errors import PPOError, SettingError, SimulatorError, first_line, missing_extra
-from ppo_lightning.rollouts import mujoco_warnings
+from ppo_lightning.rollouts import mujoco_warnings, statistics
 from ppo_lightning.runtime import randomness
 from ppo_lightning.spaces import MASK, MaskSource, Spaces
 from ppo_lightning.spaces.reading import read_reward, with_origin
@@ -30,7 +31,7 @@ EXTRAS = {
 
 
 class Scorekeeper(gym.Wrapper[Any, Any, Any, Any]):
-    """Sits under the configured wrappers, to see the rewards and resets that they hide."""
+    """Sits under the wrappers that are for training, to see the rewards and resets they hide."""
 
     def __init__(self, env: Env) -> None:
         super().__init__(env)
@@ -61,6 +62,8 @@ class EnvMaker:
     spare: list[Env] = field(default_factory=list)
     #: The ``index`` of this process's first environment.
     first_index: int = 0
+    #: What reading the spaces has found that would spoil a run, each with its remedy.
+    flaws: list[str] = field(default_factory=list)
 
     @property
     def name(self) -> str:
@@ -85,7 +88,10 @@ class EnvMaker:
     def _wrapped(self, row: int) -> Env:
         with naming_failures(self):
             env = self._make(row)
-            if self.wrappers:
+            scaler = statistics.reward_scaler(wrappers_of(env))
+            if scaler is not None and not isinstance(scaler.env, Scorekeeper):
+                scaler.env = Scorekeeper(scaler.env)
+            elif scaler is None and self.wrappers:
                 env = Scorekeeper(env)
             for wrapper in self.wrappers:
                 env = wrap(env, wrapper)
@@ -113,6 +119,11 @@ class EnvMaker:
             load_atari()
         # The checker and the order check cost time on every step, and the collector does their job.
         env = gym.make(source, **{"disable_env_checker": True, **kwargs})
+        if getattr(env.unwrapped, "is_vector_env", False):
+            env.close()
+            raise SettingError(
+                f"'{self.name}' is a batch of environments; from Python, pass what gym.make gives"
+            )
         if isinstance(env, gym.wrappers.TimeLimit) and isinstance(
             env.env, gym.wrappers.OrderEnforcing
         ):
@@ -142,7 +153,10 @@ def naming_failures(make: EnvMaker) -> Iterator[None]:
             for package, extra in EXTRAS.items():
                 if package in str(error).lower():
                     raise missing_extra(extra, make.name) from error
-        raise SettingError(f"cannot make '{make.name}': {first_line(error)}") from error
+        raise SettingError(
+            f"cannot make '{make.name}' ({first_line(error)}); check env_id, env_kwargs and "
+            "wrappers"
+        ) from error
 
 
 def takes_index(factory: Any) -> bool:
@@ -151,7 +165,9 @@ def takes_index(factory: Any) -> bool:
 
 
 def takes(factory: Callable[..., Any], name: str) -> bool:
-    return name in inspect.signature(factory).parameters
+    # A class's own signature may be its metaclass's, as TorchRL's are.
+    called = factory.__init__ if inspect.isclass(factory) else factory
+    return name in inspect.signature(called).parameters
 
 
 def is_path(env_id: str) -> bool:
@@ -168,7 +184,7 @@ def load_atari() -> None:
     ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
 
 
-def wrap(env: Any, wrapper: Any, home: str = "gymnasium.wrappers", base: type = gym.Wrapper) -> Any:
+def wrap(env: Any, wrapper: Any, home: str = "gymnasium.wrappers", base: Any = gym.Wrapper) -> Any:
     if callable(wrapper):
         return wrapper(env)
     settings: Any = {"class_path": wrapper} if isinstance(wrapper, str) else dict(wrapper)
@@ -189,6 +205,11 @@ def find_wrapper(env: Env, kind: type[Any]) -> Any:
     return None
 
 
+def wrappers_of(env: Env) -> list[Any]:
+    """From the outermost to the innermost."""
+    return [env, *wrappers_of(env.env)] if isinstance(env, gym.Wrapper) else []
+
+
 def first_step(env: Env, seed: int | None) -> tuple[Any, Mapping[str, Any]]:
     """``env.reset``. An observation of two numbers would otherwise pass for the pair."""
     result = env.reset() if seed is None else env.reset(seed=seed)
@@ -202,36 +223,50 @@ def read_spaces(make: EnvMaker, drop: Sequence[str], use_masks: bool) -> Spaces:
     """From an environment that is made only to be asked."""
     env = make()
     try:
+        make.flaws.extend(flaws(env))
         return spaces_of(env, drop, use_masks)
     finally:
         env.close()
+
+
+def flaws(env: Env) -> list[str]:
+    return statistics.flaws(wrappers_of(env), functools.partial(probe, env))
 
 
 def spaces_of(env: Env, drop: Sequence[str], use_masks: bool) -> Spaces:
     """The spaces, with the mask's source and the entries' origins."""
     declared = (env.observation_space, env.action_space)
     spaces = Spaces.from_gymnasium(*declared, drop=drop)
-    source = _mask_source(env) if use_masks and spaces.mask_size else None
+    source = mask_source(env) if use_masks and spaces.mask_size else None
     spaces = Spaces.from_gymnasium(*declared, drop=drop, mask_source=source)
-    start = functools.cache(lambda seed: _copied(probe(env, seed)[0]))
+    return with_origins(spaces, lambda seed: probe(env, seed)[0])
+
+
+def with_origins(spaces: Spaces, reset: Callable[[int], Any], batched: bool = False) -> Spaces:
+    """``reset`` gives the first observation for a seed; if ``batched``, a row of it is read."""
+    start = functools.cache(lambda seed: copied(reset(seed)))
     try:
         with randomness.undisturbed():
-            return replace(
-                spaces, observation=tuple(with_origin(e, start) for e in spaces.observation)
-            )
+            entries = tuple(with_origin(entry, start, batched) for entry in spaces.observation)
+        return replace(spaces, observation=entries)
     except PPOError:
         raise
     except (ValueError, LookupError, TypeError) as error:
-        raise SimulatorError(f"the environment's reset gave: {first_line(error)}") from error
+        raise SimulatorError(
+            f"the environment's reset gave: {first_line(error)}; make it agree with "
+            "observation_space"
+        ) from error
 
 
-def _copied(observation: Any) -> Any:
+def copied(observation: Any) -> Any:
     """An environment may write each observation into the same arrays."""
     if isinstance(observation, Mapping):
-        return {key: _copied(part) for key, part in observation.items()}
+        return {key: copied(part) for key, part in observation.items()}
     if isinstance(observation, tuple):
-        return tuple(map(_copied, observation))
-    return observation.copy() if isinstance(observation, np.ndarray) else observation
+        return tuple(map(copied, observation))
+    if isinstance(observation, torch.Tensor):
+        return observation.clone()
+    return observation.copy() if isinstance(observation, np.ndarray | list) else observation
 
 
 def probe(env: Env, seed: int) -> tuple[Any, Mapping[str, Any]]:
@@ -244,7 +279,7 @@ def probe(env: Env, seed: int) -> tuple[Any, Mapping[str, Any]]:
         ) from error
 
 
-def _mask_source(env: Env) -> MaskSource | None:
+def mask_source(env: Env) -> MaskSource | None:
     if isinstance(env.observation_space, gym.spaces.Dict) and MASK in env.observation_space.spaces:
         return "observation"
     if MASK in probe(env, 0)[1]:

@@ -6,7 +6,7 @@ import torch
 from tensordict import TensorDict
 
 from ppo_lightning.batch import valid_steps
-from ppo_lightning.errors import SimulatorError
+from ppo_lightning.errors import SimulatorError, warn
 from ppo_lightning.rollouts.collector import RolloutCollector
 from ppo_lightning.rollouts.recording import SENT
 
@@ -37,6 +37,12 @@ def play(
             returns, batch.select("episode_return", "episode_length"), strict=True
         ):
             played += row["episode_return"][row["episode_length"] > 0].tolist()
+        if (batch["episode_length"] == LONGEST_EVALUATION_EPISODE).any():
+            warn(
+                f"An evaluation episode was ended after {LONGEST_EVALUATION_EPISODE:,} steps, and "
+                "counts with its return so far. For another limit, add a TimeLimit wrapper, or set "
+                "max_episode_steps."
+            )
         fewest = min(map(len, returns))
         if fewest >= share:
             break

@@ -58,7 +58,10 @@ class Signals:
 
 
 def _not_a_number(name: str, shape: Sequence[int]) -> SimulatorError:
-    return SimulatorError(f"the signal info['{name}'] must be one number, not shape {list(shape)}")
+    return SimulatorError(
+        f"the signal info['{name}'] must be one number, not shape {list(shape)}; sum it, or report "
+        "each part under a name of its own"
+    )
 
 
 def signal_names(signals: Sequence[str], info_keys: Sequence[str]) -> list[str]:

@@ -50,7 +50,8 @@ def add_frame(writer: Any, env: Any) -> None:
     frame = env.render()
     if frame is None or isinstance(frame, str):
         raise SettingError(
-            "--video needs pictures, and render gave none under render_mode='rgb_array'"
+            "--video needs pictures, and render gave none under render_mode='rgb_array'; make "
+            "it return an array, or leave out --video"
         )
     writer.append_data(as_array(frame))
 

@@ -1,3 +1,7 @@
+from functools import partial
+
+import ale_py
+import gymnasium as gym
 import pytest
 import torch
 from helpers import collect
@@ -32,5 +36,21 @@ def test_ales_vector_environment_reports_the_raw_score():
     assert batch["observation"].shape[1:] == (4, 84, 84) and batch["reward"].max() >= 5
     assert batch["episode_length"][end] == end + 1
     assert batch["episode_return"][end] == batch["reward"][: end + 1].sum()
-    with pytest.warns(PPOWarning, match="not the game's score"):
-        GymRollouts(**settings | {"env_kwargs": {}}).read_spaces()
+
+
+def test_ales_clipping_trains_as_it_would_and_hides_no_score():
+    def played(env):
+        torch.manual_seed(0)
+        agent = ActorCritic(encoders={"observation": CNN(4, [(2, 8, 8)])})
+        return collect(GymRollouts(env, rollout_steps=130), agent)[0]
+
+    gym.register_envs(ale_py)
+    short = partial(gym.make_vec, "ALE/Assault-v5", 1, max_num_frames_per_episode=500)
+    ours, raw = played(short()), played(short(reward_clipping=False))
+    with pytest.warns(PPOWarning, match="ALE clips these rewards"):
+        clipped = played(gym.vector.VectorWrapper(short()))
+    assert ours["reward"].equal(clipped["reward"])
+    assert ours["episode_return"].equal(raw["episode_return"])
+    assert ours["episode_return"].sum() == 21 * clipped["episode_return"].sum() > 0
+    with pytest.warns(PPOWarning, match="does not say how it was made"):
+        GymRollouts(ale_py.AtariVectorEnv("assault", 1)).read_spaces()

@@ -14,7 +14,7 @@ from torchrl.envs import GymWrapper
 from toy_envs import Counter, Masked
 
 from ppo_lightning import GAE, ActorCritic
-from ppo_lightning.errors import SettingError, SimulatorError
+from ppo_lightning.errors import PPOWarning, SettingError, SimulatorError
 
 
 class SameStart(gym.Wrapper):
@@ -81,7 +81,7 @@ def test_every_back_end_gives_the_same_episodes_with_no_filler(backend, truncate
 def test_only_the_truncated_environment_bootstraps_from_its_final_observation():
     lengths = iter([9, 1, 9])  # the first environment made is only asked for its spaces
     data = small_data(lambda: Counter([next(lengths)], truncate=True), rollout_steps=2)
-    agent = ActorCritic(hidden_sizes=[], normalize_observations=False)
+    agent = ActorCritic(hidden_sizes=[], normalize_observations=False, value_head=None)
     rollout = collect(data, agent)
     agent.critic_output.load_state_dict(
         {"weight": torch.tensor([[8.0]]), "bias": torch.tensor([2.0])}
@@ -176,6 +176,34 @@ def test_a_batched_torchrl_environment_trains():
 def test_a_rollout_that_cannot_fit_is_refused_with_its_size():
     with pytest.raises(SettingError, match=r"needs about [\d,.]+ GB"):
         small_data(num_envs=10**6, rollout_steps=10**6).read_spaces()
+
+
+@pytest.mark.parametrize(
+    ("own", "limits"),
+    [
+        ("0::/", {"memory.max": "200000000"}),
+        ("0::/job/step", {"job/step/memory.max": "max", "job/memory.max": "200000000"}),
+        ("4:cpu,memory:/docker/a\n0::/", {"memory/memory.limit_in_bytes": "200000000"}),
+    ],
+)
+def test_a_rollout_must_fit_in_its_container(own, limits, monkeypatch):
+    monkeypatch.setattr("ppo_lightning.runtime.capacity.OWN_GROUPS", Path("own"))
+    monkeypatch.setattr("ppo_lightning.runtime.capacity.GROUPS", Path("groups"))
+    for path, text in {"own": own, **{f"groups/{k}": v for k, v in limits.items()}}.items():
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        Path(path).write_text(f"{text}\n")
+    small_data(num_envs=10, rollout_steps=10**5).read_spaces()
+    with pytest.raises(SettingError, match=r"limited to 0\.2 GB; lower either"):
+        small_data(num_envs=100, rollout_steps=10**5).read_spaces()
+
+
+def test_an_evaluation_episode_that_is_cut_short_is_reported(monkeypatch):
+    for module in ("playing", "gym_rollouts"):
+        monkeypatch.setattr(f"ppo_lightning.rollouts.{module}.LONGEST_EVALUATION_EPISODE", 50)
+    data, agent = small_data(Counter, env_kwargs={"lengths": [99]}), ActorCritic()
+    agent.build(data.spaces, critic=False)
+    with pytest.warns(PPOWarning, match="ended after 50 steps"):
+        assert data.evaluate(agent, 1, seed=0) == [50]
 
 
 def test_a_script_that_never_stops_its_workers_still_exits():

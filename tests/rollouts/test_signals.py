@@ -21,7 +21,7 @@ class CostlyClock(Clock):
         return *super().step(state, action), {"cost": 10 * state["count"] + 1}
 
 
-@pytest.mark.parametrize("source", ["sync", "async", *AutoresetMode])
+@pytest.mark.parametrize("source", ["sync", "async", "torchrl", *AutoresetMode])
 def test_a_signal_counts_on_its_own_step_and_sums_across_rollouts(source):
     settings = {"signals": ["cost"], "rollout_steps": 4, "num_envs": 2}
     if isinstance(source, str):
@@ -69,9 +69,8 @@ def test_a_misspelt_signal_is_reported():
     [
         {"signals": ["return"]},
         {"signals": "a", "info_keys": "a"},
-        {"signals": "a", "backend": "torchrl"},
     ],
 )
 def test_a_signal_that_would_not_be_summed_is_refused(settings):
-    with pytest.raises(PPOError, match=r"episode/return|in both|TorchRL drops"):
+    with pytest.raises(PPOError, match=r"episode/return|in both"):
         GymRollouts(**settings)

@@ -1,5 +1,6 @@
 import logging
 import random
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -165,6 +166,34 @@ def test_attributes_that_were_set_survive_a_resume():
     look = LambdaCallback(on_train_batch_start=lambda *given: seen.append(given[2]["reward"]))
     fit(small_ppo(), small_data(Clock), [look], "half.ckpt")
     assert seen[0].unique().tolist() == [5]
+
+
+class Drifting(Clock):
+    def __init__(self):
+        super().__init__()
+        self.api_key, self.dice, self._pay = "opensesame", np.random.default_rng(0), [0.0]
+
+    def step(self, state, action):
+        state, reward, terminated = super().step(state, action)
+        self._pay[0] += self.dice.random()
+        return state, reward + self._pay[0], terminated
+
+
+@pytest.mark.parametrize("env", [Drifting, Pendulum])
+def test_a_resume_has_all_that_the_simulator_changed_and_no_secret(env):
+    def rewards(rollouts, path=None):
+        model, data, seen = small_ppo(), small_data(env, rollouts), []
+        if env is Pendulum and path is None:
+            data.set_attr("gravity", np.float32(3))
+        look = LambdaCallback(on_train_batch_start=lambda *given: seen.append(given[2]["reward"]))
+        fit(model, data, [look], path)
+        model.trainer.save_checkpoint(f"{rollouts}.ckpt")
+        return seen[-1]
+
+    rewards(1)
+    rewards(2, "1.ckpt")
+    assert rewards(3, "2.ckpt").equal(rewards(3))
+    assert b"opensesame" not in Path("2.ckpt").read_bytes()
 
 
 def changed(**methods):

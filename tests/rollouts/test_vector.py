@@ -4,7 +4,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from batched_envs import LikeIsaacLab, LikeManiSkill
+from batched_envs import InTensors, LikeIsaacLab, LikeManiSkill, LikeMjlab
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, Tuple
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from helpers import SMALL, cli, collect, fit, rows, small_data, small_ppo
@@ -15,7 +15,7 @@ from toy_envs import AnySpaces, Counter, Masked
 
 from ppo_lightning import ActorCritic, GymRollouts, PeriodicEvaluation, ScaleRewards
 from ppo_lightning.batch import valid_steps
-from ppo_lightning.errors import PPOWarning, SettingError, SimulatorError
+from ppo_lightning.errors import SettingError, SimulatorError
 
 MODES = list(AutoresetMode)
 KEYS = ["observation", "next_observation", "reward", "terminated", "done", "is_init", "info"]
@@ -34,8 +34,7 @@ def vector(make, mode, num_envs=2, kind=SyncVectorEnv):
 )
 def test_each_mode_gives_the_steps_that_single_environments_give(lengths, truncate, steps):
     def make(index):
-        # In same-step mode, Gymnasium would let the reset overwrite the final observation.
-        return gym.wrappers.TransformObservation(Counter(lengths[index], truncate), np.copy, None)
+        return Counter(lengths[index], truncate)
 
     options = {"rollout_steps": steps, "info_keys": ["success", "pair"]}
     expected = collect(small_data(make, **options), rollouts=12 // steps).select(*KEYS)
@@ -77,11 +76,11 @@ def test_memory_starts_afresh_with_each_episode(mode):
     assert max(row["policy/first_ratio_error"] for row in history) < 1e-4
 
 
-@pytest.mark.parametrize("simulator", [LikeIsaacLab, LikeManiSkill])
+@pytest.mark.parametrize("simulator", [LikeIsaacLab, LikeManiSkill, LikeMjlab])
 def test_simulators_in_tensors_give_their_final_observations(simulator):
     batch = collect(small_data(simulator(), rollout_steps=2, info_keys=["success"]), rollouts=3)
     seen, following = (
-        batch[key, "policy"] if simulator is LikeIsaacLab else batch[key]
+        batch[key, "policy"] if simulator is not LikeManiSkill else batch[key]
         for key in ("observation", "next_observation")
     )
     assert seen[..., 0].tolist() == [[0, 1, 0, 1, 0, 1], [0, 1, 2, 0, 1, 2]]
@@ -90,24 +89,6 @@ def test_simulators_in_tensors_give_their_final_observations(simulator):
     assert batch["terminated"].sum(1).tolist() == [3, 0] and batch["action"].abs().max() < 9
     if simulator is LikeManiSkill:
         assert batch["info", "success"].tolist() == batch["terminated"].float().tolist()
-
-
-def test_no_final_observation_is_approximated_and_said_once():
-    data = small_data(LikeIsaacLab(compute_final_obs=False), rollout_steps=3)
-    with pytest.warns(PPOWarning, match="no final observation") as said:
-        batch = collect(data, rollouts=2)
-    assert len(said) == 1
-    assert batch["next_observation", "policy"][1, :, 0].tolist() == [1, 2, 2, 1, 2, 2]
-
-
-class InTensors(gym.vector.VectorWrapper):
-    def reset(self, *, seed=None, options=None):
-        options = options and {"reset_mask": options["reset_mask"].numpy()}
-        return torch.tensor(self.env.reset(seed=seed, options=options)[0]), {}
-
-    def step(self, actions):
-        *arrays, info = self.env.step(actions.numpy())
-        return *map(torch.tensor, arrays), info
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -153,17 +134,11 @@ def test_a_simulator_that_opens_once_is_made_once():
     assert [env.num_envs for env in made] == [3]
 
 
-def test_an_undeclared_mode_is_assumed_aloud():
-    env = gym.make_vec("CartPole-v1", 2)
-    env.metadata = {}
-    with pytest.warns(PPOWarning, match="autoreset_mode"):
-        assert not collect(small_data(env), rollouts=4)["valid"].all()
-
-
 @pytest.mark.parametrize(
     ("make", "message"),
     [
         (lambda: small_data(LikeManiSkill(3)), "batch of 3"),
+        (lambda: GymRollouts(LikeManiSkill(2), num_envs=8), "batch of 2"),
         (lambda: small_data(LikeManiSkill), "backend=vector"),
         (lambda: small_data(LikeIsaacLab), "backend=vector"),
         (lambda: small_data(Counter, backend="vector"), "needs a VectorEnv"),

@@ -19,7 +19,9 @@ def backend_for(env_id: Any, backend: Any) -> Any:
         raise SettingError("give a TensorEnv's class, and its arguments as env_kwargs")
     if vector_making.is_vector(env_id):
         if backend not in ("sync", "vector"):
-            raise SettingError(f"a VectorEnv needs backend=vector, not {backend}")
+            raise SettingError(
+                f"a VectorEnv needs backend=vector, not {backend}; leave backend out"
+            )
         return "vector"
     is_tensor_env = isinstance(env_id, type) and issubclass(env_id, TensorEnv)
     return "tensor" if is_tensor_env and backend == "sync" else backend

@@ -8,7 +8,7 @@ import numpy as np
 
 from ppo_lightning.errors import SettingError, first_line, missing_extra
 from ppo_lightning.rollouts.environments import Ending, Environments
-from ppo_lightning.rollouts.making import EnvMaker
+from ppo_lightning.rollouts.making import EnvMaker, with_origins
 from ppo_lightning.spaces import Arrays, Spaces
 
 
@@ -23,14 +23,20 @@ def _make_pool(make: EnvMaker, **settings: Any) -> Any:
             pool = envpool.make(make.name, env_type="gymnasium", **settings, **make.env_kwargs)
             _ = pool.observation_space, pool.action_space
     except Exception as error:
-        raise SettingError(f"EnvPool cannot make '{make.name}': {first_line(error)}") from error
+        raise SettingError(
+            f"EnvPool cannot make '{make.name}' ({first_line(error)}); check env_kwargs, and that "
+            "envpool.list_all_envs() has the id"
+        ) from error
     return pool
 
 
 def read_spaces(make: EnvMaker, drop: Sequence[str], use_masks: bool) -> Spaces:
     pool = _make_pool(make, num_envs=1)
-    pool.close()
-    return Spaces.from_gymnasium(pool.observation_space, pool.action_space, drop=drop)
+    try:
+        spaces = Spaces.from_gymnasium(pool.observation_space, pool.action_space, drop=drop)
+        return with_origins(spaces, lambda _: pool.reset()[0], batched=True)
+    finally:
+        pool.close()
 
 
 class EnvPool(Environments):

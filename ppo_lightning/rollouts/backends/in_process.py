@@ -13,6 +13,7 @@ from ppo_lightning.rollouts.environments import (
     Environments,
     failure,
     no_attribute,
+    no_mask,
     one_each,
 )
 from ppo_lightning.rollouts.making import EnvMaker, Scorekeeper, find_wrapper, first_step
@@ -119,6 +120,8 @@ class InProcess(Environments):
         if self.mask is not None:
             if self.spaces.mask_source == "method":
                 mask = self.envs[index].get_wrapper_attr("action_masks")()
+            elif self.spaces.mask_source == "info" and MASK not in info:
+                raise no_mask()
             else:
                 mask = (info if self.spaces.mask_source == "info" else observation)[MASK]
             self.mask[index] = self.spaces.flatten_mask(mask)
@@ -136,6 +139,9 @@ class InProcess(Environments):
                 "One written for the older Gym, with a single done, needs the shimmy package"
             )
         return failure(failed, error)
+
+    def holds(self, env: Any) -> bool:
+        return any(env.unwrapped is own.unwrapped for own in self.envs)
 
     def call(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         self._require_attribute(name)

@@ -6,6 +6,7 @@ from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from lightning.pytorch.utilities import rank_zero_info
 from tensordict import TensorDict
@@ -24,6 +25,7 @@ from ppo_lightning.runtime.graph import Graph
 from ppo_lightning.runtime.products import FusedGraph, NetworkGraph
 from ppo_lightning.runtime.recorded import SCALARS
 from ppo_lightning.spaces import MASK, Spaces
+from ppo_lightning.storage.state.attributes import Attributes
 
 log = logging.getLogger(__name__)
 # Compiling takes tens of seconds, and saves most of a millisecond on each step.
@@ -61,7 +63,9 @@ class TensorCollector(BatchedCollector):
             self.graph.options["fallback_random"] = True
         #: A rollout's tensors, ``[B, T, ...]``. The first step shows which there are.
         self.stored: dict[str, Any] = {}
-        #: The attributes that ``set_attr`` has reached.
+        #: Finds what a user's class has changed since now, beside its buffers.
+        self.attributes = Attributes(dict(env.named_modules(prefix="simulator")))
+        #: The attributes that ``set_attr`` has reached, which may be a shipped class's.
         self.changed: set[str] = set()
 
     def transition(self, now: Carry) -> tuple[Carry, dict[str, Any]]:
@@ -211,17 +215,14 @@ class TensorCollector(BatchedCollector):
         state = super().state_dict()
         held = {"now": self.now, "totals": self.totals, "buffers": self.env.state_dict()}
         state["tensor_env"] = each(lambda value: value.to("cpu", copy=True), held)
-        state["attributes"] = {
-            name: value.to("cpu", copy=True) if torch.is_tensor(value) else value
-            for name, value in self._own_attributes().items()
-            if type(value) in SCALARS or torch.is_tensor(value)
-        }
-        state["unsaved"] = sorted(self.changed - state["attributes"].keys())
+        state["own"], state["attributes"] = self.attributes.capture(), {}
+        for name in sorted(self.changed):
+            value = getattr(self.env, name)
+            if torch.is_tensor(value):
+                state["attributes"][name] = value.to("cpu", copy=True)
+            elif isinstance(value, int | float | np.number):
+                state["attributes"][name] = np.asarray(value).item()
         return state
-
-    def _own_attributes(self) -> dict[str, Any]:
-        public = [name for name in vars(self.env) if not name.startswith("_")]
-        return {name: getattr(self.env, name) for name in (*public, *sorted(self.changed))}
 
     def load_state_dict(self, state_dict: OrderedDict[str, Any]) -> None:
         super().load_state_dict(state_dict)
@@ -238,8 +239,11 @@ class TensorCollector(BatchedCollector):
         self.signals.load_state_dict(state_dict.get("signals"))
         for name, value in state_dict["attributes"].items():
             setattr(self.env, name, value.to(self.env.device) if torch.is_tensor(value) else value)
-        if state_dict["unsaved"]:
-            raise PartlyRestored(f"{state_dict['unsaved']} are neither tensors nor numbers")
+            self.changed.add(name)
+        flaws = [f"'{name}' was not saved" for name in state_dict.get("unsaved", ())]
+        flaws += self.attributes.restore(state_dict.get("own", {}), self.state.device)
+        if flaws:
+            raise PartlyRestored("; ".join(flaws))
 
     def shutdown(
         self, timeout: float | None = None, close_env: bool = True, raise_on_error: bool = True

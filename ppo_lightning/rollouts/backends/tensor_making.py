@@ -10,8 +10,9 @@ from torch import Tensor
 
 from ppo_lightning.errors import SettingError, require_range
 from ppo_lightning.rollouts.batched.values import each
-from ppo_lightning.rollouts.making import EnvMaker, naming_failures
+from ppo_lightning.rollouts.making import EnvMaker, naming_failures, with_origins
 from ppo_lightning.rollouts.tensor_env import State, TensorEnv
+from ppo_lightning.runtime.randomness import drawing_from
 from ppo_lightning.spaces import MASK, Spaces
 from ppo_lightning.storage.recipes import import_object
 
@@ -24,7 +25,10 @@ def make_tensor_env(make: EnvMaker) -> TensorEnv:
     with naming_failures(make):
         env = source(**copy.deepcopy(dict(make.env_kwargs)))
     if not isinstance(env, TensorEnv):
-        raise SettingError(f"backend=tensor needs a TensorEnv, and '{make.name}' makes none")
+        raise SettingError(
+            f"backend=tensor needs a TensorEnv, and '{make.name}' makes none; subclass it, or "
+            "choose another backend"
+        )
     if env.max_episode_steps is None:
         env.max_episode_steps = make.default_time_limit
     else:
@@ -32,8 +36,15 @@ def make_tensor_env(make: EnvMaker) -> TensorEnv:
     return env.eval()
 
 
-def read_spaces(make: EnvMaker, drop: Sequence[str], use_masks: bool) -> Spaces:
-    return spaces_of(make_tensor_env(make), drop, use_masks)
+def read_spaces(make: EnvMaker, drop: Sequence[str], use_masks: bool, num_envs: int) -> Spaces:
+    env = make_tensor_env(make)
+
+    @torch.no_grad()
+    def first_observation(seed: int) -> Any:
+        with drawing_from(torch.Generator(env.device).manual_seed(seed)):
+            return env.observe(env.reset(num_envs))
+
+    return with_origins(spaces_of(env, drop, use_masks), first_observation, batched=True)
 
 
 def spaces_of(env: TensorEnv, drop: Sequence[str] = (), use_masks: bool = True) -> Spaces:
@@ -61,7 +72,8 @@ def require_alike(stepped: State, fresh: State) -> None:
     """Or choosing between the two would broadcast or round."""
     if each(_form, stepped) != each(_form, fresh):
         raise ValueError(
-            f"step gave the state {each(_form, stepped)}, and reset gave {each(_form, fresh)}"
+            f"step gave the state {each(_form, stepped)}, and reset gave {each(_form, fresh)}; "
+            "give both the same keys, shapes and types"
         )
 
 

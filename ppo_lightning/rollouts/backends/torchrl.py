@@ -12,10 +12,10 @@ from torchrl.envs import SerialEnv, TransformedEnv
 
 from ppo_lightning.acting import Acting
 from ppo_lightning.errors import SettingError
-from ppo_lightning.rollouts.backends.torchrl_specs import make_torchrl_env
+from ppo_lightning.rollouts.backends import torchrl_specs as specs
 from ppo_lightning.rollouts.batched import attributes
 from ppo_lightning.rollouts.batched.stepping import Batched, SteppingCollector
-from ppo_lightning.rollouts.batched.values import Tensors, per_row, read_flags
+from ppo_lightning.rollouts.batched.values import Tensors, by_key, per_row, read_flags
 from ppo_lightning.rollouts.environments import one_each
 from ppo_lightning.rollouts.making import EnvMaker
 from ppo_lightning.spaces import MASK, Entry, Spaces
@@ -30,11 +30,26 @@ class TorchRL(Batched):
     def __init__(
         self, make: EnvMaker, spaces: Spaces, num_envs: int | None, info_keys: Sequence[str]
     ) -> None:
-        env = make_torchrl_env(make)
+        #: Around each Gymnasium environment, if it runs those.
+        self.reporters: list[specs.Reporter] = []
+
+        def make_copy(row: int) -> Any:
+            if not specs.is_gymnasium_id(make):
+                return specs.make_torchrl_env(make, row)
+            self.reporters.append(specs.Reporter(make(row), info_keys))
+            return specs.from_gymnasium(self.reporters[-1])
+
+        env = make_copy(0)
         self.copies: list[Any] = []
         if not env.batch_size:
-            self.copies = [env, *(make_torchrl_env(make, row) for row in range(1, num_envs or 1))]
-            env = SerialEnv(len(self.copies), [partial(_itself, each) for each in self.copies])
+            self.copies = [env, *map(make_copy, range(1, num_envs or 1))]
+            if len(set(map(id, self.copies))) < len(self.copies):
+                raise SettingError(
+                    f"{make.name} gave the same environment twice; make a new one in each call"
+                )
+            # Its buffers would hold False for a "done" or "terminated" that a copy leaves implied.
+            makers = [partial(_itself, each) for each in self.copies]
+            env = SerialEnv(len(makers), makers, use_buffers=False)
         elif num_envs not in (None, env.batch_size[0]):
             raise SettingError(
                 f"'{make.name}' is a batch of {env.batch_size[0]}; set num_envs to that"
@@ -65,13 +80,26 @@ class TorchRL(Batched):
         self._observe(following)
         self.is_init = per_row("done", after["done"], rows, torch.bool)
         reported = (key for key in self.info_keys if key in after.keys())
-        return {
+        step = {
             "reward": per_row("the reward", after["reward"], rows, torch.float32),
             "terminated": per_row("terminated", after["terminated"], rows, torch.bool),
             "done": self.is_init,
             "next_observation": self._entries(after),
             "info": {key: _column(after[key]) for key in reported},
         }
+        return step | self._dropped() if self.reporters else step
+
+    def _dropped(self) -> dict[str, Any]:
+        """A Gymnasium environment's ``info``, and its score beneath the wrappers."""
+        dropped: dict[str, Any] = {"info": self.reported(by_key([r.info for r in self.reporters]))}
+        if self.reporters[0].keeper is not None:
+            over = self.is_init & torch.tensor([own.is_game_over() for own in self.reporters])
+            dropped["game_over"] = over
+            dropped["raw_reward"] = over * torch.tensor([own.score for own in self.reporters])
+        return dropped
+
+    def holds(self, env: Any) -> bool:
+        return any(env is own for own in (self.env, *self.copies))
 
     def _observe(self, current: TensorDictBase) -> None:
         self.current, self.observation = current, self._entries(current)
@@ -140,5 +168,5 @@ def _owner(env: Any, name: str) -> Any:
         return env
     raise SettingError(
         f"{type(env).__name__} has no attribute '{name}' of its own, and what a TorchRL "
-        "environment wraps cannot be reached"
+        "environment wraps cannot be reached; pass it in env_kwargs, or use backend=sync"
     )

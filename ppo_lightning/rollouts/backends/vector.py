@@ -3,17 +3,25 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 import torch
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from torch import Tensor
 
-from ppo_lightning.errors import warn
+from ppo_lightning.rollouts.backends import vector_groups as groups
 from ppo_lightning.rollouts.backends import vector_making as making
+from ppo_lightning.rollouts.backends.vector_adapters import find, layer_with, setting, wrappers_of
+from ppo_lightning.rollouts.backends.vector_checks import (
+    FinalObservations,
+    InfoTypes,
+    ModeGuess,
+    Report,
+)
 from ppo_lightning.rollouts.batched import attributes, values
 from ppo_lightning.rollouts.batched.stepping import Batched
 from ppo_lightning.rollouts.batched.values import Tensors, choose, each
-from ppo_lightning.rollouts.environments import no_attribute, one_each
+from ppo_lightning.rollouts.environments import no_attribute, no_mask, one_each
 from ppo_lightning.rollouts.making import first_step
 from ppo_lightning.spaces import MASK, Spaces
 from ppo_lightning.spaces.reading import reader
@@ -23,19 +31,36 @@ Info = Mapping[str, Any]
 
 
 class Vector(Batched):
-    """With next-step resets, the step after an ending only resets. It is filler, and not valid."""
+    """With next-step resets, the step after an ending only resets. It is filler, and not valid.
+
+    Args:
+        report: Is told of each flaw that would spoil training. Evaluation needs none.
+    """
 
     kind = "vector environments"
 
     def __init__(
-        self, env: Any, spaces: Spaces, info_keys: Sequence[str] = (), owned: bool = True
+        self,
+        env: Any,
+        spaces: Spaces,
+        info_keys: Sequence[str] = (),
+        owned: bool = True,
+        report: Report = lambda flaw: None,
     ) -> None:
         self.env, self.spaces, self.info_keys, self.owned = env, spaces, info_keys, owned
-        self.num_envs = making.find(env, "num_envs")
+        self.num_envs, self.report = find(env, "num_envs"), report
         self.mode = making.autoreset_mode(env)
-        self.keeper = making.layer_with(env, "take_raw_reward")
+        self.keeper = layer_with(env, "take_raw_reward")
         self.readers = {entry.name: reader(entry) for entry in spaces.observation}
-        self.told = False
+        #: Innermost first. They know nothing of the final observations in ``info``.
+        self.observers = [
+            w for w in wrappers_of(env)[::-1] if isinstance(w, gym.ObservationWrapper)
+        ]
+        group, self.lossless = env.unwrapped, []
+        if isinstance(group, SyncVectorEnv) and (info_keys or self.mode is AutoresetMode.SAME_STEP):
+            self.lossless = [groups.Lossless(own, info_keys) for own in group.envs]
+        self.guess: ModeGuess | None = None
+        self.types = InfoTypes(info_keys if isinstance(group, AsyncVectorEnv) else (), report)
 
     def reset(self, seed: int) -> None:
         observation, info = first_step(self.env, seed)
@@ -44,14 +69,19 @@ class Vector(Batched):
         self.takes_tensors = torch.is_tensor(self.spaces.observation[0].pick(observation))
         device = next(iter(self.observation.values())).device
         self.is_init = torch.ones(self.num_envs, dtype=torch.bool, device=device)
-        self.filler, self.approximated = ~self.is_init, ~self.is_init
+        self.filler, self.without_final = ~self.is_init, ~self.is_init
+        suspect = [] if self.lossless else list(self.readers)
+        self.finals = FinalObservations(suspect, self.takes_tensors, self.report)
         if self.mode is None:
-            self.mode = making.assumed_mode(self.takes_tensors)
+            self.guess = ModeGuess(self.takes_tensors, self.report)
+        for key in find(self.env, "reported_at_reset", set()) & set(self.info_keys):
+            self.report(
+                f"SuperSuit writes the reset's info['{key}'] over that of an episode's last step; "
+                "leave it out of the reset's, or use PettingZooRollouts"
+            )
 
     def step(self, actions: Tensors) -> dict[str, Any]:
-        sent = values.nest_actions(self.spaces, actions)
-        sent = sent if self.takes_tensors else each(Tensor.numpy, sent)
-        observation, reward, terminated, truncated, info = self.env.step(sent)
+        observation, reward, terminated, truncated, info = self._send(actions)
         step: dict[str, Any] = {
             "reward": self._per_row("the reward", reward, torch.float32),
             "terminated": self._per_row("terminated", terminated, torch.bool),
@@ -60,8 +90,14 @@ class Vector(Batched):
         if self.keeper is not None:
             raw = self.keeper.take_raw_reward()
             step["raw_reward"] = self._per_row("the reward", raw, torch.float32)
-        before, (self.observation, self.mask) = self.observation, self._observe(observation, info)
-        step["next_observation"], step["info"] = self.observation, self._reported(info)
+        if self.guess is not None and not self.guess.is_settled:
+            paid = step.get("raw_reward", step["reward"])
+            self.guess.follow(paid, done, has_final_observation=_final(info) is not None)
+            self.mode = self.guess.mode
+        self.types.follow(info)
+        before = self.observation
+        self.observation, self.mask = self._observe(observation, info, done)
+        step["next_observation"], step["info"] = self.observation, self.reported(info)
         self.is_init = done
         if self.mode is AutoresetMode.NEXT_STEP:
             self._leave_out_filler(step, before)
@@ -69,7 +105,17 @@ class Vector(Batched):
             self._recover_endings(step, before, info)
         elif done.any():
             self._reset_rows(done)
+        if self.guess is not None and not self.takes_tensors:  # the mode may change in mid-rollout
+            step.setdefault("valid", torch.ones_like(done))
         return step
+
+    def _send(self, actions: Tensors) -> Any:
+        sent = values.nest_actions(self.spaces, actions)
+        sent = sent if self.takes_tensors else each(Tensor.numpy, sent)
+        if not self.lossless:
+            return self.env.step(sent)
+        with setting(self.env.unwrapped, "envs", self.lossless):
+            return self.env.step(sent)
 
     def _leave_out_filler(self, step: dict[str, Any], before: Tensors) -> None:
         valid = step["valid"] = ~self.filler
@@ -86,21 +132,25 @@ class Vector(Batched):
 
     def _recover_endings(self, step: dict[str, Any], before: Tensors, info: Info) -> None:
         """The simulator has reset already, and left the episode's end in ``info``."""
-        done = step["done"]
-        final = next((info[key] for key in FINAL_KEYS if info.get(key) is not None), None)
+        done, final = step["done"], _final(info)
         if final is None:
-            self.approximated = self.approximated | done
+            self.without_final = self.without_final | (done & ~step["terminated"])
             ended = before
         elif isinstance(final, list) or getattr(final, "dtype", None) == np.dtype(object):
             ended = each(torch.clone, before)
             for row in done.nonzero().flatten().tolist():
-                for name, read in self.readers.items() if final[row] is not None else ():
+                if final[row] is None:
+                    self.without_final[row] |= ~step["terminated"][row]
+                    continue
+                for name, read in self.readers.items():
                     ended[name][row] = torch.as_tensor(read(final[row]))
         else:
+            for wrapper in self.observers:
+                final = wrapper.observation(final)
             ended = values.read_observation(self.spaces, final, self.num_envs)
         step["next_observation"] = choose(done, ended, self.observation)
         if "final_info" in info:
-            last, now = self._reported(info["final_info"]), step["info"]
+            last, now = self.reported(info["final_info"]), step["info"]
             blank = self.blank(last | now)
             step["info"] = choose(done, blank | last, blank | now)
 
@@ -110,8 +160,14 @@ class Vector(Batched):
         self.observation = choose(done, observation, self.observation)
         self.mask = None if mask is None else choose(done, mask, self.mask)
 
-    def _observe(self, observation: Any, info: Info) -> tuple[Tensors, Tensor | None]:
-        mask = self._given_mask(observation, info)
+    def _observe(
+        self, observation: Any, info: Info, done: Tensor | None = None
+    ) -> tuple[Tensors, Tensor | None]:
+        lacks_mask = self.spaces.mask_source == "info" and MASK not in info
+        if lacks_mask and done is not None and self.mode != AutoresetMode.SAME_STEP and done.all():
+            mask = self.mask  # a final observation needs none
+        else:
+            mask = self._given_mask(observation, info)
         return (
             values.read_observation(self.spaces, observation, self.num_envs),
             None if mask is None else values.read_mask(self.spaces, mask, self.num_envs),
@@ -121,29 +177,24 @@ class Vector(Batched):
         source = self.spaces.mask_source
         if source == "method":
             return making.masks_by_method(self.env, self.spaces)
+        if source == "info" and MASK not in info:
+            raise no_mask()
         return source and (info if source == "info" else observation)[MASK]
 
     def _per_row(self, name: str, value: Any, dtype: torch.dtype) -> Tensor:
         return values.per_row(name, value, self.num_envs, dtype).to(self.is_init.device)
 
-    def _reported(self, info: Info) -> Tensors:
-        reported = {}
-        for key in (key for key in self.info_keys if key in info):
-            value = _numbers(key, info[key]).to(self.is_init.device)
-            value = value if value.ndim else value.expand(self.num_envs)
-            if f"_{key}" in info:
-                given = self._per_row(f"info['_{key}']", info[f"_{key}"], torch.bool)
-                value = choose(given, value, self.blank({key: value})[key])
-            reported[key] = value
-        return reported
-
-    def after_rollout(self) -> None:
-        if self.mode is AutoresetMode.SAME_STEP and not self.told and self.approximated.any():
-            self.told = True
-            warn(
-                "The simulator gives no final observation, so an episode that meets its time limit "
-                "is bootstrapped from the observation one step earlier."
+    def check(self, steps: dict[str, Any]) -> None:
+        if self.mode is AutoresetMode.SAME_STEP:
+            seen, final = (
+                steps[key] if isinstance(steps[key], dict) else {"observation": steps[key]}
+                for key in ("observation", "next_observation")
             )
+            truncated = steps["done"] & ~steps["terminated"]  # only these are bootstrapped
+            self.finals.check(seen, final, self.observation, truncated, self.without_final)
+
+    def holds(self, env: Any) -> bool:
+        return env.unwrapped is self.env.unwrapped
 
     def call(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         owner = self._owner(name)
@@ -160,11 +211,9 @@ class Vector(Batched):
 
     def _owner(self, name: str) -> Any:
         """None where single environments have the attribute."""
-        inner = self.env.unwrapped
-        is_group = isinstance(inner, SyncVectorEnv | AsyncVectorEnv)
-        if is_group and all(inner.call("has_wrapper_attr", name)):
+        if groups.all_have(self.env, name):
             return None
-        if (owner := making.layer_with(self.env, name)) is None:
+        if (owner := layer_with(self.env, name)) is None:
             raise no_attribute(name)
         return owner
 
@@ -173,11 +222,5 @@ class Vector(Batched):
             self.env.close()
 
 
-def _numbers(key: str, value: Any) -> Tensor:
-    try:
-        if isinstance(value, np.ndarray) and value.dtype == object:  # None where not reported
-            blank = np.nan * np.asarray(next(row for row in value if row is not None), float)
-            value = [blank if row is None else row for row in value]
-        return values.as_tensor(value).float()
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"info['{key}'] must be numbers of one shape") from error
+def _final(info: Info) -> Any:
+    return next((info[key] for key in FINAL_KEYS if info.get(key) is not None), None)

@@ -1,28 +1,44 @@
-"""Making a vector environment from settings, and finding out which conventions it follows."""
+"""Making a vector environment from settings, and finding out what it offers."""
 
 import copy
 import importlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorWrapper
+from gymnasium.vector import AutoresetMode, VectorWrapper
 
-from ppo_lightning.errors import SettingError, warn
-from ppo_lightning.rollouts import making
+from ppo_lightning.errors import SettingError
+from ppo_lightning.rollouts import making, statistics
+from ppo_lightning.rollouts.backends import vector_groups as groups
+from ppo_lightning.rollouts.backends.vector_adapters import (
+    Adapter,
+    adapted,
+    find,
+    is_lab,
+    layer_with,
+    wrappers_of,
+)
+from ppo_lightning.rollouts.backends.vector_ale import unclipped_twin
+from ppo_lightning.rollouts.batched.values import as_tensor
 from ppo_lightning.rollouts.making import EnvMaker
 from ppo_lightning.spaces import MASK, MaskSource, Spaces
 
 
 class Scorekeeper(VectorWrapper):
-    """Sits under the configured wrappers, to see the rewards that they change."""
+    """Sits under the wrappers that change rewards for training, to see the raw ones."""
 
     earned: Any = 0
 
+    def reset(self, **settings: Any) -> Any:
+        self.earned = 0
+        return self.env.reset(**settings)
+
     def step(self, actions: Any) -> Any:
         result = self.env.step(actions)
-        self.earned = self.earned + result[1]
+        self.earned = self.earned + as_tensor(result[1])
         return result
 
     def take_raw_reward(self) -> Any:
@@ -31,71 +47,58 @@ class Scorekeeper(VectorWrapper):
 
 
 def is_vector(env: Any) -> bool:
-    """Isaac Lab's environments are batched, although their class is ``gymnasium.Env``."""
+    """Some simulators are batched, although their class is ``gymnasium.Env`` or their own."""
+    if isinstance(env, gym.vector.VectorEnv) or is_lab(env):
+        return True
     names = ("num_envs", "single_observation_space", "single_action_space")
-    return isinstance(env, gym.vector.VectorEnv) or (
-        isinstance(env, gym.Env) and all(layer_with(env, name) is not None for name in names)
-    )
+    return isinstance(env, gym.Env) and all(layer_with(env, name) is not None for name in names)
 
 
-def make_vector(make: EnvMaker, num_envs: int) -> Any:
+def make_vector(make: EnvMaker, num_envs: int, info_keys: Sequence[str] = ()) -> Any:
     """From an id or a function, or the environment itself; then inside the wrappers."""
     with making.naming_failures(make):
-        env = make.env_id if is_vector(make.env_id) else _make(make, num_envs)
+        env = make.env_id if is_vector(make.env_id) else _make(make, num_envs, info_keys)
         if not is_vector(env):
             raise SettingError(
-                f"{make.name} returned a {type(env).__name__}, and backend=vector needs a VectorEnv"
+                f"{make.name} returned a {type(env).__name__}, and backend=vector needs a "
+                "VectorEnv; return one, or use backend=sync for a single environment"
             )
         if getattr(env.unwrapped, "batch_size", find(env, "num_envs")) != find(env, "num_envs"):
             raise SettingError("each step must give all environments; leave out batch_size")
-        if make.wrappers:
-            env = Scorekeeper(env)
+        takes_either = not isinstance(env, gym.vector.VectorEnv)
+        base = (VectorWrapper, gym.Wrapper) if takes_either else VectorWrapper
+        env = _keeping_score(adapted(env), bool(make.wrappers))
         for wrapper in make.wrappers:
-            env = making.wrap(env, wrapper, "gymnasium.wrappers.vector", VectorWrapper)
+            env = Adapter(env) if takes_either else env
+            env = making.wrap(env, wrapper, "gymnasium.wrappers.vector", base)
     return env
 
 
-def _make(make: EnvMaker, num_envs: int) -> Any:
+def _make(make: EnvMaker, num_envs: int, info_keys: Sequence[str]) -> Any:
     source, kwargs = make.env_id, copy.deepcopy(dict(make.env_kwargs))
     if not isinstance(source, str):
         sized = making.takes(source, "num_envs")
         return source(**({"num_envs": num_envs} if sized else {}) | kwargs)
     if making.is_atari(source):
         making.load_atari()
-        _check_atari(kwargs)
+    if kwargs.get("vectorization_mode") in ("async", gym.VectorizeMode.ASYNC):
+        lossless = partial(groups.Lossless, info_keys=info_keys)
+        kwargs["wrappers"] = [*(kwargs.get("wrappers") or ()), lossless]
     module, _, source = source.rpartition(":")
     if module:
         importlib.import_module(module)
     return gym.make_vec(source, num_envs, **kwargs)
 
 
-def _check_atari(kwargs: dict[str, Any]) -> None:
-    if kwargs.get("vectorization_mode", "vector_entry_point") != "vector_entry_point":
-        return
-    if kwargs.get("life_loss_info"):
-        raise SettingError("life_loss_info reports endings that no reset follows; leave it out")
-    if kwargs.get("reward_clipping", True) or kwargs.get("episodic_life"):
-        warn(
-            "episode/return is not the game's score unless ALE's reward_clipping and episodic_life "
-            "are false. The transform ClipRewards clips for training alone."
-        )
-
-
-def layers(env: Any) -> Iterator[Any]:
-    """From the outermost wrapper to the simulator."""
-    yield env
-    while isinstance(env, VectorWrapper | gym.Wrapper):
-        env = env.env
-        yield env
-    yield env.unwrapped  # ManiSkill's vector environment holds one without being a wrapper
-
-
-def layer_with(env: Any, name: str) -> Any:
-    return next((layer for layer in layers(env) if hasattr(layer, name)), None)
-
-
-def find(env: Any, name: str, default: Any = None) -> Any:
-    return getattr(layer_with(env, name), name, default)
+def _keeping_score(env: Any, will_be_wrapped: bool) -> Any:
+    if (twin := unclipped_twin(env)) is not None:
+        return gym.wrappers.vector.TransformReward(Scorekeeper(twin), np.sign)
+    scaler = statistics.reward_scaler(wrappers_of(env))
+    if scaler is None or not isinstance(scaler, VectorWrapper):
+        return Scorekeeper(env) if will_be_wrapped else env
+    if not isinstance(scaler.env, Scorekeeper):
+        scaler.env = Scorekeeper(scaler.env)
+    return env
 
 
 def autoreset_mode(env: Any) -> AutoresetMode | None:
@@ -108,22 +111,16 @@ def autoreset_mode(env: Any) -> AutoresetMode | None:
     return mode and AutoresetMode(mode)
 
 
-def assumed_mode(gives_tensors: bool) -> AutoresetMode:
-    """Simulators written in tensors reset in the same step, and often do not declare it."""
-    if gives_tensors:
-        return AutoresetMode.SAME_STEP
-    warn(
-        'The vector environment has no metadata["autoreset_mode"], so it is taken to reset on the '
-        "step after an ending, as is Gymnasium's default."
-    )
-    return AutoresetMode.NEXT_STEP
+def flaws(env: Any) -> list[str]:
+    return statistics.flaws(wrappers_of(env), partial(making.probe, env)) + groups.flaws(env)
 
 
 def spaces_of(env: Any, drop: Sequence[str], use_masks: bool) -> Spaces:
     declared = find(env, "single_observation_space"), find(env, "single_action_space")
     spaces = Spaces.from_gymnasium(*declared, drop=drop)
     source = _mask_source(env, declared[0]) if use_masks and spaces.mask_size else None
-    return Spaces.from_gymnasium(*declared, drop=drop, mask_source=source)
+    spaces = Spaces.from_gymnasium(*declared, drop=drop, mask_source=source)
+    return making.with_origins(spaces, lambda seed: making.probe(env, seed)[0], batched=True)
 
 
 def _mask_source(env: Any, observation_space: gym.Space[Any]) -> MaskSource | None:
@@ -131,11 +128,7 @@ def _mask_source(env: Any, observation_space: gym.Space[Any]) -> MaskSource | No
         return "observation"
     if MASK in making.probe(env, 0)[1]:
         return "info"
-    inner = env.unwrapped
-    if layer_with(env, "action_masks") is not None or (
-        isinstance(inner, SyncVectorEnv | AsyncVectorEnv)
-        and all(inner.call("has_wrapper_attr", "action_masks"))
-    ):
+    if layer_with(env, "action_masks") is not None or groups.all_have(env, "action_masks"):
         return "method"
     return None
 

@@ -146,7 +146,10 @@ class Workers(Environments):
             result, arrays = pickle.loads(worker.pipe.recv_bytes())
         except (EOFError, OSError):
             worker.process.join(2)
-            raise SimulatorError(f"{worker} exited with code {worker.process.exitcode}") from None
+            raise SimulatorError(
+                f"{worker} exited with code {worker.process.exitcode}; backend=sync shows a "
+                "simulator's own error, and code -9 often means too little memory"
+            ) from None
         if arrays is None:
             message, trace = result
             raise SimulatorError(f"{worker}: {message}") from RuntimeError(trace)
@@ -223,7 +226,8 @@ def _pickled(name: str, value: Any) -> bytes:
         return bytes(cloudpickle.dumps(value))
     except Exception as error:
         raise SettingError(
-            f"'{name}' has a value that cannot pass between processes ({first_line(error)})"
+            f"'{name}' has a value that cannot pass between processes ({first_line(error)}); pass "
+            "plain data, or use backend=sync"
         ) from error
 
 

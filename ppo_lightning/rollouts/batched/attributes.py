@@ -40,7 +40,10 @@ def set_attr(owner: Any, rows: int, name: str, values: Any) -> None:
         given = [torch.as_tensor(value) for value in (values if spread else [values])]
         new = torch.stack(given) if spread else given[0]
         if not torch.can_cast(new.dtype, held.dtype):
-            raise SettingError(f"'{name}' holds {held.dtype}, which {values} does not fit")
+            raise SettingError(
+                f"'{name}' holds {held.dtype}, which {values} does not fit; give it that "
+                "type, or make the attribute a tensor of floats"
+            )
         held.detach().copy_(new)
     elif is_array:
         np.copyto(held, values)

@@ -22,10 +22,11 @@ class BatchedCollector(RolloutCollector):
         self.totals = torch.zeros(2, self.num_envs, device=self.state.device)
 
     def finish(self, steps: dict[str, Any]) -> TensorDict:
-        """The batch, from ``[B, T]`` tensors. A ``raw_reward`` among them is what gets scored."""
+        """The batch, from ``[B, T]`` tensors. ``raw_reward`` and ``game_over`` keep the score."""
         batch = TensorDict(steps, [self.num_envs, self.steps], device=None)
         self.check(batch)
-        reward, done = batch.pop("raw_reward", batch["reward"]), batch["done"]
+        reward = batch.pop("raw_reward", batch["reward"])
+        done = batch.pop("game_over", batch["done"])
         terms = torch.stack([reward, batch.get("valid", torch.ones_like(done)).float()])
         terms[..., 0] += self.totals
         so_far = sum_so_far(terms, 1, done)

@@ -10,9 +10,17 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from ppo_lightning.acting import Acting
-from ppo_lightning.errors import SimulatorError
+from ppo_lightning.errors import PPOError, SettingError, SimulatorError
 from ppo_lightning.rollouts.batched.collector import BatchedCollector
-from ppo_lightning.rollouts.batched.values import Tensors, along_time, bare, choose, each
+from ppo_lightning.rollouts.batched.values import (
+    Tensors,
+    along_time,
+    bare,
+    choose,
+    each,
+    per_row,
+    read_numbers,
+)
 from ppo_lightning.rollouts.environments import CannotSnapshot, Reachable, failure
 from ppo_lightning.spaces import MASK, Spaces
 
@@ -39,7 +47,8 @@ class Batched(Reachable, ABC):
     def step(self, actions: Tensors) -> dict[str, Any]:
         """``reward``, ``terminated``, ``done`` and ``next_observation``, from before any reset.
 
-        It may add ``valid``, ``raw_reward``, and ``info``, which is ``blank`` where not reported.
+        It may add ``valid``; ``info``, which is ``blank`` where not reported; and ``raw_reward``
+        and ``game_over``, where the score is not kept by ``reward`` and ``done``.
         """
 
     @abstractmethod
@@ -53,8 +62,23 @@ class Batched(Reachable, ABC):
             for key, values in info.items()
         }
 
+    def reported(self, info: Mapping[str, Any]) -> Tensors:
+        """Those of ``info_keys`` that a batched ``info`` of Gymnasium's has."""
+        reported, device = {}, self.is_init.device
+        for key in (key for key in self.info_keys if key in info):
+            value = read_numbers(key, info[key]).to(device)
+            value = value if value.ndim else value.expand(self.num_envs)
+            if f"_{key}" in info:
+                given = per_row(f"info['_{key}']", info[f"_{key}"], self.num_envs, torch.bool)
+                value = choose(given.to(device), value, self.blank({key: value})[key])
+            reported[key] = value
+        return reported
+
     def after_rollout(self) -> None:
         """The place for what has to read a value back."""
+
+    def check(self, steps: dict[str, Any]) -> None:
+        """Look over a rollout's ``[B, T]`` steps, on the simulator's device."""
 
 
 class SteppingCollector(BatchedCollector):
@@ -69,6 +93,8 @@ class SteppingCollector(BatchedCollector):
         self.envs.signals = self.signals
         try:
             self.envs.reset(seed)
+        except SettingError:
+            raise
         except Exception as error:
             raise failure("the simulator failed in reset", error) from error
 
@@ -85,13 +111,16 @@ class SteppingCollector(BatchedCollector):
             actions = self._act(step, generator) if actor is None else self._ask(actor, number)
             try:
                 step |= envs.step(actions)
+            except PPOError:
+                raise
             except Exception as error:
                 raise failure("the simulator failed in step", error) from error
             step["next_observation"] = bare(step["next_observation"])
-            infos.append(self._latest(step.pop("info", {}), step["done"]))
+            infos.append(self._latest(step.pop("info", {}), step.get("game_over", step["done"])))
             steps.append(step)
         envs.after_rollout()
         stacked = along_time(steps)
+        envs.check(stacked)
         if envs.info_keys:
             blank = envs.blank(dict.fromkeys(envs.info_keys, steps[0]["reward"]) | self.info)
             stacked["info"] = along_time([blank | info for info in infos])
@@ -127,7 +156,9 @@ class SteppingCollector(BatchedCollector):
                 signals[key] = self.signals.read_rows(key, values)
                 continue
             if key in latest and values.shape != latest[key].shape:
-                raise SimulatorError(f"info['{key}'] must be numbers of one shape")
+                raise SimulatorError(
+                    f"info['{key}'] must be numbers of one shape; pad it, or do not name it"
+                )
             latest[key] = torch.where(values.isnan(), latest.get(key, values), values)
         self.info = {k: choose(done, torch.full_like(v, torch.nan), v) for k, v in latest.items()}
         return latest | signals

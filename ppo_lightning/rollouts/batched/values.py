@@ -1,6 +1,6 @@
 """Between a batched simulator's values and the batch's tensors, with nothing read back."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -54,6 +54,28 @@ def per_row(name: str, value: Any, rows: int, dtype: torch.dtype) -> Tensor:
     return tensor.reshape(rows).to(dtype)
 
 
+def by_key(infos: Sequence[Mapping[str, Any]]) -> dict[str, np.ndarray]:
+    """An ``info`` for each row, as Gymnasium batches them: ``_key`` marks the rows with it."""
+    batched: dict[str, np.ndarray] = {}
+    for key in dict.fromkeys(key for info in infos for key in info):
+        batched[key] = np.fromiter((info.get(key) for info in infos), object)
+        batched[f"_{key}"] = np.array([key in info for info in infos])
+    return batched
+
+
+def read_numbers(key: str, value: Any) -> Tensor:
+    try:
+        if isinstance(value, np.ndarray) and value.dtype == object:  # None where not reported
+            given = [None if row is None else as_array(row).astype(float) for row in value]
+            blank = np.nan * next((row for row in given if row is not None), np.zeros(()))
+            value = [blank if row is None else row for row in given]
+        return as_tensor(value).float()
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"info['{key}'] must be numbers of one shape; convert it, or do not name it"
+        ) from error
+
+
 def read_observation(spaces: Spaces, observation: Any, rows: int) -> Tensors:
     return {entry.name: _read(entry, entry.pick(observation), rows) for entry in spaces.observation}
 
@@ -62,7 +84,10 @@ def _read(entry: Entry, value: Any, rows: int) -> Tensor:
     tensor, shape = as_tensor(value), (rows, *entry.shape)
     if tensor.shape != shape:
         if _squeezed(tensor.shape) != _squeezed(shape):
-            raise ValueError(f"shape {list(tensor.shape)} does not fit {rows} rows of ({entry})")
+            raise ValueError(
+                f"shape {list(tensor.shape)} does not fit {rows} rows of ({entry}); reshape it, "
+                "or declare that shape"
+            )
         tensor = tensor.reshape(shape)
     stored = entry.stored_type
     if (stored == torch.uint8 and tensor.dtype not in (stored, torch.bool)) or (
