@@ -11,29 +11,11 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from gymnasium.spaces import Box, Discrete
 from helpers import fit, small_data, small_ppo
 from lightning.pytorch import Callback
+from snapshotting import Walker, collecting, continued, following, saved
 
-
-class Walker(gym.Env):
-    """Subclasses say where the walker's place is kept."""
-
-    observation_space, action_space = Box(-np.inf, np.inf, (1,)), Discrete(2)
-
-    def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
-        self.start()
-        self.steps = 0
-        return np.zeros(1, np.float32), {}
-
-    def start(self):
-        pass
-
-    def step(self, action):
-        self.steps += 1
-        seen = float(self.move(int(action)))
-        return np.float32([seen]), seen, self.steps == 7, False, {}
+from ppo_lightning.rollouts.environments import CannotSnapshot, PartlyRestored
 
 
 def resumed(make, caplog, callbacks=list, **settings):
@@ -177,3 +159,58 @@ def test_a_table_that_all_environments_have_is_stored_once(convert, backend, cap
     sizes = {"num_envs": 4, "rollout_steps": 8, "num_workers": 2, "backend": backend}
     assert resumed(lambda: Tabled, caplog, env_kwargs={"table": table}, **sizes) == EXACT
     assert Path("half.ckpt").stat().st_size < 1.5 * table.nbytes
+
+
+EPISODES, NOISE, steps = {"played": 0}, random.Random(), 0
+
+
+class Tiring(Walker):
+    def start(self):
+        EPISODES["played"] += 1
+
+    def move(self, action):
+        return action + (EPISODES["played"] > 1000)  # which a short trial never sees
+
+
+def test_a_global_that_changed_is_named_though_it_has_had_no_effect_yet():
+    state, _ = saved(Tiring)
+    EPISODES["played"] = 0
+    with pytest.raises(PartlyRestored, match=r"test_snapshots\.EPISODES, which changed"):
+        continued(state, Tiring)
+
+
+class Noisy(Walker):
+    def move(self, action):
+        return self.steps + NOISE.random()
+
+
+def test_a_modules_generator_is_saved_and_a_global_named_like_an_attribute_is_ignored(monkeypatch):
+    with collecting(Noisy) as collector:
+        monkeypatch.setitem(globals(), "steps", 1)
+        state, expected = collector.state_dict(), following(collector)
+    monkeypatch.setitem(globals(), "steps", 2)
+    assert torch.equal(continued(state, Noisy), expected)
+
+
+class Sloped(Walker):
+    def __init__(self, slope, offset=None):
+        self.slope, self.offset = slope, offset or random.SystemRandom().random()
+
+    def move(self, action):
+        return self.slope * self.steps + self.offset
+
+
+def test_a_snapshot_does_not_undo_a_factorys_new_argument():
+    state, expected = saved(lambda: Sloped(1), num_envs=1)
+    assert torch.equal(continued(state, lambda: Sloped(1), num_envs=1), expected)
+    with pytest.raises(CannotSnapshot, match=r"Sloped\.slope was 1 and is now 2"):
+        continued(state, lambda: Sloped(2), num_envs=1)
+
+
+def test_atari_goes_on_repeating_the_action_that_it_held():
+    game = {"obs_type": "ram", "repeat_action_probability": 0.8}
+    settings = {"env_kwargs": game, "num_envs": 1, "rollout_steps": 20}
+    state, expected = saved("ALE/Pong-v5", **settings)
+    assert torch.equal(continued(state, "ALE/Pong-v5", **settings), expected)
+    with collecting("ALE/Pong-v5", **settings) as never_saved:
+        assert torch.equal([following(never_saved) for _ in range(3)][-1], expected)

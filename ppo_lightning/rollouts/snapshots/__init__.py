@@ -4,18 +4,17 @@ Pickling is not enough. MuJoCo and Atari environments pickle as their constructo
 any copy is cut off from what it shared with the rest of the program. So the objects that an
 environment has had since it was made are named in the stream (``parts``), and their contents
 are written into the new environment's objects of the same names (``contents``). All else is
-pickled, and ``trial`` tests the result.
+pickled but for its ``secrets``, read back with no code run (``restricted``), and tested by a
+``trial``.
 """
 
 from ppo_lightning.rollouts.snapshots.checkpoint import as_tensors, restore, save
+from ppo_lightning.rollouts.snapshots.loading import load
 from ppo_lightning.rollouts.snapshots.parts import Parts
-from ppo_lightning.rollouts.snapshots.pickling import dump, load
-from ppo_lightning.rollouts.snapshots.released import CPU, MODEL_PREFIXES
+from ppo_lightning.rollouts.snapshots.pickling import dump
 from ppo_lightning.rollouts.snapshots.trust import trusted
 
 __all__ = [
-    "CPU",
-    "MODEL_PREFIXES",
     "Parts",
     "as_tensors",
     "dump",

@@ -2,7 +2,6 @@
 
 import json
 import weakref
-from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -19,9 +18,9 @@ _announced: weakref.WeakSet[Environments] = weakref.WeakSet()
 def save(envs: Environments) -> Any:
     """Their snapshot, in tensors."""
     snapshot = envs.snapshot()
-    if _noted(snapshot, "left_out") and envs not in _announced:
+    names = ", ".join(sorted({name for notes in _notes(snapshot) for name in notes["left_out"]}))
+    if names and envs not in _announced:
         _announced.add(envs)
-        names = ", ".join(_noted(snapshot, "left_out"))
         rank_zero_info(f"Checkpoints leave out the secrets that the simulators hold: {names}.")
     return as_tensors(snapshot)
 
@@ -39,6 +38,7 @@ def restore(envs: Environments, saved: Any, record: Any) -> tuple[Any, str | Non
         if record:
             record, whole = trial.replay(envs, record)
         envs.restore(snapshot)
+        lost = _lost_globals(envs, snapshot)
     except CannotSnapshot:
         if before is not None:
             with suppress(CannotSnapshot):
@@ -49,10 +49,15 @@ def restore(envs: Environments, saved: Any, record: Any) -> tuple[Any, str | Non
             "a restored copy of the simulators did not step as the original had; they depend "
             "on something outside them, such as a global variable, a clock or a file"
         )
-    if outside := ", ".join(_noted(snapshot, "outside")):
+    if lost:
         return record, (
-            f"the simulators use {outside}, which changed during the run and which no snapshot "
-            "holds; keep such state in an attribute of the environment"
+            f"the simulators use {', '.join(lost)}, which changed during the run and which no "
+            "snapshot holds; keep such state in an attribute of the environment"
+        )
+    if any(notes["sticky_is_lost"] for notes in _notes(snapshot)):
+        return record, (
+            "Atari does not save the continuous action that it repeats; give "
+            "repeat_action_probability=0 for an exact resume"
         )
     return record, None
 
@@ -66,14 +71,16 @@ def as_tensors(snapshot: Any) -> Any:
     return torch.frombuffer(bytearray(snapshot), dtype=torch.uint8)
 
 
-def _noted(snapshot: Any, key: str) -> list[str]:
-    return sorted({name for notes in _notes(snapshot) for name in notes.get(key, ())})
+def _notes(snapshot: Any) -> list[dict[str, Any]]:
+    return [json.loads(share["notes"]) for share in trial.shares(snapshot)]
 
 
-def _notes(snapshot: Any) -> Iterator[dict[str, Any]]:
-    """Workers give a snapshot each, and a user's back end may give any bytes."""
-    if isinstance(snapshot, list):
-        for part in snapshot:
-            yield from _notes(part)
-    elif isinstance(snapshot, dict) and snapshot.keys() >= {"stream", "large", "notes"}:
-        yield json.loads(snapshot["notes"])
+def _lost_globals(envs: Environments, snapshot: Any) -> list[str]:
+    """Those that had changed during the run, and that nothing else has put back."""
+    saved = _notes(snapshot)
+    if not any(notes["changed"] for notes in saved):
+        return []
+    lost = set()
+    for then, now in zip(saved, _notes(envs.snapshot()), strict=True):
+        lost |= {n for n in then["changed"] if now["globals"].get(n) != then["globals"][n]}
+    return sorted(lost)

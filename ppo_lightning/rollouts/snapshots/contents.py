@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import os
 import pickle
 import random
 import sys
@@ -13,10 +14,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from gymnasium.utils import EzPickle
-from lightning.pytorch import LightningDataModule, Trainer
+from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.loggers import Logger
 
-RESTORED_BY_LIGHTNING = (Trainer, LightningDataModule, Logger, torch.optim.Optimizer)
+from ppo_lightning.rollouts.snapshots import own_code
+from ppo_lightning.rollouts.snapshots.trust import plain
+
+RESTORED_BY_LIGHTNING = (Trainer, LightningDataModule, Logger)
+GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
+_OF_EVERY_NETWORK = vars(torch.nn.Module()).keys()
 
 
 class Kind(NamedTuple):
@@ -29,6 +35,8 @@ class Kind(NamedTuple):
 def kind_of(value: Any) -> Kind | None:
     """None for an object that is pickled by value."""
     cls = type(value)
+    if value is os.environ or (cls in (dict, list) and is_namespace(value)):
+        return FIXED
     if cls in BY_TYPE:
         return BY_TYPE[cls]
     if cls is np.ndarray:  # a view of another array is saved as that
@@ -37,7 +45,9 @@ def kind_of(value: Any) -> Kind | None:
         return TENSOR
     if isinstance(value, torch.nn.Module):
         return NETWORK
-    if _module_of(value).startswith("pygame") and cls.__name__ in ("Surface", "Font", "Clock"):
+    if isinstance(value, torch.optim.Optimizer):
+        return OPTIMIZER
+    if own_code.package(cls) == "pygame" and cls.__name__ in ("Surface", "Font", "Clock"):
         return FIXED  # they do not pickle; if the new one's will not do, the trial shows it
     if cls.__name__ in BY_NAME:
         return BY_NAME[cls.__name__]
@@ -46,21 +56,54 @@ def kind_of(value: Any) -> Kind | None:
         return None if has_name(value) else unnamed
     if is_engine(value) or isinstance(value, RESTORED_BY_LIGHTNING):
         return FIXED
-    plain = cls.__new__ is object.__new__ and hasattr(value, "__dict__")
+    is_plain = cls.__new__ is object.__new__ and hasattr(value, "__dict__")
     reduces = (
         cls.__reduce_ex__ is not object.__reduce_ex__ or cls.__reduce__ is not object.__reduce__
     )
     slots = any(vars(base).get("__slots__") for base in cls.__mro__)
-    return INSTANCE if plain and not (reduces or slots) else None
+    return INSTANCE if is_plain and not (reduces or slots) else None
+
+
+def kind_or_fixed(part: Any) -> Kind:
+    return kind_of(part) or FIXED
+
+
+def form(part: Any) -> tuple[Any, ...]:
+    """What a part of the new environment must share with the saved one, to take its contents."""
+    if isinstance(part, np.ndarray):
+        return "array", part.shape, str(part.dtype), part.strides
+    if isinstance(part, torch.Tensor):
+        return "tensor", tuple(part.shape), str(part.dtype)
+    if isinstance(part, type | types.FunctionType):
+        return (part.__qualname__,)
+    return (type(part).__qualname__,)
 
 
 def is_engine(value: Any) -> bool:
-    return _module_of(value).startswith("mujoco.")
+    return own_code.package(type(value)) == "mujoco"
 
 
-def _module_of(value: Any) -> str:
-    """A type that C code made, as SWIG's in Box2D, may have none."""
-    return getattr(type(value), "__module__", None) or ""
+def is_namespace(value: Any) -> bool:
+    """Whether it is a module's globals, or decides what an import finds."""
+    if type(value) is dict and "__spec__" in value:
+        return getattr(sys.modules.get(value.get("__name__", "")), "__dict__", None) is value
+    return value is sys.modules or value is sys.path
+
+
+def is_copy_of_environ(value: Any) -> bool:
+    """Whether it has most of the process's variables, among which any may be a secret."""
+    if type(value) is not dict or 2 * len(value) <= len(os.environ) or "PATH" not in value:
+        return False
+    shared = [key for key, text in os.environ.items() if _is_text(value.get(key), text)]
+    return 2 * len(shared) > len(os.environ)
+
+
+def _is_text(value: Any, text: str) -> bool:
+    return type(value) is str and value == text
+
+
+def copy_of_environ(changed: dict[str, Any], missing: list[str]) -> dict[str, Any]:
+    return {key: text for key, text in os.environ.items() if key not in missing} | changed
 
 
 def has_name(value: Any) -> bool:
@@ -85,7 +128,8 @@ def engine_fields(struct: Any) -> dict[str, Any]:
 
 
 def _write_model(model: Any, fields: dict[str, Any]) -> None:
-    for path, saved in fields.items():
+    for path in [path for path in engine_fields(model) if path in fields]:
+        saved = fields[path]
         *inner, name = path.split(".")
         owner = getattr(model, inner[0]) if inner else model
         if isinstance(saved, np.ndarray):
@@ -94,10 +138,10 @@ def _write_model(model: Any, fields: dict[str, Any]) -> None:
             setattr(owner, name, saved)
 
 
-def _write_data(data: Any, saved: Any) -> None:
+def write_data(data: Any, saved: Any) -> None:
     import mujoco
 
-    mujoco.mj_copyData(data, data.model, pickle.loads(zlib.decompress(saved)))
+    mujoco.mj_copyData(data, data.model, plain(zlib.decompress(saved), type(data)))
 
 
 def _write_array(array: np.ndarray, saved: np.ndarray) -> None:
@@ -115,6 +159,39 @@ def _read_tensor(tensor: torch.Tensor) -> bytes:
 def _write_tensor(tensor: torch.Tensor, saved: bytes) -> None:
     if saved != _read_tensor(tensor):
         tensor.data.copy_(torch.frombuffer(bytearray(saved), dtype=tensor.dtype).view(tensor.shape))
+
+
+def network_attributes(network: torch.nn.Module) -> dict[str, Any]:
+    """What the user's layers hold beside their ``state_dict``, by dotted names."""
+    found: dict[str, Any] = {}
+    for path, layer in () if isinstance(network, LightningModule) else network.named_modules():
+        if own_code.is_users(layer):
+            held = {key: item for key, item in vars(layer).items() if key not in _OF_EVERY_NETWORK}
+            kept = layer.state_dict().keys()
+            held |= {k: item for k, item in layer.named_buffers(recurse=False) if k not in kept}
+            found |= {f"{path}.{key}": item for key, item in held.items()}
+    return found
+
+
+def _read_network(network: torch.nn.Module) -> tuple[Any, ...]:
+    return network.state_dict(), network_attributes(network)
+
+
+def _write_network(network: torch.nn.Module, saved: Any) -> None:
+    weights, attributes = saved if type(saved) is tuple else (saved, {})  # as older ones have it
+    network.load_state_dict(weights)
+    for name, item in attributes.items():
+        path, _, key = name.rpartition(".")
+        layer = network.get_submodule(path)
+        if key in dict(layer.named_buffers(recurse=False)):
+            setattr(layer, key, item)
+        elif own_code.is_users(layer):
+            vars(layer)[key] = item
+
+
+def _write_optimizer(optimizer: torch.optim.Optimizer, saved: Any) -> None:
+    if saved is not None:  # older snapshots have none
+        optimizer.load_state_dict(saved)
 
 
 def _refill(add: str) -> Callable[[Any, Any], None]:
@@ -171,7 +248,9 @@ MAPPING = Kind(dict, _refill("update"), _emptied)
 SEQUENCE = Kind(list, _refill("extend"), _emptied)
 ARRAY = Kind(np.array, _write_array, _new_array)
 TENSOR = Kind(_read_tensor, _write_tensor)
-NETWORK = Kind(lambda net: net.state_dict(), lambda net, saved: net.load_state_dict(saved))
+NETWORK = Kind(_read_network, _write_network)
+OPTIMIZER = Kind(lambda optimizer: optimizer.state_dict(), _write_optimizer)
+CELL = Kind(_read_cell, _write_cell)
 FUNCTION = FIXED._replace(read=lambda function: function.__closure__)  # so its cells are reached
 INSTANCE = Kind(_read_instance, _write_instance, lambda value: (_new, type(value)))
 BY_TYPE: dict[type, Kind] = {
@@ -182,12 +261,12 @@ BY_TYPE: dict[type, Kind] = {
     set: Kind(list, _refill("update"), _emptied),
     object: FIXED._replace(blank=lambda _: (object,)),
     types.SimpleNamespace: INSTANCE._replace(blank=lambda _: (types.SimpleNamespace,)),
-    types.CellType: Kind(_read_cell, _write_cell),
+    types.CellType: CELL,
     random.Random: Kind(random.Random.getstate, random.Random.setstate, lambda _: (random.Random,)),
     np.random.RandomState: Kind(lambda rng: rng.get_state(), lambda rng, to: rng.set_state(to)),
     np.random.Generator: Kind(
-        lambda rng: rng.bit_generator.state,
-        lambda rng, saved: setattr(rng.bit_generator, "state", saved),
+        lambda rng: rng.bit_generator.__getstate__(),  # which also counts what it has spawned
+        lambda rng, saved: rng.bit_generator.__setstate__(saved),
         lambda rng: (copy.copy, copy.deepcopy(rng)),
     ),
     torch.Generator: Kind(lambda rng: rng.get_state(), lambda rng, saved: rng.set_state(saved)),
@@ -196,7 +275,7 @@ BY_TYPE: dict[type, Kind] = {
 BY_NAME = {
     "MjModel": Kind(lambda model: copy.deepcopy(engine_fields(model)), _write_model),
     # Mostly zeros, and a megabyte for each environment until it is compressed.
-    "MjData": Kind(lambda data: zlib.compress(pickle.dumps(data), 1), _write_data),
+    "MjData": Kind(lambda data: zlib.compress(pickle.dumps(data), 1), write_data),
     "MujocoRenderer": FIXED,
     "ALEInterface": Kind(
         lambda ale: ale.cloneState(include_rng=True), lambda ale, saved: ale.restoreState(saved)

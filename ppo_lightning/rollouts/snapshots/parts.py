@@ -3,16 +3,19 @@
 import functools
 import hashlib
 import io
+import os
 import pickle
+import random
 import sys
 import types
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
-from ppo_lightning.rollouts.snapshots import contents
+from ppo_lightning.rollouts.snapshots import contents, secrets, surroundings
 
 #: Beyond these, what an object holds is saved by value.
 MOST_ITEMS, MOST_PARTS, DEEPEST, DEEPEST_GLOBAL = 1_000, 10_000, 64, 3
@@ -37,17 +40,51 @@ class Parts:
         self.names: dict[int, list[str]] = {}
         #: The digests of large lists and dicts of plain data, by id.
         self.tables: dict[int, bytes] = {}
+        #: Those that only the environments have.
+        self.private: list[Any] = []
+        #: What the environments held when a snapshot was first loaded, and their secrets then.
+        self.allowed: Any = None
+        self.own_secrets = secrets.Secrets({})
+        self.globals = surroundings.Globals(envs)
         classes = {cls for env in envs for cls in type(env.unwrapped).__mro__}
         modules = {"__main__", *(getattr(each, "__module__", "") for each in (*classes, *makers))}
+        program: list[tuple[str, Any]] = []
         for module in sorted(modules & sys.modules.keys()):
-            self._add(_named(module, vars(sys.modules[module])), DEEPEST_GLOBAL)
+            program.append((module, vars(sys.modules[module])))
+            program += self._add(_named(module, vars(sys.modules[module])), DEEPEST_GLOBAL)
         for cls in sorted(classes, key=repr):
-            self._add(_named(repr(cls), vars(cls)), DEEPEST_GLOBAL)
-        self._add(_named("maker", dict(enumerate(makers))), DEEPEST)
-        for number, env in enumerate(envs):
-            self._add([(f"{number}", env.unwrapped), (f"{number} wrapped", env)], DEEPEST)
+            program.append((repr(cls), dict(vars(cls))))
+            program += self._add(_named(repr(cls), vars(cls)), DEEPEST_GLOBAL)
+        given = self._add(_named("maker", dict(enumerate(makers))), DEEPEST)
+        given += self._walk([("env_kwargs", dict(getattr(make, "env_kwargs", {})))], DEEPEST)
+        self._add(_named("process", _of_process() | self.globals.generators), 0)
+        shared = set(self.names)
+        own = [each for roots in _roots(envs) for each in self._add(roots, DEEPEST)]
+        for name, value in own:
+            if id(value) not in shared and id(value) in self.names and "its class" not in name:
+                self.private.append(value)
+        found = secrets.in_objects([*own, *given]) | secrets.in_variables()
+        found |= secrets.in_objects((f"globals/{name}", value) for name, value in program)
+        self.secrets = secrets.Secrets(found)
+        self.arguments = surroundings.Arguments(envs, make, self.secrets)
 
-    def _add(self, roots: Iterable[tuple[str, Any]], deepest: int) -> None:
+    def secrets_now(self, envs: Sequence[Any]) -> secrets.Secrets:
+        """With those that the environments have fetched since they were made."""
+        held = (each for roots in _roots(envs) for each in self._walk(roots, DEEPEST))
+        later = secrets.in_objects(held, later=True)
+        return secrets.Secrets(self.secrets.by_name | secrets.in_variables() | later)
+
+    def _add(self, roots: Iterable[tuple[str, Any]], deepest: int) -> list[tuple[str, Any]]:
+        found = []
+        for name, value in self._walk(roots, deepest):
+            found.append((name, value))
+            if contents.kind_of(value) and self.by_name.setdefault(name, value) is value:
+                self.names.setdefault(id(value), []).append(name)
+            if table := as_table(value):
+                self.tables[id(value)] = hashlib.sha256(table).digest()
+        return found
+
+    def _walk(self, roots: Iterable[tuple[str, Any]], deepest: int) -> Iterator[tuple[str, Any]]:
         waiting = deque((name, value, 0) for name, value in roots)
         seen: dict[int, Any] = {}
         while waiting and len(seen) < MOST_PARTS:
@@ -55,13 +92,10 @@ class Parts:
             if type(value) in SCALARS or id(value) in seen:
                 continue
             seen[id(value)] = value
-            kind = contents.kind_of(value)
-            if kind is not None and self.by_name.setdefault(name, value) is value:
-                self.names.setdefault(id(value), []).append(name)
-            if table := as_table(value):
-                self.tables[id(value)] = hashlib.sha256(table).digest()
-            elif depth < deepest:
-                waiting.extend((*child, depth + 1) for child in _named(name, _inside(value, kind)))
+            yield name, value
+            if depth < deepest and id(value) not in self.tables:
+                inside = _inside(value, contents.kind_of(value))
+                waiting.extend((*child, depth + 1) for child in _named(name, inside))
 
     @functools.cached_property
     def engine_arrays(self) -> list[tuple[Any, str, np.ndarray]]:
@@ -93,6 +127,20 @@ def as_table(value: Any) -> bytes | None:
     return stream.getvalue() if stream.tell() >= LARGE_BYTES else None
 
 
+def _roots(envs: Sequence[Any]) -> list[list[tuple[str, Any]]]:
+    return [[(f"{at}", env.unwrapped), (f"{at} wrapped", env)] for at, env in enumerate(envs)]
+
+
+def _of_process() -> dict[str, Any]:
+    """What an environment may take hold of at any time, and must not get a copy of."""
+    return {
+        "os.environ": os.environ,
+        "random": random.random.__self__,  # type: ignore[attr-defined]
+        "numpy.random": np.random.random.__self__,  # type: ignore[attr-defined]
+        "torch.random": torch.default_generator,
+    }
+
+
 def _named(name: str, items: Mapping[Any, Any]) -> list[tuple[str, Any]]:
     return [
         (f"{name}/{key if type(key) in SCALARS else place}", item)
@@ -108,13 +156,15 @@ def _inside(value: Any, kind: contents.Kind | None) -> Mapping[Any, Any]:
         return dict(enumerate(value)) if len(value) <= MOST_ITEMS else {}
     if kind is not None and kind.write is contents.INSTANCE.write:
         return {**vars(value), "its class": type(value)}
+    if kind is contents.NETWORK:
+        return contents.network_attributes(value)
     if isinstance(value, type):
         return vars(value) if kind else {}
     if isinstance(value, types.FunctionType):
         return {**dict(enumerate(value.__closure__ or ())), "defaults": value.__defaults__}
     if kind is not None and isinstance(value, types.CellType):
         return dict(enumerate(kind.read(value)))
-    if isinstance(value, types.MethodType):
+    if isinstance(value, types.MethodType | types.BuiltinMethodType):
         return {"self": value.__self__}
     if isinstance(value, functools.partial):
         return {"function": value.func, "arguments": value.args, **value.keywords}

@@ -1,10 +1,12 @@
 """The snapshot's stream: the environments, and then the contents of each part that they reach."""
 
-import functools
 import hashlib
+import importlib
 import io
-import operator
+import json
+import os
 import pickle
+import sys
 import types
 import zlib
 from collections.abc import Sequence
@@ -18,39 +20,48 @@ from gymnasium.utils import EzPickle
 from ppo_lightning.errors import first_line
 from ppo_lightning.rollouts.environments import CannotSnapshot
 from ppo_lightning.rollouts.making import Env
-from ppo_lightning.rollouts.snapshots import contents, released
+from ppo_lightning.rollouts.snapshots import contents, secrets, sticky
 from ppo_lightning.rollouts.snapshots.parts import LARGE_BYTES, Parts, as_table
 from ppo_lightning.runtime import private, randomness
 
+CPU = torch.device("cpu")
 
-def dump(envs: Sequence[Env], extra: Any, parts: Parts | None = None) -> dict[str, Any]:
-    stream = io.BytesIO()
-    writer = Writer(stream, parts or Parts(envs))
+
+def dump(envs: Sequence[Env], extra: Any, parts: Parts) -> dict[str, Any]:
+    writer = Writer(parts, secrets.Secrets(parts.secrets.by_name | secrets.in_variables()))
     try:
-        # Users' environments often draw from the global generators.
-        writer.dump((list(envs), randomness.global_state(released.CPU), extra))
-        for part in writer.reached:  # which grows as it goes
-            writer.dump((part, writer.contents_of(part)))
-        writer.dump(None)
+        writer.write(envs, extra)
+        if writer.new_secrets:  # copies of them may have been written before they were met
+            met = {f"{key} {at}": text for at, (text, key) in enumerate(writer.new_secrets.items())}
+            writer = Writer(parts, secrets.Secrets(parts.secrets_now(envs).by_name | met))
+            writer.write(envs, extra)
+        notes, arguments = _notes(envs, writer), parts.arguments.unchanged(envs[0])
     except Exception as error:
-        raise CannotSnapshot(first_line(error)) from error
-    return {"stream": zlib.compress(stream.getvalue(), 1), "large": writer.large}
+        raise CannotSnapshot(writer.secrets.hide(first_line(error))) from error
+    return {
+        "stream": zlib.compress(writer.stream.getvalue(), 1),
+        "large": writer.large,
+        "arguments": json.dumps(arguments, sort_keys=True).encode(),
+        "notes": json.dumps(notes).encode(),
+    }
 
 
-def load(snapshot: Any, fresh: Sequence[Env], parts: Parts | None = None) -> tuple[list[Env], Any]:
-    """The saved environments, made of the parts of ``fresh``. This runs pickled code."""
-    if isinstance(snapshot, bytes):
-        return released.load(snapshot, fresh)
-    try:
-        reader = Reader(snapshot, parts or Parts(fresh))
-        envs, generators, extra = reader.load()
-        # The innermost first, since a __setstate__ may read what it is given.
-        for part, saved in reversed(list(iter(reader.load, None))):
-            _kind(part).write(part, saved)
-    except Exception as error:
-        raise CannotSnapshot(first_line(error)) from error
-    randomness.restore_global_state(generators, released.CPU)
-    return envs, extra
+def _notes(envs: Sequence[Env], writer: "Writer") -> dict[str, Any]:
+    """What a resume must know beside the stream."""
+    known = writer.secrets
+    names = [[known.hide(name) for name in known.names[text]] for text in writer.left_out]
+    left_out = [secrets.shown(each) for each in names]
+    if writer.copies_of_environ:
+        left_out.append("os.environ")
+    checksums, changed = writer.parts.globals.now(writer.numbers)
+    return {
+        "secrets": names,
+        "left_out": left_out,
+        "globals": checksums,
+        "changed": changed,
+        "sticky": [sticky.read(env) for env in envs],
+        "sticky_is_lost": any(map(sticky.is_lost, envs)),
+    }
 
 
 class Table(bytes):
@@ -61,44 +72,102 @@ class Table(bytes):
 
 
 class Writer(cloudpickle.Pickler):
-    def __init__(self, stream: io.BytesIO, parts: Parts) -> None:
-        super().__init__(stream, 4)
-        self.parts = parts
+    def __init__(self, parts: Parts, known: secrets.Secrets) -> None:
+        self.stream = io.BytesIO()
+        super().__init__(self.stream, 4)
+        self.parts, self.secrets = parts, known
         self.reached: list[Any] = []
+        #: The place of each among them, by its id.
+        self.numbers: dict[int, int] = {}
         self.large: dict[str, bytes] = {}
-        self._numbers: dict[int, int] = {}
+        #: The number that stands for each secret in the stream.
+        self.left_out: dict[str, int] = {}
+        #: Those that it was not told of, each with its key.
+        self.new_secrets: dict[str, str] = {}
+        self.copies_of_environ: dict[int, Reduced] = {}
+
+    def write(self, envs: Sequence[Env], extra: Any) -> None:
+        # Users' environments often draw from the global generators, or from one in their module.
+        generators = randomness.global_state(CPU)
+        generators["others"] = list(self.parts.globals.generators.values())
+        self.dump((list(envs), generators, extra))
+        for part in self.reached:  # which grows as it goes
+            self.dump((part, self.contents_of(part)))
+        self.dump(None)
 
     def contents_of(self, part: Any) -> Any:
         table = as_table(part) if id(part) in self.parts.tables else None
         if table and hashlib.sha256(table).digest() == self.parts.tables[id(part)]:
-            return Table(table)
-        return _kind(part).read(part)
+            has_secrets = self.secrets.split(table) or contents.is_copy_of_environ(part)
+            if not has_secrets:
+                return Table(table)
+        return contents.kind_or_fixed(part).read(part)
 
     def persistent_id(self, value: Any) -> Any:
-        if type(value) is bytes and len(value) >= LARGE_BYTES:
-            digest = hashlib.sha256(value).hexdigest()
-            if digest not in self.large:
-                self.large[digest] = zlib.compress(value, 1)
-            return digest
-        if id(value) in self._numbers:
-            return self._numbers[id(value)]
-        if id(value) not in self.parts.names:
+        cls = type(value)
+        if cls is int or cls is float:
             return None
-        number = self._numbers[id(value)] = len(self.reached)
+        if cls is str or cls is bytes:
+            return self._id_of_text(value)
+        if id(value) in self.numbers:
+            return self.numbers[id(value)]
+        if id(value) not in self.parts.names:
+            return self._id_of_dict(value) if cls is dict else None
+        number = self.numbers[id(value)] = len(self.reached)
         self.reached.append(value)
-        blank = _kind(value).blank
-        return number, tuple(self.parts.names[id(value)]), _form(value), blank and blank(value)
+        blank = contents.kind_or_fixed(value).blank
+        names = tuple(self.parts.names[id(value)])
+        return number, names, contents.form(value), blank and blank(value)
+
+    def _id_of_text(self, text: str | bytes) -> Any:
+        if self.secrets.names and (pieces := self.secrets.split(text)):
+            for place in range(1, len(pieces), 2):
+                secret = os.fsdecode(pieces[place])
+                pieces[place] = self.left_out.setdefault(secret, len(self.left_out))
+            return pieces
+        if isinstance(text, str) or len(text) < LARGE_BYTES:
+            return None
+        digest = hashlib.sha256(text).hexdigest()
+        if digest not in self.large:
+            self.large[digest] = zlib.compress(text, 1)
+        return digest
+
+    def _id_of_dict(self, items: dict[Any, Any]) -> Any:
+        if contents.is_namespace(items):
+            raise CannotSnapshot("it holds a module's globals; keep only what it needs of them")
+        if contents.is_copy_of_environ(items):
+            changed = {key: item for key, item in items.items() if os.environ.get(key) != item}
+            copy = Reduced(_environment, (changed, sorted(os.environ.keys() - items.keys())), items)
+            return self.copies_of_environ.setdefault(id(items), copy)
+        for key, text in secrets.in_items(items, later=True):
+            if text not in self.secrets.names:
+                self.new_secrets[text] = key
+        return None
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, type | types.FunctionType) and contents.has_name(value):
             return NotImplemented  # by name, where cloudpickle would copy the script's own
         if isinstance(value, EzPickle):
-            raise CannotSnapshot(f"a {type(value).__name__} inside it pickles without its state")
+            raise CannotSnapshot(
+                f"a {type(value).__name__} inside it pickles without its state; make that in the "
+                "environment's constructor"
+            )
+        if isinstance(value, contents.RESTORED_BY_LIGHTNING):  # a copy would hold its settings
+            raise CannotSnapshot(
+                f"it holds a {type(value).__name__}; give it that when it is made, or only what "
+                "it needs of it"
+            )
         if type(value) is np.ndarray and not value.dtype.hasobject:
             return self._reduce_view(value) or NotImplemented
         base = private.base_of(value) if type(value) is torch.Tensor else None
         if base is not None and base.dtype == value.dtype:
             return torch.as_strided, (base, value.shape, value.stride(), value.storage_offset())
+        if type(value) is types.CellType:
+            return _cell, (), contents.CELL.read(value), None, None, _fill_cell
+        if type(value) is types.FunctionType and _has_module(value):
+            # cloudpickle would add a copy of each global that it names.
+            own = (value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value))
+            return _function, (value.__globals__["__name__"], value.__code__, *own)
         return super().reducer_override(value)
 
     def _reduce_view(self, view: np.ndarray) -> tuple[Any, ...] | None:
@@ -111,69 +180,60 @@ class Writer(cloudpickle.Pickler):
         if root.base is not None and id(root) not in self.parts.names:
             for struct, name, array in self.parts.engine_arrays:
                 if 0 <= _address(view) - _address(array) < array.nbytes:
-                    root, owner = array, Field(struct, name)
+                    root, owner = array, Reduced(_field, (struct, name))
         if (owner is view) or not root.flags.forc or root.dtype.hasobject:
             return None
         offset = _address(view) - _address(root)
         return _view, (owner, offset, view.shape, view.strides, view.dtype)
 
 
-class Field:
-    """Loads as that array of a MuJoCo structure."""
+class Reduced:
+    """Loads as the result of a call. It keeps its original alive, whose id stands for it."""
 
-    def __init__(self, struct: Any, name: str) -> None:
-        self.struct, self.name = struct, name
+    def __init__(self, function: Any, args: tuple[Any, ...], original: Any = None) -> None:
+        self.function, self.args, self.original = function, args, original
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _field, (self.struct, self.name)
+        return self.function, self.args
 
 
-class Reader(pickle.Unpickler):
-    def __init__(self, snapshot: dict[str, Any], parts: Parts) -> None:
-        super().__init__(io.BytesIO(zlib.decompress(snapshot["stream"])))
-        self.parts = parts
-        self.large = functools.cache(lambda digest: zlib.decompress(snapshot["large"][digest]))
-        self.found: dict[int, Any] = {}
-        self.taken: set[int] = set()
-
-    def persistent_load(self, pid: Any) -> Any:
-        if isinstance(pid, str):
-            return self.large(pid)
-        if isinstance(pid, int):
-            return self.found[pid]
-        number, names, form, blank = pid
-        own = [self.parts.by_name[name] for name in names if name in self.parts.by_name]
-        fitting = [part for part in own if _form(part) == form and id(part) not in self.taken]
-        if not (fitting or blank):
-            raise CannotSnapshot(f"the new environments have no {form[0]} as {names[-1]}")
-        part = self.found[number] = fitting[0] if fitting else blank[0](*blank[1:])
-        self.taken.add(id(part))
-        return part
-
-
-def _kind(part: Any) -> contents.Kind:
-    kind = contents.kind_of(part)
-    return kind or contents.FIXED
-
-
-def _form(part: Any) -> tuple[Any, ...]:
-    """What a part of the new environment must share with the saved one, to take its contents."""
-    if isinstance(part, np.ndarray):
-        return "array", part.shape, str(part.dtype), part.strides
-    if isinstance(part, torch.Tensor):
-        return "tensor", tuple(part.shape), str(part.dtype)
-    if isinstance(part, type | types.FunctionType):
-        return (part.__qualname__,)
-    return (type(part).__qualname__,)
+def _has_module(function: types.FunctionType) -> bool:
+    module = sys.modules.get(function.__globals__.get("__name__", ""))
+    return getattr(module, "__dict__", None) is function.__globals__
 
 
 def _address(array: np.ndarray) -> int:
     return int(array.__array_interface__["data"][0])
 
 
+# Stored snapshots call the rest by these names.
+
+
 def _field(struct: Any, name: str) -> Any:
-    return operator.attrgetter(name)(struct)
+    if not contents.is_engine(struct):
+        raise TypeError(f"a {type(struct).__name__} is no MuJoCo structure")
+    return contents.engine_fields(struct)[name]
 
 
 def _view(root: np.ndarray, offset: int, shape: Any, strides: Any, dtype: Any) -> np.ndarray:
+    if root.dtype.hasobject or np.dtype(dtype).hasobject:
+        raise TypeError("an array's memory cannot be read as objects")
     return np.ndarray(shape, dtype, root, offset, strides)
+
+
+def _environment(changed: dict[str, Any], missing: list[str]) -> dict[str, Any]:
+    return contents.copy_of_environ(changed, missing)
+
+
+def _cell() -> types.CellType:
+    return types.CellType()
+
+
+def _fill_cell(cell: types.CellType, held: list[Any]) -> None:
+    contents.CELL.write(cell, held)
+
+
+def _function(module: str, code: Any, closure: Any, *rest: Any) -> types.FunctionType:
+    function = types.FunctionType(code, vars(importlib.import_module(module)), closure=closure)
+    function.__defaults__, function.__kwdefaults__, function.__dict__ = rest
+    return function

@@ -6,41 +6,45 @@ import zlib
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from gymnasium.utils import EzPickle
 
-from ppo_lightning.errors import first_line
-from ppo_lightning.rollouts.environments import CannotSnapshot
 from ppo_lightning.rollouts.making import Env
-from ppo_lightning.runtime import randomness
+from ppo_lightning.rollouts.snapshots import contents
+from ppo_lightning.rollouts.snapshots.restricted.allowed import Allowed
+from ppo_lightning.rollouts.snapshots.restricted.unpickler import Restricted
+from ppo_lightning.rollouts.snapshots.trust import Trusted, needs_trust
 
-CPU = torch.device("cpu")
 #: The parts of a MuJoCo model that it saved.
 MODEL_PREFIXES = ("actuator_", "body_", "dof_", "geom_", "jnt_", "site_", "tendon_")
 
 
-def load(snapshot: bytes, fresh: Sequence[Env]) -> tuple[list[Env], Any]:
-    """The saved environments, built around the simulators of ``fresh``. This runs pickled code."""
-    kept = _kept(fresh)
+def load(snapshot: bytes, fresh: Sequence[Env], allowed: Allowed) -> tuple[list[Env], Any, Any]:
+    """The environments around the simulators of ``fresh``, the generators, and the extra."""
+    stream, kept = zlib.decompress(snapshot), _kept(fresh)
 
-    class Unpickler(pickle.Unpickler):
+    class Full(pickle.Unpickler):
         def persistent_load(self, name: Any) -> Any:
             return kept[name]
 
-    try:
-        envs, simulators, generators, extra = Unpickler(
-            io.BytesIO(zlib.decompress(snapshot))
-        ).load()
-        for env, (attributes, engine) in zip(fresh, simulators, strict=True):
-            own_hook = not isinstance(env.unwrapped, EzPickle) and getattr(
-                env.unwrapped, "__setstate__", None
-            )
-            (own_hook or vars(env.unwrapped).update)(attributes)
-            _restore_engine(env.unwrapped, engine)
-    except Exception as error:
-        raise CannotSnapshot(first_line(error)) from error
-    randomness.restore_global_state(generators, CPU)
-    return envs, extra
+    class AsData(Restricted):
+        def persistent_load(self, name: Any) -> Any:
+            return kept[name]
+
+    if isinstance(snapshot, Trusted):
+        loaded = Full(io.BytesIO(stream)).load()
+    else:
+        loaded = AsData(stream, allowed).run(AsData.load)
+        for env in fresh:
+            if not allowed.may_write(env.unwrapped):
+                raise needs_trust(f"calls {type(env.unwrapped).__name__}.__setstate__")
+    envs, simulators, generators, extra = loaded
+    for env, (attributes, engine) in zip(fresh, simulators, strict=True):
+        own_hook = not isinstance(env.unwrapped, EzPickle) and getattr(
+            env.unwrapped, "__setstate__", None
+        )
+        (own_hook or vars(env.unwrapped).update)(attributes)
+        _restore_engine(env.unwrapped, engine)
+    return envs, generators, extra
 
 
 def _kept(envs: Sequence[Env]) -> dict[str, Any]:
@@ -60,12 +64,11 @@ def _is_mujoco(simulator: Any) -> bool:
 
 def _restore_engine(simulator: Any, state: Any) -> None:
     if _is_mujoco(simulator):
-        import mujoco
-
         data, model, gravity = state
         for name, values in model.items():
-            getattr(simulator.model, name)[...] = values
+            if name.startswith(MODEL_PREFIXES):
+                getattr(simulator.model, name)[...] = values
         simulator.model.opt.gravity[:] = gravity
-        mujoco.mj_copyData(simulator.data, simulator.model, pickle.loads(zlib.decompress(data)))
+        contents.write_data(simulator.data, data)
     elif hasattr(simulator, "ale"):
         simulator.ale.restoreState(state)

@@ -2,6 +2,7 @@
 
 import hashlib
 import pickle
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from ppo_lightning.errors import SimulatorError
 from ppo_lightning.rollouts.environments import CannotSnapshot, Ending, Environments
+from ppo_lightning.rollouts.snapshots.restricted.unpickler import load_values
 from ppo_lightning.spaces import Arrays
 
 STEPS = 32
@@ -27,31 +29,45 @@ class Trial:
     def step(self, actions: Arrays) -> list[Ending]:
         if not self.actions:
             with suppress(CannotSnapshot):  # the checkpoint's own attempt will say why
-                self.snapshot = self.envs.snapshot()
+                self.snapshot = _snapshot(self.envs)
         self.actions.append({name: values.copy() for name, values in actions.items()})
         return _step(self.envs, actions, self.outcome)
 
     def record(self) -> dict[str, Any] | None:
         if self.snapshot is None:
             return None
-        actions = pickle.dumps(self.actions)
+        actions = pickle.dumps(self.actions, 4)
         return {"snapshot": self.snapshot, "actions": actions, "outcome": self.outcome.digest()}
 
 
 def replay(envs: Environments, record: dict[str, Any]) -> tuple[dict[str, Any], bool]:
-    return record, passes(envs, record)
-
-
-def passes(envs: Environments, record: dict[str, Any]) -> bool:
-    """Whether these environments, once restored, step as the recorded ones did."""
+    """The record for later checkpoints, and whether restored environments step as it says."""
+    steps, outcome = load_values(record["actions"]), hashlib.sha256()
     envs.restore(record["snapshot"])
-    outcome = hashlib.sha256()
-    for actions in pickle.loads(record["actions"]):
+    # Taken anew, so that no checkpoint passes on the secrets of an older one.
+    record = record | {"snapshot": _snapshot(envs)}
+    for actions in steps:
         try:
             _step(envs, actions, outcome)
         except SimulatorError:  # as when they have drifted to where the action is masked
-            return False
-    return bool(outcome.digest() == record["outcome"])
+            return record, False
+    return record, outcome.digest() == record["outcome"]
+
+
+def shares(snapshot: Any) -> Iterator[dict[str, Any]]:
+    """Workers give a snapshot each, and a user's back end may give any bytes."""
+    if isinstance(snapshot, list):
+        for part in snapshot:
+            yield from shares(part)
+    elif isinstance(snapshot, dict) and snapshot.keys() >= {"stream", "large", "notes"}:
+        yield snapshot
+
+
+def _snapshot(envs: Environments) -> Any:
+    snapshot = envs.snapshot()
+    for share in shares(snapshot):
+        del share["arguments"]  # one that has not changed this early may yet prove to be state
+    return snapshot
 
 
 def _step(envs: Environments, actions: Arrays, outcome: Any) -> list[Ending]:

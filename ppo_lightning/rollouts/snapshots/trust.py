@@ -1,5 +1,7 @@
-"""Marking the snapshots of a checkpoint that the user trusts."""
+"""Marking the snapshots of a checkpoint that the user trusts, and refusing code in the others."""
 
+import io
+import pickle
 from typing import Any
 
 from ppo_lightning.rollouts.environments import CannotSnapshot
@@ -7,10 +9,6 @@ from ppo_lightning.rollouts.environments import CannotSnapshot
 
 class Trusted(bytes):
     """Bytes that may run code. No file that loads with ``weights_only=True`` can hold them."""
-
-
-class NeedsTrust(CannotSnapshot):
-    """The snapshot is more than data."""
 
 
 def trusted(state: dict[str, Any]) -> dict[str, Any]:
@@ -32,5 +30,18 @@ def as_bytes(saved: Any, kind: type[bytes] = bytes) -> Any:
     return kind(saved if isinstance(saved, bytes) else saved.cpu().numpy().tobytes())
 
 
-def needs_trust(what: str) -> NeedsTrust:
-    return NeedsTrust(f"the snapshot {what}; if you trust the file, resume with --trust")
+def plain(stream: bytes, only: type | None = None) -> Any:
+    """Unpickle built-in data, and instances of one class that is known to be data."""
+
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            if only is None or (module, name) != (only.__module__, only.__qualname__):
+                raise needs_trust("has a pickle inside it that is more than data")
+            return only
+
+    return Unpickler(io.BytesIO(stream)).load()
+
+
+def needs_trust(what: str) -> CannotSnapshot:
+    shown = what if what.isprintable() else ascii(what)  # it may quote the file
+    return CannotSnapshot(f"the snapshot {shown:.200}; if you trust the file, resume with --trust")
