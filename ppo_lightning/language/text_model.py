@@ -16,6 +16,8 @@ from ppo_lightning.language.tokens import PADDING, by_length
 from ppo_lightning.language.trunk import run
 from ppo_lightning.storage import digests
 
+ROLES = ("system", "user", "assistant", "tool")
+
 
 class TextModel(nn.Module):
     """Samples from, and scores with, the same distribution: ``softmax(logits / temperature)``."""
@@ -109,6 +111,12 @@ class TextModel(nn.Module):
             add_generation_prompt=not continued,
             continue_final_message=continued,
         )
+        for message in prompt.messages:
+            if message["role"] not in ROLES and message["content"].strip() not in text:
+                raise SettingError(
+                    f"{prompt.place}: the chat template leaves out the message whose role is "
+                    f"{message['role']!r}; use one of {', '.join(ROLES)}"
+                )
         said = prompt.text.strip()
         closing = text.rpartition(said)[2].strip()  # what the template has put after it
         is_closed = closing and said.endswith(closing)

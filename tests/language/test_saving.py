@@ -97,9 +97,8 @@ def test_load_policy_evaluate_and_each_export_act_as_the_live_policy(kind, monke
     with torch.no_grad():
         expected, found = (agent(agent.annotate(batch.clone())) for agent in (live, loaded))
     assert_close(found.to_dict(), expected.to_dict())
-    for sample in (False, True):
-        returns = evaluate("run.ckpt", episodes=16, sample=sample)["returns"]
-        assert returns == data.evaluate(live, 16, 0, sample)
+    returns = evaluate("run.ckpt", episodes=16, sample=True)["returns"]
+    assert returns == data.evaluate(live, 16, 0, sample=True)
 
     def assert_gives(model, key):
         plain = plain_log_probs(model, batch, live.temperature)

@@ -49,6 +49,13 @@ def test_a_prompt_that_is_in_the_chat_template_already_is_refused():
         collect(small_prompts(prompts=["the film <end> so"]), agent)
 
 
+def test_a_message_that_the_template_passes_over_is_refused():
+    template = "{% for turn in messages if turn.role == 'user' %}{{ turn.content }}{% endfor %} so"
+    agent = small_agent(save_model(chat_template=template))
+    with pytest.raises(SettingError, match="leaves out the message whose role is 'User'"):
+        collect(small_prompts(prompts=[[ASKED | {"role": "User"}]]), agent)
+
+
 def test_a_tokenizer_opens_a_prompt_once_and_never_ends_it():
     tokenizer = AutoTokenizer.from_pretrained(folder := save_model())
     tokenizer.bos_token = "so"
