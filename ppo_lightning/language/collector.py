@@ -44,6 +44,7 @@ class TokenCollector(RolloutCollector):
     """Each row is one whole response. Every prompt comes up once before any comes up again."""
 
     order: list[int]
+    order_seed: int
 
     def __init__(
         self,

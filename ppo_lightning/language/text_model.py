@@ -218,10 +218,11 @@ class TextModel(nn.Module):
 
     def features_of(self, layers: Any, share: bool, prompts: Tensor, responses: Tensor) -> Tensor:
         """As ``features``, by any layers that read the same tokens, such as a critic's."""
-        (found,) = self.in_passes(
-            lambda *rows: [trunk.features(layers, *rows, share)], prompts, responses
-        )
-        return found
+
+        def read(prompts: Tensor, responses: Tensor) -> list[Tensor]:
+            return [trunk.features(layers, prompts, responses, share)]
+
+        return self.in_passes(read, prompts, responses)[0]
 
     def _log_probs(self, features: Tensor) -> Tensor:
         raw = self.network.get_output_embeddings()(features)
