@@ -93,7 +93,8 @@ class BestPolicy:
             # Another key averages only some of these episodes. Evaluations share their seeds.
             sample = {RETURN: trial.ended, EVALUATED: math.inf}.get(self.key, WINDOW)
             error = trial.deviation / math.sqrt(sample)
-            self._over.append(replace(self._measured(self.on_trial, trial.means), error=error))
+            means = {key: mean for key, mean in trial.means.items() if key != trials.SQUARED}
+            self._over.append(replace(self._measured(self.on_trial, means), error=error))
             self.trial = self.on_trial = None
 
     def after_update(self, module: Any) -> None:
