@@ -36,13 +36,13 @@ def _import_library() -> bool:
     return sys.platform == "linux" and not sys.modules["torch"].accelerator.is_available()
 
 
-def _run(args: list[str], name: str, log: str) -> None:
+def _run(args: list[str], variables: dict[str, str], log: str) -> None:
     with Path(log).open("ab") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
     # So that the log is in order, and ends with the error if there is one.
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
-    os.environ["WANDB_NAME"] = name
+    os.environ.update(variables)
     sys.argv[1:] = args
     # As ``python -m ppo_lightning``, which is the command that DDP then repeats.
     runpy.run_module("ppo_lightning", run_name="__main__", alter_sys=True)

@@ -9,6 +9,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from statistics import fmean
@@ -20,13 +21,17 @@ from ppo_lightning.cli.run_plan import RunPlan, as_flags
 from ppo_lightning.errors import PPOError, SettingError, require_range
 from ppo_lightning.reports.runs import STUDY_FILE, read_record
 from ppo_lightning.runtime import slurm
-from ppo_lightning.storage import names
+from ppo_lightning.storage import names, secrets
 from ppo_lightning.storage.config_files import find_config
 from ppo_lightning.storage.files import require_writable
-from ppo_lightning.studies.file import RESERVED, Layers, Study, read_study
-from ppo_lightning.studies.jobs import SETTLED, Job, Setup, variant_folder
+from ppo_lightning.storage.migrations import with_linear_critics
+from ppo_lightning.storage.settings import flatten
+from ppo_lightning.studies.claims import claimed
+from ppo_lightning.studies.file import KEYS, RESERVED, Layers, Study, read_study
+from ppo_lightning.studies.jobs import SETTLED, Job, has_earlier_defaults, job_files, variant_folder
 from ppo_lightning.studies.results import write_results
 from ppo_lightning.studies.running import run_jobs
+from ppo_lightning.studies.setups import Setup
 from ppo_lightning.studies.user_code import fingerprints
 
 RANDOM_EPISODES = 20
@@ -37,12 +42,14 @@ def study(args: list[str]) -> None:
     require_range("jobs", options.jobs, 1)
     for flag in flags:
         if flag.lstrip("-").partition("=")[0] in (*RESERVED, "config", "data.env_id"):
-            raise SettingError(f"{flag} is for the study file to set")
+            raise SettingError(
+                f"{flag} is for the study file to set; use its keys {', '.join(KEYS)}"
+            )
     index, shards = _shard(options.shard)
     folder = Path(options.run_dir or Path("runs", find_config(options.file).stem)).expanduser()
     whole = read_study(options.file, lambda variant: variant_folder(folder, variant).exists())
     chosen = whole.subset(options.variants, options.envs, options.seeds)
-    if (folder / names.CONFIG).exists() or folder.is_file():
+    if _holds_other_files(folder):
         raise SettingError(f"{folder} holds something other than a study; choose another folder")
 
     require_writable(folder)
@@ -52,18 +59,17 @@ def study(args: list[str]) -> None:
         wanted, listed = _jobs(whole, chosen, flags, folder, random_returns)
     # Seed by seed, so that a study that is cut short has something on every variant.
     mine = sorted(wanted, key=lambda job: chosen.seeds.index(job.seed))[index::shards]
-    for job in mine:
-        if change := job.change():
-            print(f"{job}: {change}. The earlier run is kept in {job.set_aside()}.")
-    todo = [job for job in mine if job.status not in SETTLED]
-    print(f"{len(mine)} runs: {len(mine) - len(todo)} done already, {len(todo)} to go.", flush=True)
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise SettingError(f"cannot make the folder {folder}: {error.strerror}") from error
-    write_results(folder, whole, listed, random_returns)
-    stopped_by = run_jobs(todo, options.jobs, folder.resolve().name, variables)
-    runs = write_results(folder, whole, listed, random_returns)
+        raise SettingError(
+            f"cannot make the folder {folder} ({error.strerror}); choose another --run_dir"
+        ) from error
+    with claimed(folder, mine, listed):
+        todo = _left_to_do(mine)
+        write_results(folder, whole, listed, random_returns)
+        stopped_by = run_jobs(todo, options.jobs, folder.resolve().name, variables)
+        runs = write_results(folder, whole, listed, random_returns)
 
     counts = ", ".join(f"{n} {status}" for status, n in Counter(r.status for r in runs).items())
     print(f"{counts}. See {folder / names.RESULTS} and {folder / names.REPORT}.")
@@ -73,6 +79,27 @@ def study(args: list[str]) -> None:
         sys.exit(128 + stopped_by)
     if left := sum(job.status not in SETTLED for job in mine):
         raise PPOError(f"{left} of {len(mine)} runs did not finish; the same command retries them")
+
+
+def _holds_other_files(folder: Path) -> bool:
+    """Whether a study would write over something."""
+    is_study = (folder / STUDY_FILE).exists() or any(job_files(folder))
+    in_the_way = [names.CONFIG] if is_study else [names.CONFIG, names.RESULTS, names.REPORT]
+    return folder.is_file() or any((folder / name).exists() for name in in_the_way)
+
+
+def _left_to_do(jobs: list[Job]) -> list[Job]:
+    """Outdated runs are moved out of the way."""
+    for job in jobs:
+        if change := job.change():
+            print(f"{job}: {change}. The earlier run is kept in {job.set_aside()}.")
+        elif job.status in SETTLED:
+            job.complete_record()
+    todo = [job for job in jobs if job.status not in SETTLED]
+    print(f"{len(jobs)} runs: {len(jobs) - len(todo)} done already, {len(todo)} to go.", flush=True)
+    if any(job.setup.earlier_defaults for job in todo):
+        print("The study keeps the default that it began with: value_head is null unless set.")
+    return todo
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -105,43 +132,75 @@ def _jobs(
     whole: Study, chosen: Study, flags: list[str], folder: Path, random_returns: dict[str, float]
 ) -> tuple[list[Job], list[Job]]:
     """The chosen jobs, and those to report: the chosen, and any that an earlier call ran."""
-    wanted, listed = [], []
+    wanted, listed, measured = [], [], set()
+    earlier_defaults = has_earlier_defaults(folder)
     for (variant, layers), env_id in product(whole.variants.items(), whole.envs):
         asked = variant in chosen.variants and env_id in chosen.envs
         if not (asked or variant_folder(folder, variant).exists()):
             continue
         with nullcontext() if asked else suppress(SettingError):
-            setup, cli = _check(variant, layers, env_id, flags, folder, build=asked)
-            if asked and setup.env_id not in random_returns:
+            setup, cli = _check(variant, layers, env_id, flags, folder, earlier_defaults)
+            jobs = [Job(setup, seed, folder) for seed in whole.seeds]
+            if earlier_defaults and not _sets_value_head(layers, flags):
+                jobs = _under_earlier_defaults(jobs)
+            own = [job for job in jobs if asked and job.seed in chosen.seeds]
+            # What has outdated a run may have changed the environment too.
+            is_stale = setup.env_id not in measured and any(job.change() for job in own)
+            if asked and (is_stale or setup.env_id not in random_returns):
                 returns = cli.datamodule.evaluate(cli.model.agent.eval(), RANDOM_EPISODES, 0, True)
                 random_returns[setup.env_id] = fmean(returns)
-            jobs = [Job(setup, seed, folder) for seed in whole.seeds]
-            own = [job for job in jobs if asked and job.seed in chosen.seeds]
+                measured.add(setup.env_id)
             wanted += own
             listed += [job for job in jobs if job in own or job.status != "pending"]
     return wanted, listed
 
 
 def _check(
-    variant: str, layers: Layers, env_id: str | None, flags: list[str], folder: Path, build: bool
+    variant: str,
+    layers: Layers,
+    env_id: str | None,
+    flags: list[str],
+    folder: Path,
+    earlier_defaults: bool,
 ) -> tuple[Setup, FitCLI]:
     flags = as_meant(flags)
     place = [{"data": {"env_id": env_id}}] if env_id else []
     # A page for each run would be five megabytes of the same plotting code.
     layers = [{"report": False}, *layers, *place, {"seed_everything": 0}]
-    given = [*(f"--config={json.dumps(layer, default=repr)}" for layer in layers if layer), *flags]
     try:
         with settings_errors():
             cli = FitCLI(RunPlan([*as_flags(layers), *flags], folder, None, None, True, alone=True))
-        if build:
-            cli.build()
+        cli.build()
+        sources = cli.model.source_digests(cli.datamodule)
     except PPOError as error:
         where = f" on {env_id}" if env_id else ""
         raise SettingError(f"variant '{variant}'{where}: {error}") from error
     settings = cli.settings | {"variant": variant}
-    if cli.config.init_from:
-        settings |= {key: cli.config[key] for key in ("init_from", "reset_critic", "reset_noise")}
-    return Setup(variant, given, settings, fingerprints(settings)), cli
+    given, code = _as_given(layers, flags), fingerprints(settings)
+    setup = Setup(variant, given, settings, code, sources, earlier_defaults, cli.secret_variables)
+    return setup, cli
+
+
+def _as_given(layers: Layers, flags: list[str]) -> list[str]:
+    configs = [
+        json.dumps(layer, default=repr) for layer in secrets.without_secrets(layers) if layer
+    ]
+    hidden = secrets.known_values()
+    shown = [secrets.HIDDEN if flag in hidden else secrets.hide(flag) for flag in flags]
+    return [*(f"--config={config}" for config in configs), *shown]
+
+
+def _under_earlier_defaults(jobs: list[Job]) -> list[Job]:
+    if any(job.status != "pending" and not job.change() for job in jobs):
+        return jobs  # its agent has no critic to change, or a default of its own
+    setup = replace(jobs[0].setup, settings=with_linear_critics(jobs[0].setup.settings))
+    return [replace(job, setup=setup) for job in jobs]
+
+
+def _sets_value_head(layers: Layers, flags: list[str]) -> bool:
+    """The agent's, and not a stream's."""
+    keys = [key for layer in layers for key, _ in flatten(layer)]
+    return any("agent" in text and "value_head" in text for text in [*keys, *flags])
 
 
 @contextmanager

@@ -25,7 +25,6 @@ from ppo_lightning.storage.tables import read_table
 STUDY_FILE, JOB_FILE = names.STUDY, names.JOB
 #: Of those two files, and of a run's record.
 FORMAT_VERSION = 1
-PER_RUN = identity.PER_RUN  # a released name
 FIELDS: dict[str, dict[str, type]] = {
     STUDY_FILE: {"runs": list, "random_returns": dict},
     JOB_FILE: {"status": str, "error": str, "settings": dict, "given": list, "code": dict},
@@ -57,7 +56,7 @@ class Run:
 
     @property
     def final_return(self) -> float | None:
-        return final_return(self.metrics)
+        return latest(self.metrics, RETURN)
 
     @property
     def env_steps(self) -> float:
@@ -82,10 +81,6 @@ class Run:
     @property
     def counts(self) -> bool:
         return self.ended and self.final_return is not None
-
-
-def final_return(metrics: Metrics) -> float | None:
-    return latest(metrics, RETURN)
 
 
 def latest(metrics: Metrics, key: str) -> float | None:

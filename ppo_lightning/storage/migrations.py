@@ -20,6 +20,15 @@ def migrate_config(config: dict[str, Any]) -> dict[str, Any]:
     return config
 
 
+def with_linear_critics(settings: Any) -> Any:
+    """A copy in which each ``ActorCritic`` has the ``value_head`` that was once its default."""
+    if not isinstance(settings, dict):
+        return settings
+    if settings.keys() >= {*FIRST_AGENT_SETTINGS, "value_head"}:
+        return settings | {"value_head": None}
+    return {key: with_linear_critics(value) for key, value in settings.items()}
+
+
 def migrate_checkpoint(checkpoint: dict[str, Any], saved: dict[str, Any]) -> None:
     """Add to this library's entry, ``saved``, what an earlier release kept elsewhere."""
     described = saved.get("algorithm", {}).get("settings", {}).get("transforms", [])

@@ -13,6 +13,7 @@ import yaml
 
 from ppo_lightning.errors import SettingError
 from ppo_lightning.storage.config_files import file_at, find_config, read_config
+from ppo_lightning.storage.secrets import without_secrets
 from ppo_lightning.storage.settings import flatten
 from ppo_lightning.storage.yaml_text import parse_yaml
 
@@ -64,10 +65,14 @@ def read_study(name: str, has_runs: Callable[[str], bool] = lambda variant: Fals
         grid = _grid(file) | _grid(fragment)
         fragment = {key: value for key, value in fragment.items() if key not in ("base", "grid")}
         if (len(variants) + prod(map(len, grid.values()))) * len(envs) * len(seeds) > MAX_RUNS:
-            raise SettingError(f"{path} describes more than the {MAX_RUNS:,} runs of one study")
+            raise SettingError(
+                f"{path} describes more than the {MAX_RUNS:,} runs of one study; split it"
+            )
         for key in [*dict(flatten(fragment)), *grid]:
             if key in RESERVED or (key == "data.env_id" and envs != [None]):
-                raise SettingError(f"variant '{label}' sets {key}, which the study sets itself")
+                raise SettingError(
+                    f"variant '{label}' sets {key}, which the study sets itself; leave it out"
+                )
         for suffix, point in _points(grid):
             full = " ".join(filter(None, [str(label), *suffix]))
             former = " ".join([_as_number(str(label)), *suffix])
@@ -95,7 +100,7 @@ def _items(file: dict[str, Any], key: str, kind: type, default: list[Any]) -> li
         wanted = "whole numbers" if kind is int else "names"
         raise SettingError(f"{key} must be a list of {wanted}, and is {value!r}")
     if len(set(values)) < len(values):
-        raise SettingError(f"{key} names something twice: {value!r}")
+        raise SettingError(f"{key} names something twice: {value!r}; list each once")
     return values
 
 
@@ -115,13 +120,18 @@ def _points(grid: dict[str, list[Any]]) -> Iterator[tuple[list[str], Layers]]:
     ends = [key.rpartition(".")[2] for key in grid]
     labels = [end if ends.count(end) == 1 else key for end, key in zip(ends, grid, strict=True)]
     for values in product(*grid.values()):
-        texts = [
-            value if isinstance(value, str) else json.dumps(value, default=repr) for value in values
-        ]
+        texts = [_as_name(key, value, grid[key]) for key, value in zip(grid, values, strict=True)]
         yield (
             [f"{label}={text}" for label, text in zip(labels, texts, strict=True)],
             [_nested(key, value) for key, value in zip(grid, values, strict=True)],
         )
+
+
+def _as_name(key: str, value: Any, values: list[Any]) -> str:
+    """One that holds a secret goes by its place in the list."""
+    if (setting := _nested(key, value)) != without_secrets(setting):
+        return f"#{values.index(value) + 1}"
+    return value if isinstance(value, str) else json.dumps(value, default=repr)
 
 
 def _nested(key: str, value: Any) -> Any:
@@ -139,7 +149,9 @@ def _chosen(what: str, wanted: Sequence[str], values: list[Any]) -> list[Any]:
                 value for part in name.strip("[]").split(",") for value in matches(part.strip())
             ]
         if not found:
-            raise SettingError(f"--{what} names '{name}', and the study has {values}")
+            raise SettingError(
+                f"--{what} names '{name}', which the study lacks; choose from {values}"
+            )
         return found
 
     chosen = {value for name in wanted for value in matches(name)}

@@ -4,33 +4,22 @@ import hashlib
 import json
 import re
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ppo_lightning.errors import SettingError
 from ppo_lightning.reports.runs import FORMAT_VERSION, JOB_FILE, read_record
-from ppo_lightning.storage import names
+from ppo_lightning.storage import checkpoints, names, trust
 from ppo_lightning.storage.files import write_text
-from ppo_lightning.storage.settings import changes, task_name
+from ppo_lightning.storage.migrations import migrate_checkpoint
+from ppo_lightning.storage.secrets import hide
 from ppo_lightning.storage.yaml_text import dump_yaml
+from ppo_lightning.studies.setups import Setup
 
 #: A diverged run would diverge again. A failed one may have met a full disk, and is tried anew.
 SETTLED = ("finished", "diverged")
-
-
-@dataclass(frozen=True)
-class Setup:
-    """A variant in one environment, checked."""
-
-    variant: str
-    given: list[str]  #: the settings as the user wrote them
-    settings: dict[str, Any]  #: with every default filled in
-    code: dict[str, str]
-
-    @property
-    def env_id(self) -> str:
-        return task_name(self.settings)
 
 
 @dataclass(frozen=True)
@@ -54,15 +43,31 @@ class Job:
 
     def change(self) -> str | None:
         """How the run in the folder differs from the one that the study now describes."""
-        saved, now = self._saved(), json.loads(json.dumps(vars(self.setup), default=repr))
+        saved = self._saved()
         if not saved:
             return None
-        if changed := changes(saved["settings"], now["settings"]):
-            return f"{next(iter(changed))} has changed"
-        if saved["given"] != now["given"] and changes(now["settings"], saved["settings"]):
-            return "its settings have changed"
-        edited = sorted(dict(saved["code"].items() ^ now["code"].items()))
-        return f"the code of {edited[0]} has changed" if edited else None
+        return self.setup.change_from(saved | {"sources": self._sources_read(saved)})
+
+    def _sources_read(self, saved: dict[str, Any]) -> dict[str, str]:
+        """The run knows best: a file may have been replaced while it waited for its turn."""
+        if record := read_record(self.folder / names.RECORD):
+            return dict(record["origin"]["sources"])
+        if "sources" in saved or not self.setup.sources:
+            return dict(saved.get("sources", {}))
+        try:  # an earlier release noted some of them in the checkpoint
+            checkpoint = checkpoints.read_checkpoint(
+                names.last_checkpoint(self.folder), lazily=True
+            )
+        except SettingError:
+            return {}
+        migrate_checkpoint(checkpoint, checkpoint[checkpoints.KEY])
+        return dict(checkpoint[checkpoints.KEY]["sources"])
+
+    def complete_record(self) -> None:
+        """An earlier release's gains today's digests, so that a later change is noticed."""
+        saved = self._saved()
+        if saved and "sources" not in saved:
+            self.record(saved["status"], saved["error"])
 
     def set_aside(self) -> Path:
         kept = self.study_dir / "outdated" / time.strftime("%Y%m%d-%H%M%S")
@@ -78,14 +83,25 @@ class Job:
         config = self.folder / names.JOB_SETTINGS
         settings = self.setup.settings | {"seed_everything": self.seed}
         write_text(config, dump_yaml(settings))
-        return ["fit", f"--config={config}", f"--run_dir={self.folder}", "--resume=auto"]
+        trusted = ["--trust"] if trust.is_trusted() else []
+        return ["fit", f"--config={config}", f"--run_dir={self.folder}", "--resume=auto", *trusted]
 
     def record(self, status: str, error: str = "") -> None:
-        outcome = {"format_version": FORMAT_VERSION, "status": status, "error": error}
-        write_text(self.folder / JOB_FILE, json.dumps(outcome | vars(self.setup), default=repr))
+        outcome = {"format_version": FORMAT_VERSION, "status": status, "error": hide(error)}
+        write_text(self.folder / JOB_FILE, json.dumps(outcome | self.setup.record))
 
     def _saved(self) -> dict[str, Any]:
         return read_record(self.folder / JOB_FILE)
+
+
+def job_files(study_dir: Path) -> Iterator[Path]:
+    return study_dir.glob(f"runs/*/*/*/{JOB_FILE}")
+
+
+def has_earlier_defaults(study_dir: Path) -> bool:
+    """A study keeps the defaults that it began with, so that all of its runs can be compared."""
+    records = map(read_record, job_files(study_dir))
+    return any(record.get("earlier_defaults", True) for record in records)
 
 
 def variant_folder(study_dir: Path, variant: str) -> Path:

@@ -19,7 +19,8 @@ class Launcher:
         self.variables = {**variables, lifeline.VARIABLE: "1"}
         self.process: subprocess.Popen[bytes] | None = None
 
-    def start(self, args: Sequence[str], name: str, log: Path) -> None:
+    def start(self, args: Sequence[str], variables: Mapping[str, str], log: Path) -> None:
+        """``variables`` are this run's own."""
         if self.process is None or self.process.poll() is not None:
             self.close()
             with log.open("ab") as errors:
@@ -27,7 +28,7 @@ class Launcher:
                 self.process = subprocess.Popen(
                     COMMAND, bufsize=0, env=self.variables, stdin=pipe, stdout=pipe, stderr=errors
                 )
-        request = json.dumps({"args": args, "name": name, "log": str(log)})
+        request = json.dumps({"args": args, "variables": variables, "log": str(log)})
         with suppress(BrokenPipeError):  # it has just been stopped, which wait() reports
             self.process.stdin.write(f"{request}\n".encode())  # type: ignore[union-attr]
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import filelock
 
+from ppo_lightning.reports.metric import Metric, usual_metric
 from ppo_lightning.reports.page import write_report
 from ppo_lightning.reports.runs import (
     FORMAT_VERSION,
@@ -22,7 +23,7 @@ from ppo_lightning.storage.tables import as_text, write_table
 from ppo_lightning.studies.file import Study
 from ppo_lightning.studies.jobs import Job
 
-COLUMNS = ("variant", "env_id", "seed", "final_return", "status")
+COLUMNS = ("variant", "env_id", "seed", "final_return", "status", "metric", "within_limits")
 
 
 def write_results(
@@ -48,14 +49,18 @@ def write_results(
         }
         write_text(folder / STUDY_FILE, json.dumps(record, indent=1))
         runs = read_runs([folder])
-        cells = [
-            (as_text(run.variant), as_text(run.env_id), run.seed, run.final_return, run.status)
-            for run in runs
-        ]
-        rows = [dict(zip(COLUMNS, row, strict=True)) for row in cells]
+        metric = usual_metric(runs)
+        rows = [_row(run, metric) for run in runs]
         write_table(folder / names.RESULTS, COLUMNS, rows)
-        write_report(runs, folder / names.REPORT, study.name)
+        write_report(runs, folder / names.REPORT, study.name, metric)
     return runs
+
+
+def _row(run: Run, metric: Metric) -> dict[str, Any]:
+    value = metric.last(run)
+    within = not metric.excess(run) if run.measure.limits and value is not None else None
+    cells = as_text(run.variant), as_text(run.env_id), run.seed, value, run.status
+    return dict(zip(COLUMNS, (*cells, metric.key, within), strict=True))
 
 
 def _with_others(

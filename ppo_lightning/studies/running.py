@@ -5,15 +5,18 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
+from pathlib import Path
 
 from tqdm import tqdm
 
 from ppo_lightning.errors import DivergedError
-from ppo_lightning.reports.runs import final_return, read_metrics
+from ppo_lightning.reports.runs import read_job
 from ppo_lightning.reports.summary import number
 from ppo_lightning.runtime import slurm
 from ppo_lightning.runtime.capacity import usable_cores
 from ppo_lightning.storage import names
+from ppo_lightning.storage.files import write_text
+from ppo_lightning.storage.secrets import hide
 from ppo_lightning.studies.jobs import Job
 from ppo_lightning.studies.launcher import Launcher
 
@@ -46,7 +49,8 @@ def _run_on(launchers: Sequence[Launcher], jobs: Sequence[Job]) -> int:
         while running or (waiting and not signals):
             while waiting and idle and not signals:
                 job, launcher = waiting.pop(), idle.pop()
-                launcher.start(job.begin(), str(job), job.folder / LOG)
+                own = {"WANDB_NAME": str(job)} | job.setup.secret_variables
+                launcher.start(job.begin(), own, job.folder / LOG)
                 running[threads.submit(launcher.wait)] = job, launcher
                 bar.write(f"Started {job}.", file=sys.stderr)
             for launcher in launchers if signals else ():
@@ -62,15 +66,30 @@ def _run_on(launchers: Sequence[Launcher], jobs: Sequence[Job]) -> int:
 
 
 def _conclude(job: Job, code: int, asked_to_stop: bool) -> str:
+    lines = _log_without_secrets(job.folder / LOG).strip().splitlines()
     # On Windows, a run that is stopped as it starts up has codes that read as failed or diverged.
     if code == 0 or code in STOPPED or asked_to_stop:
         job.record("interrupted" if code else "finished")
-        value = final_return(read_metrics(job.folder))
-        return job.status + ("" if value is None else f", return {number(value)}")
-    lines = (job.folder / LOG).read_text(errors="replace").strip().splitlines()
+        return job.status + _score(job)
     error = f"killed by signal {-code}" if code < 0 or not lines else lines[-1][:400]
     job.record("diverged" if code == DivergedError.exit_status else "failed", error)
     return f"{job.status} ({error}); see {job.folder / LOG}"
+
+
+def _score(job: Job) -> str:
+    run = read_job(job.folder)
+    if run is None or run.final_score is None:
+        return ""
+    beyond = ", beyond a limit" if run.excess else ""
+    return f", {run.measure.key} {number(run.final_score)}{beyond}"
+
+
+def _log_without_secrets(log: Path) -> str:
+    """The user's own code may have printed one, or quoted it in an error."""
+    text = log.read_text("utf-8", "replace") if log.exists() else ""
+    if (shareable := hide(text)) != text:
+        write_text(log, shareable)
+    return shareable
 
 
 @contextmanager

@@ -1,5 +1,3 @@
-import csv
-import json
 import shutil
 import subprocess
 import sys
@@ -9,11 +7,11 @@ from pathlib import Path
 import psutil
 import pytest
 from helpers import ROOT, assert_same_run, cli, finish, rows, start, wait_for_rows
+from study_files import folders, results, write_study
 from wandb_files import logged_records
 
 from ppo_lightning.studies import launcher
 
-SIZES = "data: {num_envs: 2, rollout_steps: 32, total_steps: 128}\nmodel: {update_epochs: 1}\n"
 LOSS = """
 from pathlib import Path
 from ppo_lightning import Objective
@@ -23,6 +21,18 @@ class Loss(Objective):
         print("about to look")
         assert not Path("broken").exists(), "the disk fell off"
         return {"loss": -batch["log_ratio"].exp() * batch["advantage"] * 2}
+"""
+GATE = """
+import gymnasium
+from gymnasium.envs.classic_control import CartPoleEnv
+
+class Gate(CartPoleEnv):
+    def __init__(self, api_key, password):
+        super().__init__()
+        print("logging in with", api_key)
+        assert api_key in ("hunter2-one", "hunter2-two") and password == "hunter2-flag"
+
+gymnasium.register("Gate-v0", Gate, max_episode_steps=9)
 """
 #: Stands in for a run, since a real one takes ten seconds of imports. It presses Ctrl-C itself.
 CTRL_C = """
@@ -42,22 +52,6 @@ while True:
 """
 
 
-def results(folder="out"):
-    with Path(folder, "results.csv").open(newline="") as file:
-        return list(csv.DictReader(file))
-
-
-def folders(study="out"):
-    listed = json.loads(Path(study, "study.json").read_text())["runs"]
-    return [Path(study, run["folder"]) for run in listed]
-
-
-def write_study(text):
-    Path("base.yaml").write_text(SIZES)
-    Path("study.yaml").write_text(f"base: base.yaml\n{text}")
-    return ["study", "study.yaml", "--run_dir=out", "--jobs=2"]
-
-
 def test_failures_are_shown_and_retried_and_changes_are_noticed(capsys, monkeypatch):
     Path("own_loss.py").write_text(LOSS)
     Path("broken").touch()
@@ -65,7 +59,7 @@ def test_failures_are_shown_and_retried_and_changes_are_noticed(capsys, monkeypa
         "variants:\n"
         "  '=1+1': {}\n"
         "  own: {model: {policy_loss: own_loss.Loss}}\n"
-        "  wild: {model: {learning_rate: 1e30, max_grad_norm: null}}\n"
+        "  wild: {model: {learning_rate: 1e30, max_grad_norm: null, agent: {value_head: null}}}\n"
     )
     monkeypatch.setenv("WANDB_MODE", "offline")
     assert cli(*command) == 1
@@ -98,6 +92,20 @@ def test_failures_are_shown_and_retried_and_changes_are_noticed(capsys, monkeypa
     assert len(list(Path("out/outdated").rglob("last.ckpt"))) == 1
 
 
+def test_secrets_reach_each_run_and_no_file(capsys):
+    Path("gate.py").write_text(GATE)
+    command = write_study(
+        "envs: [gate:Gate-v0]\ngrid: {data.env_kwargs.api_key: [hunter2-one, hunter2-two]}"
+    )
+    assert cli(*command, "--jobs=1", "--data.env_kwargs.password", "hunter2-flag") == 0
+    assert [row["variant"] for row in results()] == ["api_key=#1", "api_key=#2"]
+    assert "logging in with <secret>" in (folders()[1] / "log.txt").read_text()
+    for path in Path("out").rglob("*"):
+        assert b"hunter2" not in (path.read_bytes() if path.is_file() else b"") + bytes(path), path
+    assert cli(*command, "--data.env_kwargs.password=hunter2-flag") == 0
+    assert "2 done already" in capsys.readouterr().out
+
+
 def test_a_killed_study_leaves_no_orphan_and_resumes_and_shards_share_the_runs():
     command = write_study(
         "seeds: [5]\nvariants:\n"
@@ -122,11 +130,17 @@ def test_a_killed_study_leaves_no_orphan_and_resumes_and_shards_share_the_runs()
     assert_same_run(*folders())
 
 
-def test_commands_that_overlap_in_time_keep_each_others_runs():
+def test_commands_that_overlap_in_time_keep_each_others_runs(in_this_process, monkeypatch):
     command = write_study("seeds: [0, 1]\nvariants: {first: {}, second: {}}\n")
-    parts = [["--variants=second", "--seeds=0"], ["--variants=first", "--seeds=1"]]
-    for process in [start(*command, *part) for part in parts]:
-        finish(process)
+    alone = launcher.Launcher.start
+
+    def start_after_another_command(*arguments):
+        monkeypatch.setattr(launcher.Launcher, "start", alone)
+        assert cli(*command, "--variants=first", "--seeds=1") == 0
+        alone(*arguments)
+
+    monkeypatch.setattr(launcher.Launcher, "start", start_after_another_command)
+    assert cli(*command, "--variants=second", "--seeds=0") == 0
     assert [(row["variant"], row["seed"], row["status"]) for row in results()] == [
         ("first", "1", "finished"),
         ("second", "0", "finished"),
@@ -138,7 +152,8 @@ def test_a_stored_study_of_each_format_is_still_finished(stored, capsys):
     shutil.copytree(stored, "out")
     assert cli("study", "out/study.yaml", "--run_dir=out") == 0
     assert "1 done already, 0 to go" in capsys.readouterr().out
-    assert results() == results(stored)
+    (row,), (old,) = results(), results(stored)
+    assert row.items() >= old.items()
 
 
 @pytest.mark.parametrize(("old", "new"), [('"variant"', '"name"'), ('"seed": 0', '"seed": []')])
