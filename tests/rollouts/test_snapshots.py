@@ -214,3 +214,32 @@ def test_atari_goes_on_repeating_the_action_that_it_held():
     assert torch.equal(continued(state, "ALE/Pong-v5", **settings), expected)
     with collecting("ALE/Pong-v5", **settings) as never_saved:
         assert torch.equal([following(never_saved) for _ in range(3)][-1], expected)
+
+
+class Counting(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(1, 1)
+        self.calls = 0
+
+    def forward(self, inputs):
+        self.calls += 1
+        return super().forward(inputs) * self.calls
+
+
+class Learning(Walker):
+    def __init__(self):
+        self.network = Counting()
+        self.optimizer = torch.optim.Adam(self.network.parameters(), 0.1)
+
+    @torch.enable_grad()
+    def move(self, action):
+        self.optimizer.zero_grad()
+        loss = self.network(torch.ones(1)).square()
+        loss.backward()
+        self.optimizer.step()
+        return loss.item()
+
+
+def test_an_environments_own_network_and_optimiser_go_on():
+    state, expected = saved(Learning)
+    assert torch.equal(continued(state, Learning), expected)
