@@ -189,7 +189,7 @@ def _by_entry(mask: Any, rows: int) -> np.ndarray | Arrays:
         mask = dict(enumerate(mask))
     if not isinstance(mask, Mapping):
         return np.asarray(mask)[:rows]
-    found = {}
+    found: Arrays = {}
     for key, part in mask.items():
         name, inner = name_of((str(key).removeprefix("_index_"),), ""), _by_entry(part, rows)
         if isinstance(inner, dict):

@@ -102,7 +102,8 @@ class Vector(Batched):
         if self.mode is AutoresetMode.NEXT_STEP:
             self._leave_out_filler(step, before)
         elif self.mode is AutoresetMode.SAME_STEP:
-            self._recover_endings(step, before, info)
+            if self.takes_tensors or done.any():  # a flag on a device is never read
+                self._recover_endings(step, before, info)
         elif done.any():
             self._reset_rows(done)
         if self.guess is not None and not self.takes_tensors:  # the mode may change in mid-rollout

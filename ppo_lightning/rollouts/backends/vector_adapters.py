@@ -16,7 +16,7 @@ from ppo_lightning.rollouts.batched.values import by_key, each
 from ppo_lightning.rollouts.making import takes
 
 
-class Adapter(VectorEnv, gym.Env):  # type: ignore[misc, type-arg]
+class Adapter(VectorEnv, gym.Env):  # type: ignore[misc]
     """Passes everything on. It is of both classes, so that either kind of wrapper accepts it."""
 
     def __init__(self, env: Any) -> None:

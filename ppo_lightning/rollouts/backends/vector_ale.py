@@ -11,7 +11,8 @@ from ppo_lightning.errors import SettingError, warn
 def unclipped_twin(env: Any) -> Any:
     """If ``env`` is ALE's and clips, the same without clipping. None if there can be none."""
     ale = env.unwrapped
-    if not isinstance(ale, getattr(sys.modules.get("ale_py.vector_env"), "AtariVectorEnv", ())):
+    kind: Any = getattr(sys.modules.get("ale_py.vector_env"), "AtariVectorEnv", ())
+    if not isinstance(ale, kind):
         return None
     if ale.spec is None:
         warn(
