@@ -42,7 +42,7 @@ from ppo_lightning.runtime import private, processes
 from ppo_lightning.runtime.recorded import Recorded
 from ppo_lightning.schedules import Schedule
 from ppo_lightning.spaces import Spaces
-from ppo_lightning.storage import checkpoints
+from ppo_lightning.storage import checkpoints, secrets
 from ppo_lightning.storage.migrations import migrate_checkpoint
 from ppo_lightning.storage.trust import reading_runs
 from ppo_lightning.streams import Stream
@@ -552,6 +552,7 @@ class OnPolicy(LightningModule, metaclass=Recorded):
     @property
     def hparams_initial(self) -> Any:
         initial = super().hparams_initial
+        initial.update(secrets.for_loggers(initial))
         initial.update(copy.deepcopy(self._hyperparameters.plain(self)))
         return initial
 

@@ -72,7 +72,10 @@ def export(args: list[str]) -> None:
 def _parser(function: Callable[..., Any], flags: list[str] | None = None) -> Parser:
     parser = Parser(prog=f"ppo-lightning {function.__name__}", description=None)
     parser.add_argument("run", type=str, help="A run folder or a checkpoint.")
-    parser.add_function_arguments(function, skip={"run", *(flags or ())})
+    parser.add_function_arguments(function, skip={"run", "trust", *(flags or ())})
+    parser.add_argument(
+        "--trust", action="store_true", help="Allow importing a module in the run's own folder."
+    )
     return parser
 
 

@@ -19,8 +19,9 @@ from ppo_lightning.rollouts.precision import Autocast
 from ppo_lightning.rollouts.tensor_env import TensorEnv
 from ppo_lightning.runtime.recorded import Recorded
 from ppo_lightning.spaces import Spaces
-from ppo_lightning.storage import checkpoints
-from ppo_lightning.storage.recipes import from_recipe
+from ppo_lightning.storage import checkpoints, secrets
+from ppo_lightning.storage.recipes import from_recipe, import_ahead
+from ppo_lightning.storage.trust import reading_runs
 
 
 class Rollouts(LightningDataModule, metaclass=Recorded):
@@ -193,6 +194,8 @@ class Rollouts(LightningDataModule, metaclass=Recorded):
         map_location: Any = None,
         hparams_file: Any = None,
         weights_only: bool | None = None,
+        *,
+        trust: bool = False,
         **kwargs: Any,
     ) -> Self:
         """The data module that the run had. A keyword replaces the argument of its name."""
@@ -202,9 +205,17 @@ class Rollouts(LightningDataModule, metaclass=Recorded):
             warn("The checkpoint cannot hold this run's data module; pass its arguments by name.")
         else:
             items = {key: item for key, item in saved["init_args"].items() if key not in kwargs}
-            kwargs |= from_recipe({"items": items}, cls, cls.argument_classes)
-        loading = super().load_from_checkpoint
+            with reading_runs(checkpoint_path, trust=trust):
+                stored = from_recipe({"items": items}, cls, cls.argument_classes)
+                import_ahead(stored)
+            kwargs |= stored
+        loading, weights_only = super().load_from_checkpoint, weights_only is not False
         return loading(checkpoint_path, map_location, hparams_file, weights_only, **kwargs)
+
+    @property
+    def hparams_initial(self) -> Any:
+        """What loggers get of a subclass's ``save_hyperparameters``."""
+        return secrets.for_loggers(super().hparams_initial)
 
     def teardown(self, stage: str) -> None:
         self.stop()

@@ -2,15 +2,16 @@
 
 import logging
 import sys
+from argparse import Namespace
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import SMALL, checkpoint, cli, finish, small_data, start
+from helpers import SMALL, checkpoint, cli, finish, start
 from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import CSVLogger
 
-from ppo_lightning import PPO, ScaleRewards, run_folder
+from ppo_lightning import PPO, GymRollouts, ScaleRewards, run_folder
 
 KEY = "sk-0123456789"
 TASK = [*SMALL, "--data.total_steps=32", "--data.env_id=guarded.Guarded", "--run_dir=run"]
@@ -51,6 +52,7 @@ def test_a_typed_secret_is_in_no_file_and_can_be_given_again(capsys, monkeypatch
         assert "Set the environment variable PPO_ENV_KWARGS_API_KEY" in capsys.readouterr().err
     assert cli(*LONGER, "--data.env_kwargs.api_key", "sk-rotated") == 0
     assert files_with("sk-rotated") == []
+    assert cli("evaluate", "run", "--episodes=1", "--env_kwargs.api_key=sk-again") == 0
     monkeypatch.setenv("PPO_ENV_KWARGS_API_KEY", KEY)
     assert cli("evaluate", "run", "--episodes=1") == 0
 
@@ -99,16 +101,23 @@ class Judged(ScaleRewards):
 class Remote(PPO):
     def __init__(self, password, **settings):
         super().__init__(**settings)
-        self.save_hyperparameters("password")
+        self.save_hyperparameters({"judge": Namespace(api_key="of-a-namespace", size=3)})
+
+
+class Served(GymRollouts):
+    def __init__(self, token, **settings):
+        super().__init__("guarded.Guarded", num_envs=2, rollout_steps=16, **settings)
+        self.save_hyperparameters("token")
 
 
 def test_from_python_no_secret_reaches_a_checkpoint_or_a_logger(caplog):
     model = Remote("of-the-model", transforms=[Judged("sk-of-a-transform")], minibatch_size=16)
-    data = small_data("guarded.Guarded", rollouts=1, env_kwargs={"api_key": KEY})
+    data = Served("of-the-data", total_steps=32, env_kwargs={"api_key": KEY})
     folder = run_folder("run", logger=CSVLogger("run"), report=False)
     with caplog.at_level(logging.INFO):
         Trainer(accelerator="cpu", **folder).fit(model, data)
     (line,) = (line for line in caplog.messages if "left out of the run's files" in line)
     assert all(name in line for name in ("password", "transforms.0.access_token", "api_key"))
     assert "run/lightning_logs/version_0/hparams.yaml" in files_with("PPO_PASSWORD")
-    assert files_with(KEY) == files_with("of-the-model") == files_with("of-a-transform") == []
+    assert [*map(files_with, (KEY, "of-the-", "of-a-"))] == [[], [], []]
+    assert (model.hparams.judge.api_key, data.hparams.token) == ("of-a-namespace", "of-the-data")

@@ -1,16 +1,21 @@
 """A downloaded run's folder runs no code unless it is trusted."""
 
 import gc
+import pickle
 import shutil
 import sys
+import threading
+from fractions import Fraction
+from http.server import HTTPServer, SimpleHTTPRequestHandler
 from pathlib import Path
 
 import pytest
 import torch
 from helpers import SMALL, checkpoint, cli
 
-from ppo_lightning import PPO, load_policy
+from ppo_lightning import PPO, GymRollouts, load_policy
 from ppo_lightning.errors import PPOError
+from ppo_lightning.workflows.evaluate import evaluate
 
 MARKS = "import pathlib\npathlib.Path(__file__).with_name('ran').touch()\n"
 PARTS = f"""{MARKS}
@@ -131,8 +136,22 @@ def test_evaluate_refuses_other_ways_to_name_code(data, capsys, monkeypatch):
     rewrite(**data)
     Path("colorsys.py").write_text(MARKS)
     monkeypatch.delitem(sys.modules, "colorsys", raising=False)
+    monkeypatch.syspath_prepend(Path.cwd())
+    with pytest.raises(PPOError, match="trust=True"):
+        GymRollouts.load_from_checkpoint("checkpoints/last.ckpt")
+    with pytest.raises(PPOError, match="trust=True"):
+        evaluate(".")
     assert cli("evaluate", ".") == 2
     assert "pass --trust" in capsys.readouterr().err and not Path("ran").exists()
+
+
+def test_a_checkpoint_from_an_address_is_not_unpickled(monkeypatch):
+    torch.save(checkpoint(".") | {"planted": Fraction(1, 2)}, "served.ckpt")
+    monkeypatch.setenv("TORCH_HOME", "cache")
+    with HTTPServer(("127.0.0.1", 0), SimpleHTTPRequestHandler) as server:
+        threading.Thread(target=server.handle_request, daemon=True).start()
+        with pytest.raises(pickle.UnpicklingError, match="Fraction"):
+            PPO.load_from_checkpoint(f"http://127.0.0.1:{server.server_port}/served.ckpt")
 
 
 def test_a_project_that_holds_runs_needs_no_trust(project, monkeypatch):
