@@ -52,7 +52,9 @@ def warm_start(
     fresh = _of_the_critic(model) if reset_critic or not saved["critic"] else set()
     weights |= _as_normalized_values(model, weights)
     loaded = {}
-    for name, own in model.state_dict(keep_vars=True).items():
+    # A language model's state dict holds a frozen weight only once it has changed.
+    stored = {name: own for name, own in model.agent.named_parameters("agent") if name in weights}
+    for name, own in (model.state_dict(keep_vars=True) | stored).items():
         shape = getattr(own, "shape", None)
         fits = name in weights and getattr(weights[name], "shape", None) == shape
         if id(own) in fresh:

@@ -19,6 +19,7 @@ from ppo_lightning import (
     ReferenceKL,
     WeightedRewards,
     load_policy,
+    warm_start,
 )
 from ppo_lightning.workflows.evaluate import evaluate
 from ppo_lightning.workflows.export import export
@@ -135,6 +136,14 @@ def test_a_run_that_thawed_a_weight_saves_it_alone_and_resumes_exactly():
     assert_close(run(4, resume=True), whole, atol=0, rtol=0)
     of_base = {key.split(".")[-2] for key in whole if ".policy." in key and "lora_" not in key}
     assert of_base == {"ln_f"}
+
+
+def test_a_warm_start_takes_a_weight_that_was_thawed():
+    folder = save_model()
+    trained = train(small_agent(folder, **LORA), small_prompts(), [Thaw("ln_f")])
+    model = small_ppo(agent=small_agent(folder, **LORA))
+    warm_start(model, small_prompts(), "run.ckpt")
+    assert_close(model.agent.state_dict(), trained.agent.state_dict())
 
 
 def disturb(folder):
