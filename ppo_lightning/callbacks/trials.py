@@ -40,8 +40,9 @@ def read_endings(played: TensorDict, costs: Sequence[str], was_playing: Tensor) 
     goes_on = (place * valid).amax(1) > (place * (ends | played["terminated"])).amax(1)
     shares = processes.gather((ends.sum(1).cpu(), goes_on.cpu(), own))
 
-    counts, goes_on = (torch.cat([share[part] for share in shares]) for part in (0, 1))
-    totals = {key: torch.cat([share[2][key] for share in shares]) for key in own}
+    all_counts, all_going_on, all_totals = zip(*shares, strict=True)
+    counts, goes_on = torch.cat(all_counts), torch.cat(all_going_on)
+    totals = {key: torch.cat([each[key] for each in all_totals]) for key in own}
     if len(was_playing) != len(counts):
         was_playing = torch.zeros_like(goes_on)
     row = torch.repeat_interleave(counts)
