@@ -13,7 +13,7 @@ WHOLE, LAST = 1, 4
 
 def records(path: Path) -> Iterator[Any]:
     """The whole ones. A kill can cut the file anywhere."""
-    from wandb.proto.wandb_internal_pb2 import Record
+    from wandb.proto.wandb_internal_pb2 import Record  # type: ignore[attr-defined]
 
     with path.open("rb") as file:
         pending, at = b"", HEADER

@@ -79,9 +79,10 @@ class Loader(SafeConstructor):
         for key, value in node.value:
             if not isinstance(key, nodes.ScalarNode):
                 raise AmbiguousValue(key, "a list or a map stands for a key; put text in quotes")
-            if key.tag == "!switch" or (names_variants and not key.tag.endswith("merge")):
+            is_merge = str(key.tag).endswith("merge")
+            if key.tag == "!switch" or (names_variants and not is_merge):
                 key.tag = TEXT_TAG
-            name: Hashable = key if key.tag.endswith("merge") else self.construct_object(key)
+            name: Hashable = key if is_merge else self.construct_object(key)
             if name in seen:
                 raise AmbiguousValue(key, f"'{key.value}' is given twice; delete one")
             seen.add(name)
