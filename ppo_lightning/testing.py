@@ -193,7 +193,7 @@ def _check_samples(agent: Agent, data: Rollouts) -> None:
     if agent.sequence_length is not None:  # a language model's one rollout is long enough
         generator, wanted = torch.Generator().manual_seed(0), SAMPLES
         for weight in agent.actor_parameters():  # near uniform, any sample would pass
-            weight += 0.1 * torch.randn(weight.shape, generator=generator).to(weight.device)
+            weight.add_(0.1 * torch.randn(weight.shape, generator=generator).to(weight.device))
     gaps = torch.zeros(0)
     try:
         for rollout in islice(data.start(agent, seed=0), SAMPLES):

@@ -7,7 +7,7 @@ episodes that *begin* in consecutive rollouts, and waits until every one of them
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from tensordict import TensorDict
@@ -38,7 +38,7 @@ def read_endings(played: TensorDict, costs: Sequence[str], was_playing: Tensor) 
     own = {key: own[key][ends].cpu().double() for key in (RETURN, LENGTH, *costs) if key in own}
     place = torch.arange(1, ends.shape[1] + 1, device=ends.device)
     goes_on = (place * valid).amax(1) > (place * (ends | played["terminated"])).amax(1)
-    shares = processes.gather((ends.sum(1).cpu(), goes_on.cpu(), own))
+    shares: list[Any] = processes.gather((ends.sum(1).cpu(), goes_on.cpu(), own))
 
     all_counts, all_going_on, all_totals = zip(*shares, strict=True)
     counts, goes_on = torch.cat(all_counts), torch.cat(all_going_on)

@@ -100,7 +100,7 @@ def _warn_of_another_agent(
 
 def _as_normalized_values(model: OnPolicy, weights: Weights) -> Weights:
     """A linear output is a ``NormalizedValue`` whose statistics have not moved yet."""
-    converted = {}
+    converted: Weights = {}
     for name, head in model.named_modules():
         if type(head) is NormalizedValue and f"{name}.weight" in weights:
             converted |= head.state_dict(prefix=f"{name}.")

@@ -1,6 +1,7 @@
 """Telling whether a component was made with the same arguments as before, whatever they are."""
 
 import functools
+import math
 import os
 import types
 from collections.abc import Mapping, Sequence
@@ -51,7 +52,7 @@ def _form(value: Any, depth: int) -> Any:
     if value is None or isinstance(value, str):
         return value
     if isinstance(value, Real):
-        return int(value) if value % 1 == 0 else float(value)
+        return math.floor(value) if value % 1 == 0 else float(value)
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, list | tuple | nn.ModuleList):

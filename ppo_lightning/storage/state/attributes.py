@@ -130,7 +130,8 @@ class Attributes:
     def _read(self, name: str) -> tuple[trees.Node, dict[str, Any]]:
         """A component's attributes, and all that they may refer to."""
         part = self.components[name]
-        theirs, late = _set_by_libraries(type(part)), _late(part)
+        cls: type = type(part)
+        theirs, late = _set_by_libraries(cls), _late(part)
         own = {key: value for key, value in (vars(part) | late).items() if key not in theirs}
         inside = tuple(f"{name}.{key}." for key in late.keys() - theirs)
         known = {key: each for key, each in self._known.items() if not f"{key}.".startswith(inside)}

@@ -55,7 +55,8 @@ def _subclasses(base: type) -> list[type]:
     """Newest first: a class that was defined twice, as in a notebook, means its latest."""
     found, seen = [base], {id(base)}
     for cls in found:  # which grows as it goes
-        new = [each for each in type.__subclasses__(cls) if id(each) not in seen]
+        below: list[type] = type.__subclasses__(cls)
+        new = [each for each in below if id(each) not in seen]
         seen.update(map(id, new))
         found += new
     return found[::-1]
@@ -184,7 +185,7 @@ def _join_optimizer(path: str, inner: Items, target: Any) -> Optimizer:
 
 
 def _split_network(network: nn.Module) -> tuple[Any, Items]:
-    tensors = dict(network.named_parameters(remove_duplicate=False))
+    tensors: Items = dict(network.named_parameters(remove_duplicate=False))
     tensors |= dict(network.named_buffers(remove_duplicate=False))
     return (class_path(type(network)), network.training), tensors
 
