@@ -53,3 +53,4 @@ nav:
   - Figures:
       - performance.md
       - results.md
+  - Changelog: CHANGELOG.md

@@ -1,5 +1,5 @@
 """Copy the site's pages into build/docs. They link as they lie in the repository, so this brings
-the README and the examples along."""
+the README, the changelog and the examples along."""
 
 import re
 import shutil
@@ -18,6 +18,7 @@ if __name__ == "__main__":
     shutil.rmtree(PAGES, ignore_errors=True)
     shutil.copytree(ROOT / "docs/plots", PAGES / "plots")
     write("index.md", (ROOT / "README.md").read_text("utf-8").replace("](docs/", "]("))
+    write("CHANGELOG.md", (ROOT / "CHANGELOG.md").read_text("utf-8"))
     for page in ROOT.glob("docs/*.md"):
         text = page.read_text("utf-8")
         write(page.name, re.sub(r"\]\(\.\./(examples/[^)]+\.py)\)", r"](\1.md)", text))
