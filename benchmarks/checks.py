@@ -20,13 +20,13 @@ from ppo_lightning import PPO, GymRollouts
 from ppo_lightning.callbacks import HealthChecks
 from ppo_lightning.rollouts.collector import RolloutCollector
 from ppo_lightning.spaces import reading
-from ppo_lightning.updates.following import Following
+from ppo_lightning.updates.guard import Guard
 
 PAIRS = {"cartpole": 500, "paper": 100}
 CHECKS = [
     (RolloutCollector, "require_in_space"),
     (RolloutCollector, "require_finite"),
-    (Following, "follow"),
+    (Guard, "follow"),
     (HealthChecks, "on_train_epoch_end"),
     (PPO, "_check_parts"),
 ]

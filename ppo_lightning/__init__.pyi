@@ -18,10 +18,11 @@ from .algorithms.ppo import PPO
 from .algorithms.trpo import TRPO
 from .callbacks.evaluation import PeriodicEvaluation
 from .callbacks.folder import run_folder
+from .component import Component
 from .errors import PPOError, PPOWarning
 from .games.rollouts import PettingZooRollouts
 from .games.self_play import Opponent, SelfPlay
-from .imitation import Cloning, Distillation
+from .imitation import Cloning, Distillation, ReferencePolicy
 from .interop.torchrl_agent import TorchRLAgent
 from .language.agent import LanguageAgent
 from .language.rewards import ClassifierReward, FunctionReward, Reward
@@ -44,10 +45,11 @@ from .rollouts.environments import Ending, Environments
 from .rollouts.gym_rollouts import GymRollouts
 from .rollouts.making import EnvMaker
 from .rollouts.tensor_env import TensorEnv
-from .schedules import Constant, Cosine, KLTarget, Linear, Schedule
+from .schedules import Constant, Cosine, KLTarget, Linear, Schedule, TorchSchedule
 from .spaces import Entry, Spaces
 from .streams import RND, Constraint, Stream
 from .transforms import ClipRewards, ScaleRewards, Transform
+from .updates import CombinedOptimizer, Learner
 from .workflows.policy import Policy, load_policy
 from .workflows.warm_start import warm_start
 
@@ -67,6 +69,8 @@ __all__ = [
     "ClipLoss",
     "ClipRewards",
     "Cloning",
+    "CombinedOptimizer",
+    "Component",
     "Constant",
     "Constraint",
     "Cosine",
@@ -89,6 +93,7 @@ __all__ = [
     "Head",
     "KLTarget",
     "LanguageAgent",
+    "Learner",
     "LengthAdaptiveGAE",
     "Linear",
     "Memory",
@@ -107,6 +112,7 @@ __all__ = [
     "Policy",
     "ReferenceKL",
     "ReferenceKLLoss",
+    "ReferencePolicy",
     "Reward",
     "Rollouts",
     "ScaleRewards",
@@ -119,6 +125,7 @@ __all__ = [
     "TensorEnv",
     "TokenRollouts",
     "TorchRLAgent",
+    "TorchSchedule",
     "Transform",
     "UnclippedLoss",
     "ValueHead",

@@ -77,7 +77,7 @@ def as_samples(batch: TensorDictBase, sequence_length: int) -> TensorDictBase:
 
 
 def minibatches(
-    samples: TensorDictBase, minibatch_size: int, generator: torch.Generator
+    samples: TensorDictBase, minibatch_size: int, generator: torch.Generator | None
 ) -> tuple[Tensor, ...]:
     """One epoch's indices: every sample once, in a new order. The last group may be smaller."""
     steps_per_sample = samples.numel() // len(samples)

@@ -2,10 +2,15 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from functools import cached_property
+from collections.abc import Callable, Mapping
+from functools import cached_property, partial
+from types import FunctionType
+from typing import Any
 
-from ppo_lightning.errors import require_positive, require_range
+import torch
+from torch.optim import lr_scheduler
+
+from ppo_lightning.errors import SettingError, first_line, require_positive, require_range
 from ppo_lightning.runtime.recorded import Recorded
 
 
@@ -92,3 +97,77 @@ class KLTarget(Schedule):
         kl = min(max(metrics["policy/kl"], wanted / 4), wanted * 16)
         factor = self.state.get("factor", 1.0) * (wanted / kl) ** self.GAIN
         self.state["factor"] = min(max(factor, self.LEAST), self.most)
+
+
+class TorchSchedule(Schedule):
+    """One of torch's schedulers, which takes a step after each update.
+
+    Args:
+        scheduler: Its name in ``torch.optim.lr_scheduler``, or a function from an optimiser to it.
+        arguments: Further arguments for it, such as ``{"T_max": 100}``.
+        monitor: The metric that ``ReduceLROnPlateau`` reads.
+    """
+
+    def __init__(
+        self,
+        scheduler: str | Callable[..., Any],
+        arguments: dict[str, Any] | None = None,
+        monitor: str = "episode/return",
+    ) -> None:
+        self.make: Any = scheduler
+        if isinstance(scheduler, str):
+            self.make = getattr(lr_scheduler, scheduler, None)
+            if not _is_scheduler_class(self.make):
+                raise SettingError(
+                    f"torch has no scheduler '{scheduler}'; name one such as CosineAnnealingLR"
+                )
+        self.arguments, self.monitor = arguments or {}, monitor
+        self._scheduler: Any = None
+
+    def value(self, start: float, progress: float) -> float:
+        if self._scheduler is None or self._steps > self.state.get("updates", 0):
+            self._begin(start)
+        # After a resume it takes all earlier steps again, so any scheduler comes back exactly.
+        while self._steps < self.state.get("updates", 0):
+            self._step()
+        rate = float(self._scheduler.optimizer.param_groups[0]["lr"])
+        return rate if start == self._start else rate * start / (self._start or 1)
+
+    def adapt(self, metrics: Mapping[str, float]) -> None:
+        updates = int(self.state.get("updates", 0))
+        if isinstance(self._scheduler, lr_scheduler.ReduceLROnPlateau):
+            if self.monitor not in metrics:  # such as before the first episode has ended
+                return
+            self.state[f"seen {updates}"] = metrics[self.monitor]
+        self.state["updates"] = updates + 1
+
+    def _begin(self, start: float) -> None:
+        optimizer = torch.optim.SGD([torch.zeros(0)], start)
+        try:
+            self._scheduler = self.make(optimizer, **self.arguments)
+        except (TypeError, ValueError) as error:
+            raise SettingError(
+                f"cannot make the scheduler ({first_line(error)}); mend its arguments"
+            ) from error
+        optimizer.step()  # or the scheduler warns that it came first
+        self._start, self._steps = start, 0
+
+    def _step(self) -> None:
+        seen = self.state.get(f"seen {self._steps}")
+        self._scheduler.step(*([] if seen is None else [seen]))
+        self._steps += 1
+
+
+def as_schedule(value: Any) -> Any:
+    """What makes one of torch's schedulers, as a schedule. Anything else passes through."""
+    is_partial = isinstance(value, partial) and not value.args
+    make, arguments = (value.func, value.keywords) if is_partial else (value, {})
+    if _is_scheduler_class(make) and getattr(lr_scheduler, make.__name__, None) is make:
+        return TorchSchedule(make.__name__, arguments)
+    if _is_scheduler_class(make) or isinstance(value, partial | FunctionType):
+        return TorchSchedule(value)
+    return value
+
+
+def _is_scheduler_class(value: Any) -> bool:
+    return isinstance(value, type) and issubclass(value, lr_scheduler.LRScheduler)

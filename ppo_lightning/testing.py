@@ -16,7 +16,6 @@ from torch import Tensor
 from ppo_lightning.advantages import AdvantageEstimator
 from ppo_lightning.agents import ActorCritic, Agent
 from ppo_lightning.algorithms.estimating import add_next_images
-from ppo_lightning.algorithms.parts import TransformLoss
 from ppo_lightning.batch import as_samples, require_keys, valid_rows
 from ppo_lightning.errors import ContractError, SimulatorError
 from ppo_lightning.objectives.base import Objective, reduce_terms
@@ -135,19 +134,19 @@ def check_transform(transform: Transform, data: Rollouts | None = None) -> None:
     if data is not None:
         batch = _annotated_rollout(agent, data)
         add_next_images(data.spaces, batch)
-        vars(transform)["agent"] = agent
-    if hasattr(type(transform), "build") and (data or getattr(transform, "needs_spaces", True)):
+        transform.bind_to("transform", agent)
+    if transform.overrides_hook("build") and (data or getattr(transform, "needs_spaces", True)):
         _require(data is not None, f"{name} builds from the spaces; pass data")
-        transform.build(data.spaces)  # type: ignore[operator, union-attr]
+        transform.build(data.spaces)  # type: ignore[union-attr]
     transform.before_training(0)
     per_step = [key for key, values in batch.items() if values.shape == batch.batch_size]
     with _naming_missing_keys(name, "data that has it"), torch.no_grad():
         result = transform(batch.clone(), 0.99)
     require_keys(f"{name}.forward", result, per_step, batch.batch_size)
     _require(bool(result["reward"].isfinite().all()), f"{name} gives rewards that are not finite")
-    if hasattr(type(transform), "loss"):
+    if transform.has_loss:
         minibatch = result.reshape(-1) if data is None else agent(result.reshape(-1))
-        loss = reduce_terms(TransformLoss(transform), minibatch)["loss"]
+        loss = reduce_terms(transform, minibatch)["loss"]
         _require(loss.requires_grad, f"{name}'s loss has no gradient")
         loss.backward()
         idle = [k for k, p in transform.named_parameters() if p.requires_grad and p.grad is None]

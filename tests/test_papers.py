@@ -5,6 +5,7 @@ import re
 from functools import partial
 
 import gymnasium as gym
+import numpy as np
 import pytest
 import torch
 from categorical_critic import CategoricalValue
@@ -44,6 +45,7 @@ def losses(objective, ratio, advantage):
 def test_its_config_trains_by_the_command_in_its_first_line(name):
     command = (PAPERS / f"{name}.yaml").read_text().splitlines()[0].split()[2:]
     command = [PAPERS / word if word.endswith(".yaml") else word for word in command]
+    np.savez("expert.npz", observations=np.zeros((2, 3)), actions=np.zeros((2, 1)))
     short = ["--data.num_envs=2", "--data.rollout_steps=16", "--data.total_steps=64"]
     assert cli(*command, *short, "--model.update_epochs=2", "--run_dir=run", "--report=false") == 0
     assert float(rows("run")[1]["policy/kl"]) > 0

@@ -1,13 +1,12 @@
 from abc import ABC, abstractmethod
 
 from tensordict import TensorDict
-from torch import nn
 
+from ppo_lightning.component import Component
 from ppo_lightning.errors import require_range
-from ppo_lightning.runtime.recorded import Recorded
 
 
-class AdvantageEstimator(nn.Module, ABC, metaclass=Recorded):
+class AdvantageEstimator(Component, ABC):
     """Turns rewards and values into ``advantage`` and ``value_target``.
 
     Args:

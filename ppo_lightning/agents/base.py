@@ -102,9 +102,7 @@ class Agent(nn.Module, metaclass=Recorded):
         if "old_value" in batch.keys():
             keys.append("value")
         require_keys(f"{type(self).__name__}.score", scored, keys, batch.batch_size)
-        log_ratio, valid = scored["log_prob"] - batch["old_log_prob"], batch.get("valid", None)
-        scored["log_ratio"] = log_ratio if valid is None else torch.where(valid, log_ratio, 0)
-        return scored
+        return with_log_ratio(scored, batch)
 
     def features_for_values(self, batch: TensorDict) -> tuple[Tensor, Tensor]:
         """As ``values``, but the features that they are read from. Only streams need it."""
@@ -155,6 +153,12 @@ class Agent(nn.Module, metaclass=Recorded):
     def reset_exploration(self) -> None:
         """Put the exploration noise back to its initial size, for a warm start."""
         raise NotImplementedError(f"{type(self).__name__} has no exploration noise to reset")
+
+
+def with_log_ratio(scored: TensorDict, batch: TensorDict) -> TensorDict:
+    log_ratio, valid = scored["log_prob"] - batch["old_log_prob"], batch.get("valid", None)
+    scored["log_ratio"] = log_ratio if valid is None else torch.where(valid, log_ratio, 0)
+    return scored
 
 
 def _noted(build: Callable[..., None]) -> Any:

@@ -1,6 +1,5 @@
 """The parts' scalar buffers, which schedules set, and the values that they were configured with."""
 
-import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -55,15 +54,3 @@ class Coefficients:
         for name in self.configured.keys() & set(self._outdated) - set(keep):
             self[name].fill_(self.configured[name])
             self._outdated.remove(name)
-
-
-def named_transforms(transforms: Iterable[Any]) -> dict[str, Any]:
-    """By their classes' names in snake case. A second of one class gets its position too."""
-    named: dict[str, Any] = {}
-    for index, transform in enumerate(transforms):
-        word_starts = r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])"
-        name = re.sub(word_starts, "_", type(transform).__name__).lower()
-        if name in named:
-            name = f"{name}_{index}"
-        named[name] = transform
-    return named

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import nn
-from torch.optim import Optimizer
 
 from ppo_lightning.errors import SettingError
 from ppo_lightning.runtime import private
@@ -12,7 +11,6 @@ from ppo_lightning.runtime.recorded import Recorded, arguments_of
 from ppo_lightning.storage.recipes import recipe_or_none
 from ppo_lightning.storage.state import arguments
 from ppo_lightning.storage.state.attributes import Attributes
-from ppo_lightning.updates.optimizers import STARTS_AT
 
 #: These change nothing about the steps that both runs take.
 NEUTRAL = {"worker_timeout", "info_keys", "eval_prompts"}
@@ -22,6 +20,7 @@ SIZES = {"total_steps", "num_envs", "rollout_steps", "backend", "num_workers"}
 #: Of a part with weights, these are read at each use. Any other may have shaped the weights.
 READ_AT_EACH_USE = {"freeze_normalizer", "responses_per_pass", "gradient_checkpointing", "model"}
 READ_AT_EACH_USE |= {"source", "teacher", "weight", "gamma", "limit", "rate", "reaction"}
+READ_AT_EACH_USE |= {"epochs", "minibatch_size", "accumulation", "max_grad_norm", "compile"}
 
 
 def attributes_of(module: Any, data: Any = None) -> Attributes:
@@ -132,21 +131,4 @@ def _refuse_weights(module: Any, unfit: list[str]) -> None:
         raise SettingError(
             f"the model's parts are not those of the checkpoint, which differs in {unfit[:3]}; "
             "give it the same parts, or start a new run from these weights with warm_start"
-        )
-
-
-def optimizer_record(optimizer: Optimizer) -> dict[str, str]:
-    """Of a new optimiser: its class, and each value that a setting has in any group."""
-    values = {}
-    for name in sorted((optimizer.defaults.keys() | {STARTS_AT}) - {"lr", "fused"}):
-        each = [group.get(name) for group in optimizer.param_groups]
-        values[name] = [value for at, value in enumerate(each) if value not in each[:at]]
-    return arguments.digests_by_name({"class": type(optimizer).__name__} | values)
-
-
-def require_same_optimizer(now: Mapping[str, str], saved: Mapping[str, Any]) -> None:
-    """Loading its state would put the saved settings back."""
-    if changed := arguments.differing(now, [saved.get("optimizer") or {}]):
-        raise SettingError(
-            f"the optimizer's {' and '.join(changed)} cannot change on a resume; {arguments.REMEDY}"
         )

@@ -8,7 +8,7 @@ import jsonargparse
 from lightning.pytorch.core.saving import load_hparams_from_tags_csv, load_hparams_from_yaml
 from torch import Tensor
 
-from ppo_lightning.algorithms import building, parts
+from ppo_lightning.algorithms import building
 from ppo_lightning.algorithms.continuing import attributes_of
 from ppo_lightning.algorithms.episodes import Episodes
 from ppo_lightning.algorithms.hyperparameters import current_settings
@@ -95,7 +95,7 @@ def build_as_noted(module: Any, state: Any, prefix: str, metadata: dict[str, Any
     noted = metadata.get(KEY, {})
     if noted and module.spaces is None:
         building.build_networks(module, Spaces.from_plain(noted["spaces"]), critic=noted["critic"])
-        parts.connect(module)
+        module.find_components()
         attributes_of(module)  # which notes how each part starts
     if progress := noted.get("progress"):
         module.env_steps, module.seed = progress["env_steps"], progress["seed"]

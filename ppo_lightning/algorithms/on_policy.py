@@ -4,7 +4,7 @@ import copy
 import functools
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, Literal, Self, cast
+from typing import Any, Literal, Self
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
@@ -20,14 +20,14 @@ from ppo_lightning.algorithms import (
     estimating,
     hyperparameters,
     loading,
-    parts,
     saving,
     slots,
     starting,
     streaming,
 )
 from ppo_lightning.algorithms.changes import Changes
-from ppo_lightning.algorithms.coefficients import LEARNING_RATE, Coefficients, named_transforms
+from ppo_lightning.algorithms.coefficients import LEARNING_RATE, Coefficients
+from ppo_lightning.algorithms.components import Components
 from ppo_lightning.algorithms.episodes import Episodes
 from ppo_lightning.algorithms.metrics import Clock, Row, require_finite
 from ppo_lightning.algorithms.resume import FinishResume, Resume, restore_attributes
@@ -35,7 +35,8 @@ from ppo_lightning.batch import as_samples, require_keys
 from ppo_lightning.callbacks import evaluation
 from ppo_lightning.callbacks.attaching import attach_callbacks
 from ppo_lightning.callbacks.stock import steps_per_update
-from ppo_lightning.errors import SettingError, require_positive, require_range, warn
+from ppo_lightning.component import Component
+from ppo_lightning.errors import SettingError, require_range, warn
 from ppo_lightning.objectives import Objective
 from ppo_lightning.rollouts.base import Rollouts
 from ppo_lightning.runtime import private, processes
@@ -47,9 +48,14 @@ from ppo_lightning.storage.migrations import migrate_checkpoint
 from ppo_lightning.storage.trust import reading_runs
 from ppo_lightning.streams import Stream
 from ppo_lightning.transforms import Transform
-from ppo_lightning.updates import Losses, Update, optimizers
-from ppo_lightning.updates.following import Following
+from ppo_lightning.updates import Learner, Losses, optimizers
+from ppo_lightning.updates.engines import TrainerEngine
+from ppo_lightning.updates.learner import PlannedLearner, require_settings
 from ppo_lightning.updates.losses import LatestLosses
+from ppo_lightning.updates.plan import Plan
+
+# Compiling takes tens of seconds, and saves about a millisecond on each optimiser step.
+STEPS_THAT_REPAY_COMPILING = 20_000
 
 
 class OnPolicy(LightningModule, metaclass=Recorded):
@@ -119,14 +125,15 @@ class OnPolicy(LightningModule, metaclass=Recorded):
         self.episodes = Episodes()
         self.coefficients = Coefficients()
         self._row, self._clock, self._resume = Row(), Clock(), Resume()
-        self._update: Update | None = None
+        #: Its own learner, once it has one. In a list, so as to be none of its layers.
+        self._learner: list[Learner] = []
         #: The rollout that Lightning's hooks get, and what estimating has made of it.
         self._batches: list[TensorDict] = []
-        self._begun: list[Transform] = []
+        self._begun: list[Component] = []
         self._changes, self._losses = Changes(), LatestLosses()
         self._hyperparameters = hyperparameters.Hyperparameters()
         private.log_hyperparameters(self)
-        self.register_state_dict_pre_hook(parts.connect_if_any)
+        self.register_state_dict_pre_hook(OnPolicy._build_before_saving)
         self.register_state_dict_post_hook(loading.note_networks)
         self.register_load_state_dict_pre_hook(loading.build_as_noted)
         self.register_load_state_dict_post_hook(continuing.require_same_names)
@@ -144,11 +151,7 @@ class OnPolicy(LightningModule, metaclass=Recorded):
         """Call this in ``__init__`` to get an optimiser and an ``update``. See ``PPO``."""
         require_range("learning_rate", learning_rate, 0)
         require_range("update_epochs", update_epochs, 1)
-        require_range("minibatch_size", minibatch_size, 1)
-        if max_grad_norm is not None:
-            require_positive("max_grad_norm", max_grad_norm)
-        if compile not in (True, False, "auto"):
-            raise SettingError(f"compile={compile!r} is not one of True, False and 'auto'")
+        require_settings(minibatch_size, max_grad_norm, compile)
         self.optimizer = optimizer
         self.learning_rate = learning_rate
         self.update_epochs = update_epochs
@@ -160,7 +163,7 @@ class OnPolicy(LightningModule, metaclass=Recorded):
 
     def set_learning_rate(self, freeze_actor: bool = False) -> float:
         """Give the optimiser this rollout's learning rate, and return it."""
-        parts.connect_if_any(self)
+        self.find_components()
         self._changes.update_optimizer(self)
         scheduled = functools.partial(self.scheduled, LEARNING_RATE)
         optimizer, rate = self.trainer.optimizers[0], scheduled(self.learning_rate)
@@ -190,29 +193,29 @@ class OnPolicy(LightningModule, metaclass=Recorded):
         private.set_logging_step(self.trainer, self.env_steps)
         self.episodes.add(played)
         self._batches = [rollout]
-        if self._parts.needs_next_observations:
+        if self.components.needs_next_observations:
             estimating.add_next_images(self.data.spaces, rollout)
         with self._passes():
             batch = self.agent.annotate(rollout)
             keys = ["old_log_prob", *(["old_value", "next_value"] if self.has_critic else [])]
             require_keys(f"{type(self.agent).__name__}.annotate", batch, keys, rollout.batch_size)
-            streaming.begin(self._parts.streams, self.agent, batch)
+            streaming.begin(self.components.streams, self.agent, batch)
         return batch
 
     @torch.no_grad()
     def apply_transforms(self, batch: TensorDict) -> TensorDict:
         """Pass the batch through each transform in turn, and then each stream through its own."""
-        parts.begin(self, self._begun)
+        self._begin_components()
         with self._full_precision():
             batch = estimating.transformed(self, batch)
-            streaming.apply_transforms(self._parts.streams, batch)
+            streaming.apply_transforms(self.components.streams, batch)
         return batch
 
     @torch.no_grad()
     def estimate(self, batch: TensorDict, fresh_values: bool = False) -> TensorDict:
         """Add ``advantage`` and ``value_target``; with ``fresh_values``, by the present weights."""
-        streams, given = self._parts.streams, batch.copy()
-        if self._parts.needs_log_ratio:
+        streams, given = self.components.streams, batch.copy()
+        if self.components.needs_log_ratio:
             given["log_ratio"] = torch.zeros_like(batch["reward"])
         if fresh_values:
             with self._passes():
@@ -225,14 +228,14 @@ class OnPolicy(LightningModule, metaclass=Recorded):
             return estimating.with_earlier_values(estimated, batch, streams)
         if len(self._batches) == 1:  # this rollout's first estimate
             self._batches.append(estimated)
-            streaming.before_update(streams, self.agent, estimated)
+            self.components.before_update(estimated)
         return estimated
 
     def _look_again(self, batch: TensorDict) -> None:
         if self.has_critic:
             batch["old_value"], batch["next_value"] = self.agent.values(batch)
-            streaming.add_values(self._parts.streams, self.agent, batch)
-        if self._parts.needs_log_ratio:
+            streaming.add_values(self.components.streams, self.agent, batch)
+        if self.components.needs_log_ratio:
             ratios = estimating.log_ratios(self.agent, self.data.spaces, self.samples(batch))
             batch["log_ratio"] = ratios.reshape(batch.batch_size)
 
@@ -251,24 +254,18 @@ class OnPolicy(LightningModule, metaclass=Recorded):
         """The batch cut into the agent's units, without next images unless a part asks for them."""
         assert self.spaces is not None
         has_images = any(entry.is_image for entry in self.spaces.observation)
-        if has_images and not self._parts.needs_next_observations:
+        if has_images and not self.components.needs_next_observations:
             batch = batch.exclude("next_observation")
         return as_samples(batch, self.sequence_length)
 
     @property
-    def update(self) -> Update:
+    def update(self) -> Learner:
         """Takes the optimiser's steps: ``run_epoch`` for each epoch, and then ``finish``."""
-        if self._update is None:
+        if not self._learner:
             steered = LEARNING_RATE in self.schedules or self.critic_warmup_steps > 0
             optimizers.require_usable_optimizer(self.trainer, steered)
-            steps = self.data.rows * self.data.rollout_steps
-            rollouts = self.data.total_steps // (steps * self.trainer.world_size)
-            self._update = cast(Update, Following(self, rollouts * steps_per_update(self)))
-        return self._update
-
-    @update.setter
-    def update(self, update: Update) -> None:
-        self._update = update
+            self._learner = [PlannedLearner(self._engine(), self._plan)]
+        return self._learner[0]
 
     @torch.no_grad()
     def diagnose(self, batch: TensorDict) -> dict[str, float]:
@@ -276,7 +273,7 @@ class OnPolicy(LightningModule, metaclass=Recorded):
         assert self.spaces is not None
         with self._passes():
             metrics = estimating.diagnostics(self.agent, self.spaces, self.samples(batch))
-        return metrics | streaming.diagnostics(self._parts.streams, batch)
+        return metrics | streaming.diagnostics(self.components.streams, batch)
 
     def conclude(self, batch: TensorDict, update_metrics: dict[str, float], adapt: bool) -> None:
         """The steps after the update: log it, let parts react if ``adapt``, and finish."""
@@ -288,20 +285,19 @@ class OnPolicy(LightningModule, metaclass=Recorded):
 
     @torch.no_grad()
     def record_update(self, metrics: Mapping[str, float]) -> None:
-        """Average the update's and the transforms' metrics over processes, and record them."""
-        metrics = {**metrics, **self.data.rollout_metrics()}
-        for name, transform in named_transforms(self.transforms).items():
-            metrics |= {f"{name}/{key}": float(value) for key, value in transform.metrics().items()}
+        """Average the update's and the components' metrics over processes, and record them."""
+        metrics = {**metrics, **self.data.rollout_metrics(), **self.components.metrics()}
         metrics = processes.average_metrics(metrics)
         require_finite(metrics, self.env_steps)
         self.record({"env_steps": self.env_steps, **self.episodes.means(), **metrics})
 
     @torch.no_grad()
     def adapt_parts(self) -> None:
-        """Let each objective, transform, stream and schedule react to this rollout's metrics."""
+        """Let each component and schedule react to this rollout's metrics."""
         with self._full_precision():
-            for part in parts.adaptive(self):
-                part.adapt(self.metrics)
+            self.components.adapt(self.metrics)
+            for schedule in self.schedules.values():
+                schedule.adapt(self.metrics)
 
     @torch.no_grad()
     def move_normalizers(self, batch: TensorDict) -> None:
@@ -312,7 +308,9 @@ class OnPolicy(LightningModule, metaclass=Recorded):
         """Record the time and the speed, and stop the Trainer at ``total_steps``."""
         self.record(self._clock.lap(self.env_steps))
         self.data.in_progress = False
-        if len(self._batches) > 1:
+        if self._learner and self.components.learners:
+            self.update.form.refresh()  # a compiled learner has moved the weights in memory
+        if len(self._batches) > 1 and self._batches[0].shape == self._batches[1].shape:
             self._batches[0].update(self._batches[1])
         self._batches = []
         if self.env_steps >= self.data.total_steps:
@@ -368,11 +366,26 @@ class OnPolicy(LightningModule, metaclass=Recorded):
 
     def optimized(self) -> tuple[Losses, list[nn.Parameter]]:
         """The loss that the optimiser lowers, and the parameters that it moves."""
+        held = self.components
         # Streams come first, so that other objectives can read their values.
-        objectives = (
-            parts.stream_losses(self) | self.objectives.copy() | parts.transform_losses(self)
+        losses = {**held.stream_losses, **held.objectives, **held.transform_losses}
+        moved = held.without_learners(private.parameters_in(self))
+        return self._losses.of(self.agent, losses), moved
+
+    def find_components(self) -> None:
+        """Find the ``components`` as they are now, and build those that are new."""
+        others = {k: v for k, v in self.named_children() if k not in ("agent", *slots.MODULE_SLOTS)}
+        self.components = Components(
+            self.agent,
+            self.transforms,
+            self.estimator,
+            self.objectives.copy(),
+            self.streams,
+            others,
         )
-        return self._losses.of(self.agent, objectives), private.parameters_in(self)
+        if self.spaces is not None:
+            self.components.build(self.spaces, self.device)
+        self.agent.serve([self, *(component for _, component in self.components)])
 
     def build(self, data: Rollouts) -> None:
         """Make the networks for the data's spaces. ``fit`` does so if you have not."""
@@ -382,15 +395,11 @@ class OnPolicy(LightningModule, metaclass=Recorded):
         self._check_parts()
         continuing.attributes_of(self, data)
         building.require_fitting(self, data)
-        streaming.require_signals(self._parts.streams, data)
+        streaming.require_signals(self.components.streams, data)
 
     def source_digests(self, data: Rollouts) -> dict[str, str]:
         """A digest of everything that a run on ``data`` reads beside its settings."""
-        digests = data.source_digests()
-        for part in (self.agent, *parts.transforms(self)):
-            if isinstance(part, Agent | Transform):
-                digests |= part.source_digests()
-        return digests
+        return data.source_digests() | self.components.source_digests()
 
     def policy_record(self) -> dict[str, Any]:
         """All that a checkpoint needs, beside the weights, to rebuild the policy and the module."""
@@ -399,17 +408,45 @@ class OnPolicy(LightningModule, metaclass=Recorded):
     def _check_parts(self) -> None:
         """Parts may be replaced at any time, so this runs before each rollout too."""
         building.require_critic(self)
-        self._parts = parts.connect(self)
-        self.coefficients.follow(parts.by_prefix(self, self._parts.streams), self.schedules)
+        self.find_components()
+        streaming.require_unscheduled(self.components.streams, self.schedules)
+        self.coefficients.follow(self.components, self.schedules)
         if self.spaces is not None:
             continuing.attributes_of(self)  # which notes how each new part starts
+
+    def _build_before_saving(self, *_: Any) -> None:
+        """A new component has no weights until it is built."""
+        self.find_components()
+
+    def _begin_components(self) -> None:
+        for learner in self.components.learners.values():
+            if learner not in self._begun:
+                learner.engine = self._engine()
+        self.components.before_training(self.env_steps, self._begun)
+
+    def _engine(self) -> TrainerEngine:
+        return TrainerEngine(self, self.shuffling, self._compiles())
+
+    def _compiles(self) -> bool:
+        wish = getattr(self, "compile_update", False)
+        if wish != "auto":
+            return bool(wish)
+        steps = self.data.rows * self.data.rollout_steps * self.trainer.world_size
+        planned = self.data.total_steps // steps * steps_per_update(self)
+        return planned >= STEPS_THAT_REPAY_COMPILING and self.agent.gains_from_compiling()
+
+    def _plan(self) -> Plan:
+        self.find_components()  # a hook between two steps may have replaced a component
+        settings = self.max_grad_norm, self.accumulation, self._compiles()
+        losses, optimizer = self.optimized()[0], self.trainer.optimizers[0]
+        return Plan(self.update.engine, losses, optimizer, *settings, self.compile_update is True)
 
     def _live_settings(self) -> dict[str, Any]:
         return hyperparameters.current_settings(self)
 
     def _passes(self) -> AbstractContextManager[None]:
         """Forward passes over a whole rollout are compiled if the update is."""
-        return self._update.passes() if isinstance(self._update, Following) else nullcontext()
+        return self.update.form.passes() if self._learner else nullcontext()
 
     def _full_precision(self) -> AbstractContextManager[Any]:
         """Mixed precision is for the networks, and not for rewards and advantages."""
@@ -438,6 +475,8 @@ class OnPolicy(LightningModule, metaclass=Recorded):
             self.agent.train()  # a pretrained model comes in eval mode, which Lightning warns about
             self.evaluation_seed, self._changes = None, Changes()
             starting.warn_of_surprises(self)
+            for learner in self.components.learners.values():
+                learner.restart()
         starting.announce_masks(self.data.spaces)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -471,14 +510,12 @@ class OnPolicy(LightningModule, metaclass=Recorded):
     def configure_optimizers(self) -> torch.optim.Optimizer:
         # With a GradScaler, a fused optimiser would show hooks gradients that are still scaled.
         fuse = getattr(self.trainer.precision_plugin, "scaler", None) is None
-        _, parameters = self.optimized()
-        actor = self.agent.actor_parameters()
-        made = optimizers.make_optimizer(
-            self.optimizer, actor, parameters, fuse, self.learning_rate
-        )
-        self._resume.optimizer = continuing.optimizer_record(made)
-        if self._resume.saved is not None and self.trainer.ckpt_path is not None:
-            continuing.require_same_optimizer(self._resume.optimizer, self._resume.saved)
+        groups = optimizers.groups_by_role(set(self.agent.actor_parameters()), self.optimized()[1])
+        named = dict(self.named_parameters())
+        made = optimizers.make_optimizer(self.optimizer, groups, named, fuse, self.learning_rate)
+        self._resume.optimizer, saved = optimizers.settings_of(made), self._resume.saved
+        if saved is not None and self.trainer.ckpt_path is not None:
+            optimizers.require_same_settings(self._resume.optimizer, saved.get("optimizer") or {})
         self._changes.regroup(self, made)
         self._changes.start(self)
         return made
@@ -487,15 +524,14 @@ class OnPolicy(LightningModule, metaclass=Recorded):
         starting.start_collecting(self)
         self._resume.restore(self)
         self.coefficients.reset_outdated()
-        self._begun = []
-        parts.begin(self, self._begun)
-        self._update = None
+        self._begun, self._learner = [], []
+        self._begin_components()
         if self._changes.at_start is None:  # configure_optimizers is a subclass's own
             self._changes.start(self)
         if hasattr(self, "compile_update") and self.trainer.optimizers:
             # Compiling moves the weights, and where they lie in memory changes how products round.
             # So that a resumed run's first rollout is exact, that happens before it.
-            self.update.refresh()
+            self.update.form.refresh()
         self._row.restart()
         self._clock.start(self.env_steps)
         starting.stop_if_finished(self)
@@ -528,6 +564,7 @@ class OnPolicy(LightningModule, metaclass=Recorded):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoints.make_loadable(checkpoint)
+        self.find_components()
         record = self.policy_record() | saving.progress_record(self) | continuing.record(self)
         record["changes"] = self._changes.record(self)
         record["optimizer"] = self._resume.optimizer

@@ -10,12 +10,13 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.utilities import rank_zero_info
 
 from ppo_lightning.algorithms import continuing
+from ppo_lightning.algorithms.components import Components
 from ppo_lightning.algorithms.continuing import attributes_of
-from ppo_lightning.algorithms.parts import transforms
 from ppo_lightning.rollouts import snapshots
 from ppo_lightning.rollouts.environments import CannotSnapshot, PartlyRestored
 from ppo_lightning.runtime import processes, randomness
 from ppo_lightning.storage import digests
+from ppo_lightning.transforms import Transform
 
 
 class Resume:
@@ -107,10 +108,11 @@ def _own_state(module: Any) -> dict[str, Any]:
         "generators": randomness.global_state(module.device),
         "attributes": attributes_of(module, module.data).capture(),
         "own_weights": _own_weights(module),
-        "parts": [
-            {key: value.cpu() for key, value in part.local_state.items()}
-            for part in (module.agent, *transforms(module))
-        ],
+        "local": {
+            name: {key: value.cpu() for key, value in part.local_state.items()}
+            for name, part in module.components.with_local_state()
+            if part.local_state
+        },
     }
 
 
@@ -151,9 +153,16 @@ def _restore(module: Any, states: list[dict[str, Any]], changes: list[str]) -> s
     except CannotSnapshot as reason:
         return f"episodes restart, since the simulators could not be restored ({reason})"
     randomness.restore_global_state(own["generators"], module.device)
-    for part, state in zip((module.agent, *transforms(module)), own["parts"], strict=True):
-        part.local_state = {key: value.to(module.device) for key, value in state.items()}
+    local = own["local"] if "local" in own else _by_name(module.components, own["parts"])
+    for name, part in module.components.with_local_state():
+        part.local_state = {k: value.to(module.device) for k, value in local.get(name, {}).items()}
     return flaw
+
+
+def _by_name(components: Components, states: list[Any]) -> dict[str, Any]:
+    """Earlier releases listed the agent's state, and then each transform's."""
+    names = [name for name, component in components if isinstance(component, Transform)]
+    return dict(zip(["agent", *names], states, strict=False))
 
 
 def _obstacle(module: Any, states: list[dict[str, Any]], changes: list[str]) -> str | None:
@@ -165,8 +174,6 @@ def _obstacle(module: Any, states: list[dict[str, Any]], changes: list[str]) -> 
     for key, now in (("device", module.device.type), ("num_envs", module.data.num_envs)):
         if own[key] != now:
             return f"{key} was {own[key]} and is now {now}"
-    if len(own["parts"]) != 1 + len(transforms(module)):
-        return "the transforms have changed"
     if any(map(continuing.changes_environments, changes)):
         return f"there is a change in {', '.join(changes)}"
     return None

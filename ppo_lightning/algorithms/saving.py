@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ppo_lightning.algorithms import building, parts
+from ppo_lightning.algorithms import building
 from ppo_lightning.algorithms.episodes import Episodes
 from ppo_lightning.objectives import Objective
 from ppo_lightning.spaces import Spaces
@@ -51,7 +51,14 @@ def progress_record(module: Any) -> dict[str, Any]:
     return {
         "elapsed": module.elapsed,
         "episodes": list(module.episodes.latest),
-        "schedules": parts.schedule_states(module),
+        "schedules": {
+            name: {key: float(value) for key, value in schedule.state.items()}
+            for name, schedule in module.schedules.items()
+            if schedule.state
+        },
+        "learners": {
+            name: learner.optimizer_state() for name, learner in module.components.learners.items()
+        },
     }
 
 
@@ -60,3 +67,5 @@ def take_progress(module: Any, saved: dict[str, Any]) -> None:
     module.episodes = Episodes(saved["episodes"])
     for name in module.schedules.keys() & saved.get("schedules", {}).keys():
         module.schedules[name].state = saved["schedules"][name]
+    for name, learner in module.components.learners.items():
+        learner.restart(saved.get("learners", {}).get(name))

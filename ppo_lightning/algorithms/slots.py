@@ -9,7 +9,7 @@ from ppo_lightning.advantages import AdvantageEstimator
 from ppo_lightning.agents import Agent
 from ppo_lightning.errors import SettingError
 from ppo_lightning.objectives import Objective
-from ppo_lightning.schedules import Schedule
+from ppo_lightning.schedules import Schedule, as_schedule
 from ppo_lightning.storage.descriptions import rebuild
 from ppo_lightning.streams import Stream
 from ppo_lightning.transforms import Transform
@@ -38,29 +38,23 @@ MODULE_SLOTS = {
 
 class Kind(NamedTuple):
     base: type
-    #: What a part needs if it is not a subclass.
-    attributes: tuple[str, ...]
     #: What to use in place of TorchRL's class for the same job.
     counterpart: str
 
 
-AGENT = Kind(Agent, ("build", "annotate"), "wrap it, as in agent=TorchRLAgent(actor, critic)")
-ESTIMATOR = Kind(
-    AdvantageEstimator, ("gamma", "needs_values"), "use ppo_lightning.GAE(gamma, gae_lambda)"
-)
+AGENT = Kind(Agent, "wrap it, as in agent=TorchRLAgent(actor, critic)")
+ESTIMATOR = Kind(AdvantageEstimator, "use ppo_lightning.GAE(gamma, gae_lambda)")
 OBJECTIVE = Kind(
     Objective,
-    ("adapt", "forward"),
     "use ppo_lightning's ClipLoss or AdaptiveKLLoss, ValueLoss and EntropyBonus, and give its "
     "networks to TorchRLAgent",
 )
 TRANSFORM = Kind(
     Transform,
-    ("adapt", "metrics"),
     "put it in a TransformedEnv, for GymRollouts with backend='torchrl', or use ScaleRewards",
 )
-STREAM = Kind(Stream, ("view", "annotate"), "use ppo_lightning.Stream")
-SCHEDULE = Kind(Schedule, ("value",), "")
+STREAM = Kind(Stream, "use ppo_lightning.Stream")
+SCHEDULE = Kind(Schedule, "")
 
 
 def fitted(slot: str, value: Any) -> Any:
@@ -122,13 +116,13 @@ class Objectives(MutableMapping[str, Objective]):
 
 
 def _part(slot: str, value: Any, kind: Kind) -> Any:
-    part = rebuild(value)
+    part = as_schedule(rebuild(value)) if kind is SCHEDULE else rebuild(value)
     if isinstance(part, type):
         raise SettingError(f"{slot} was given the class {part.__name__}; give {part.__name__}()")
     for other, place in ((TRANSFORM, "transforms"), (STREAM, "streams")):
         if isinstance(part, other.base) and kind is not other:
             raise SettingError(f"{slot} was given a {type(part).__name__}, which goes in {place}")
-    if isinstance(part, kind.base) or all(hasattr(part, name) for name in kind.attributes):
+    if isinstance(part, kind.base):
         return part
     name, wanted = type(part).__name__, f"ppo_lightning.{kind.base.__name__}"
     if any(cls.__module__.startswith(("torchrl.", "tensordict.")) for cls in type(part).__mro__):
@@ -136,7 +130,7 @@ def _part(slot: str, value: Any, kind: Kind) -> Any:
             f"{slot} takes a {wanted}, and TorchRL's {name} works on another batch; "
             f"{kind.counterpart}"
         )
-    raise SettingError(f"{slot} takes a {wanted}, and was given a {name}")
+    raise SettingError(f"{slot} takes a {wanted}, and was given a {name}; subclass that")
 
 
 def _listed(transforms: Any) -> list[Any]:

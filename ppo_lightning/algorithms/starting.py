@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from lightning.pytorch.utilities import rank_zero_info
 
-from ppo_lightning.algorithms import building, hyperparameters, parts
+from ppo_lightning.algorithms import building, hyperparameters
 from ppo_lightning.callbacks import evaluation
 from ppo_lightning.errors import warn
 from ppo_lightning.runtime import processes, randomness
@@ -26,7 +26,14 @@ def shared_seed() -> int:
 def warn_of_surprises(module: Any) -> None:
     hyperparameters.warn_of_edits(module)
     building.warn_if_not_plain(module.agent)
-    parts.warn_of_untrained(module)
+    learners = module.components.learners.values()
+    trained = {each for owner in (module.optimized()[0], *learners) for each in owner.parameters()}
+    for transform in module.transforms:
+        if any(each.requires_grad and each not in trained for each in transform.parameters()):
+            warn(
+                f"{type(transform).__name__} has weights and no loss, so PPO's optimiser does not "
+                "train them. Write loss(minibatch), give them to a Learner, or freeze them."
+            )
 
 
 def announce_masks(spaces: Spaces) -> None:
@@ -45,7 +52,7 @@ def start_collecting(module: Any) -> None:
         randomness.seed_globals(others)
         # Or the first rollout would undo what a resume gives each process's buffers.
         module.trainer.strategy.model.broadcast_buffers = False
-    for part in (module.agent, *parts.transforms(module)):
+    for _, part in module.components.with_local_state():
         part.local_state = {}
     building.agree_on_spaces(module)
     module.data.start(module.agent, acting)

@@ -1,6 +1,6 @@
 """An algorithm's streams, at each step of an iteration."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from functools import partial
 from typing import Any
 
@@ -8,7 +8,6 @@ from tensordict import TensorDict
 
 from ppo_lightning.agents import Agent
 from ppo_lightning.algorithms import estimating
-from ppo_lightning.algorithms.coefficients import named_transforms
 from ppo_lightning.batch import require_keys, valid_rows, valid_steps
 from ppo_lightning.errors import SettingError
 from ppo_lightning.runtime.moments import pooled_moments
@@ -70,12 +69,13 @@ def add_advantages(streams: Streams, batch: TensorDict) -> None:
         batch["advantage"] = batch["advantage"] + stream.weighted_advantage(batch)
 
 
-def before_update(streams: Streams, agent: Agent, batch: TensorDict) -> None:
-    if isinstance(agent, Agent):
-        agent.before_update(batch)
+def require_unscheduled(streams: Streams, scheduled: Container[str]) -> None:
     for name, stream in streams.items():
-        if stream.value_head is not None:
-            stream.value_head.before_update(valid_rows(batch[name, "value_target"], batch))
+        if isinstance(stream, Constraint) and f"{name}/weight" in scheduled:
+            raise SettingError(
+                f"schedules names '{name}/weight', which that constraint sets itself; "
+                "leave that schedule out"
+            )
 
 
 def diagnostics(streams: Streams, batch: TensorDict) -> dict[str, float]:
@@ -83,8 +83,6 @@ def diagnostics(streams: Streams, batch: TensorDict) -> dict[str, float]:
     for name, stream in streams.items():
         view = stream.view(batch)
         own: dict[str, Any] = {"reward": pooled_moments(valid_rows(view["reward"], view)).mean}
-        own |= estimating.explained_variance(view) | stream.metrics()
-        for prefix, transform in named_transforms(stream.transforms).items():
-            own |= {f"{prefix}/{key}": value for key, value in transform.metrics().items()}
+        own |= estimating.explained_variance(view)
         metrics |= {f"{name}/{key}": float(value) for key, value in own.items()}
     return metrics

@@ -8,7 +8,6 @@ from tensordict import TensorDict
 
 from ppo_lightning.advantages import GAE, AdvantageEstimator
 from ppo_lightning.agents import ActorCritic, Agent
-from ppo_lightning.algorithms import parts
 from ppo_lightning.algorithms.on_policy import OnPolicy
 from ppo_lightning.batch import minibatches
 from ppo_lightning.errors import SettingError
@@ -39,6 +38,8 @@ class TRPO(OnPolicy):
         estimator: How advantages are estimated. Gamma is set here.
         value_loss: The critic's objective.
         entropy: An entropy bonus to add to the surrogate, or None.
+        extra_objectives: More terms of the surrogate, by name. Their own parameters, and what they
+            read of the critic, train with the critic.
         max_kl: The most that a step may move the policy, as mean KL(old, new).
         cg_iterations: Steps of conjugate gradient toward the natural gradient.
         damping: Added to the Fisher matrix's diagonal, which a finite sample leaves singular.
@@ -86,6 +87,7 @@ class TRPO(OnPolicy):
         estimator: AdvantageEstimator = GAE(),
         value_loss: Objective = ValueLoss(),
         entropy: Objective | None = EntropyBonus(),
+        extra_objectives: dict[str, Objective] | None = None,
         max_kl: float = 0.01,
         cg_iterations: int = 10,
         damping: float = 0.1,
@@ -111,6 +113,7 @@ class TRPO(OnPolicy):
             },
             schedules,
             normalize_advantages,
+            extra_objectives=extra_objectives,
             streams=streams,
         )
         self.trust_region = TrustRegion(max_kl, cg_iterations, damping, backtracks)
@@ -121,13 +124,16 @@ class TRPO(OnPolicy):
     @property
     def surrogate(self) -> Losses:
         objectives = {k: v for k, v in self.objectives.items() if k != "value_loss"}
-        return Losses(self.agent, objectives | parts.transform_losses(self))
+        return Losses(self.agent, {**objectives, **self.components.transform_losses})
 
     def optimized(self) -> tuple[Losses, list[torch.nn.Parameter]]:
-        objectives = {"value_loss": self.objectives["value_loss"], **parts.stream_losses(self)}
-        losses = Losses(self.agent, objectives | parts.transform_losses(self))
-        own = losses.objectives.parameters()
-        return losses, list(dict.fromkeys([*self.agent.critic_parameters(), *own]))
+        held = self.components
+        critics = {"value_loss": self.objectives["value_loss"], **held.stream_losses}
+        losses = self._losses.of(
+            self.agent, {**critics, **self.extra_objectives, **held.transform_losses}
+        )
+        moved = dict.fromkeys([*self.agent.critic_parameters(), *losses.held.parameters()])
+        return losses, held.without_learners(moved)
 
     def setup(self, stage: str) -> None:
         if stage == "fit" and self.trainer.precision == "16-mixed":

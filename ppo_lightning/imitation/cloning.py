@@ -7,15 +7,22 @@ from lightning.pytorch.utilities import rank_zero_info
 from tensordict import TensorDict
 from torch import Tensor
 
-from ppo_lightning.batch import as_samples, pack, unpack
-from ppo_lightning.errors import SettingError, require_positive, require_range
+from ppo_lightning.batch import pack, unpack
+from ppo_lightning.errors import require_positive, require_range
 from ppo_lightning.imitation.base import Imitation
 from ppo_lightning.imitation.demonstrations import read_demonstrations
-from ppo_lightning.runtime import processes
+from ppo_lightning.imitation.replaying import replay
+from ppo_lightning.objectives import Objective
+from ppo_lightning.updates import Learner
+from ppo_lightning.updates.engines import Engine
 
-KEY = "demonstration"
 #: Steps in each minibatch of pretraining, and in the one that first moves the normalisers.
 MINIBATCH_SIZE, STEPS_FOR_STATISTICS = 256, 8192
+
+
+class Likelihood(Objective):
+    def forward(self, batch: TensorDict) -> dict[str, Tensor]:
+        return {"loss": -batch["log_prob"]}
 
 
 class Cloning(Imitation):
@@ -64,12 +71,10 @@ class Cloning(Imitation):
             self.pretrain()
 
     def forward(self, batch: TensorDict, gamma: float) -> TensorDict:
-        if KEY in batch.keys():
-            raise SettingError("one Cloning takes a list of sources; keep only one")
-        return batch.set(KEY, self.draw(*batch.batch_size))
+        return batch.set(self.key, self.draw(*batch.batch_size))
 
     def loss(self, minibatch: TensorDict) -> dict[str, Tensor]:
-        log_prob = self.agent.score_policy(minibatch[KEY].copy())["log_prob"]
+        log_prob = self.agent.score_policy(minibatch[self.key].copy())["log_prob"]
         return {"loss": -self.weight * log_prob, "log_prob": log_prob}
 
     @torch.no_grad()
@@ -80,7 +85,7 @@ class Cloning(Imitation):
             self._onward(rows, length) if self.in_order else torch.randint(len(self.steps), shape)
         )
         steps = self.steps[index].to(self.weight.device)
-        drawn = self.replay(self.agent, steps).exclude("old_value").update(steps)
+        drawn = replay(self.agent, steps, self.local_state).exclude("old_value").update(steps)
         sample = self.agent.as_sample(unpack(steps.reshape(-1)["action"], "action"))
         drawn["action"] = pack(
             {k: v.unflatten(0, shape) for k, v in sample.items()}, "action", shape
@@ -105,21 +110,23 @@ class Cloning(Imitation):
         with torch.no_grad():
             self.agent.after_update(self.draw(max(1, STEPS_FOR_STATISTICS // 128), 128))
         self.local_state.clear()
-        weights = [each for each in self.agent.actor_parameters() if each.requires_grad]
-        optimizer = torch.optim.Adam(weights, self.pretrain_rate)
+        learner = Learner(
+            {"cloning": Likelihood()},
+            trains="actor",
+            learning_rate=self.pretrain_rate,
+            minibatch_size=max(MINIBATCH_SIZE, length),
+            max_grad_norm=None,
+        )
+        learner.bind_to("pretraining", self.agent)
+        learner.engine = Engine(torch.Generator())  # so as to leave the global draws to draw()
         for _ in range(self.pretrain_steps):
-            drawn = self.draw(max(1, MINIBATCH_SIZE // length), length)
-            log_prob = self.agent.score_policy(as_samples(drawn, length))["log_prob"].mean()
-            gradients = torch.autograd.grad(-log_prob, weights, materialize_grads=True)
-            for weight, gradient in zip(weights, gradients, strict=True):
-                weight.grad = processes.average_(gradient.contiguous())
-            optimizer.step()
-        optimizer.zero_grad()
+            loss = learner.fit(self.draw(max(1, MINIBATCH_SIZE // length), length))["cloning/loss"]
+        self.agent.zero_grad()
         self.local_state.clear()
         # Cloning has shrunk a Gaussian's noise to the recordings', which may be none at all.
         with suppress(NotImplementedError):
             self.agent.reset_exploration()
         rank_zero_info(
             f"Cloned {len(self.steps):,} recorded steps in {self.pretrain_steps:,} updates, to a "
-            f"mean log-probability of {float(log_prob.detach()):.3g}."
+            f"mean log-probability of {-loss:.3g}."
         )

@@ -8,10 +8,9 @@ from torch import Tensor
 from ppo_lightning.batch import pack, unpack
 from ppo_lightning.errors import SettingError
 from ppo_lightning.imitation.base import Imitation
+from ppo_lightning.imitation.replaying import replay
 from ppo_lightning.spaces import MASK, Entry
 from ppo_lightning.workflows.policy import Policy, load_policy
-
-KEY = "teacher_distribution"
 
 
 class Distillation(Imitation):
@@ -39,18 +38,17 @@ class Distillation(Imitation):
         return self.teacher.agent.state_dict().values()
 
     def forward(self, batch: TensorDict, gamma: float) -> TensorDict:
-        if KEY in batch.keys():
-            raise SettingError("a student takes one Distillation; leave out the others")
         observed, steps = (
             unpack(batch["observation"], "observation"),
             batch.select("is_init", MASK, strict=False),
         )
         entries = {entry.name: self._as_taught(entry, observed) for entry in self.teacher.inputs}
         steps["observation"] = pack(entries, "observation", batch.batch_size)
-        return batch.set(KEY, self.replay(self.teacher.agent, steps)["old_distribution"])
+        taught = replay(self.teacher.agent, steps, self.local_state)
+        return batch.set(self.key, taught["old_distribution"])
 
     def loss(self, minibatch: TensorDict) -> dict[str, Tensor]:
-        kl = self.agent.heads.kl(minibatch[KEY], minibatch["distribution"])
+        kl = self.agent.heads.kl(minibatch[self.key], minibatch["distribution"])
         return {"loss": self.weight * kl, "kl": kl}
 
     def _as_taught(self, theirs: Entry, observed: dict[str, Tensor]) -> Tensor:

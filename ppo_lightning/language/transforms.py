@@ -6,6 +6,7 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
+from ppo_lightning.batch import valid_steps
 from ppo_lightning.errors import SettingError, require_positive, require_range
 from ppo_lightning.runtime.moments import RunningMoments, pooled_moments
 from ppo_lightning.transforms import Transform
@@ -40,8 +41,11 @@ class ReferenceKL(Transform):
 
     def forward(self, batch: TensorDict, gamma: float) -> TensorDict:
         if "reference_log_prob" not in batch.keys():
-            raise SettingError("ReferenceKL needs a LanguageAgent with reference=true")
-        valid = batch["valid"]
+            raise SettingError(
+                "ReferenceKL has no reference; put ReferencePolicy before it in transforms, or "
+                "give a LanguageAgent reference=true"
+            )
+        valid = valid_steps(batch)
         kl = torch.where(valid, batch["old_log_prob"] - batch["reference_log_prob"], 0)
         batch["reward"] = batch["reward"] - self.coefficient * kl
         total, tokens = pooled_moments(torch.stack([kl.sum(1), valid.sum(1)], 1)).mean.tolist()

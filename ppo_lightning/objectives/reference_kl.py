@@ -32,7 +32,10 @@ class ReferenceKLLoss(Objective):
 
     def forward(self, batch: TensorDict) -> dict[str, Tensor]:
         if "reference_log_prob" not in batch.keys():
-            raise SettingError("ReferenceKLLoss needs a LanguageAgent with reference=true")
+            raise SettingError(
+                "ReferenceKLLoss has no reference; add ReferencePolicy to transforms, or give a "
+                "LanguageAgent reference=true"
+            )
         gap = batch["reference_log_prob"] - batch["log_prob"]
         kl = gap.expm1() - gap
         if self.weigh_by_ratio:

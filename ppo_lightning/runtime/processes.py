@@ -12,6 +12,10 @@ def count() -> int:
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
 
 
+def rank() -> int:
+    return dist.get_rank() if count() > 1 else 0
+
+
 def gather(value: T) -> list[T]:
     """Every process's value, in rank order. All processes must call it."""
     if count() == 1:

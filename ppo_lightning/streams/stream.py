@@ -1,6 +1,6 @@
 import copy
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import torch
 from tensordict import TensorDict
@@ -8,11 +8,16 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from ppo_lightning.advantages import GAE, AdvantageEstimator
+from ppo_lightning.agents import Agent
 from ppo_lightning.agents.value_heads import NormalizedValue, ValueHead
+from ppo_lightning.batch import valid_rows
+from ppo_lightning.component import Component
 from ppo_lightning.errors import SettingError
 from ppo_lightning.objectives import Objective, ValueLoss
 from ppo_lightning.runtime.recorded import own_copy
+from ppo_lightning.spaces import Spaces
 from ppo_lightning.transforms import Transform
+from ppo_lightning.transforms.base import named_transforms
 
 #: The main reward's keys, which a stream has under its own name.
 ENDINGS = ("done", "terminated", "cut")
@@ -65,6 +70,33 @@ class Stream(Objective):
         self.value_head = None if value_loss is None else copy.deepcopy(value_head)
         self.value_loss = own_copy(Stream, value_loss)
         self.episodic = episodic
+
+    def bind_to(self, name: str, agent: Agent) -> None:
+        super().bind_to(name, agent)
+        self.name, self.feature_count = name, agent.critic_feature_count
+        if any(transform.has_loss for transform in self.transforms):  # type: ignore[union-attr]
+            raise SettingError(f"a transform of '{name}' has a loss; put it in model.transforms")
+
+    def inner_components(self) -> Mapping[str, Component]:
+        loss = {} if self.value_loss is None else {"value_loss": self.value_loss}
+        return {**named_transforms(self.transforms), "estimator": self.estimator, **loss}
+
+    def shaped_by(self, spaces: Spaces) -> Hashable:
+        return self.feature_count
+
+    def build(self, spaces: Spaces) -> None:
+        if self.value_head is None:
+            return
+        if self.feature_count is None:
+            raise SettingError(
+                f"the stream '{self.name}' reads its value from the critic's features, and this "
+                "agent has none; use an ActorCritic with a value_loss"
+            )
+        self.value_head.build(self.feature_count)
+
+    def before_update(self, batch: TensorDict) -> None:
+        if self.value_head is not None:
+            self.value_head.before_update(valid_rows(batch[self.name, "value_target"], batch))
 
     def view(self, batch: TensorDict) -> TensorDict:
         """The batch with this stream's keys in place of the main reward's."""

@@ -1,43 +1,54 @@
+import functools
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
 
 from tensordict import TensorDict
-from torch import Tensor, nn
+from torch import Tensor
 
-from ppo_lightning.runtime.recorded import Recorded
+from ppo_lightning.component import Component, lend
+
+if TYPE_CHECKING:
+    from ppo_lightning.agents import Agent
 
 
-class Transform(nn.Module, ABC, metaclass=Recorded):
+class Transform(Component, ABC):
     """Runs once per rollout, after the agent has annotated it and before the estimator.
 
-    State that all processes share belongs in buffers; state of this process's own environments
-    belongs in ``local_state``. Checkpoints hold both.
-
-    One that learns also writes ``loss(minibatch)``, which returns what an objective does, and may
-    run the algorithm's agent as ``self.agent``. ``build(spaces)``, if it has one, makes its layers.
+    Its metrics are logged under its class's name in snake case.
     """
 
-    #: Whether it reads ``next_observation`` of images, which are otherwise mostly left blank.
-    needs_next_observations = False
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.local_state: dict[str, Tensor] = {}
+    #: Whether it gets the agent that is being trained as ``self.agent``. One with a loss does.
+    needs_agent = False
 
     @abstractmethod
     def forward(self, batch: TensorDict, gamma: float) -> TensorDict:
         """Return the changed ``[B, T]`` batch. ``gamma`` is the estimator's discount."""
 
-    def before_training(self, env_steps: int) -> None:
-        """Called as each ``fit`` begins, with the steps that the model has taken so far."""
+    def loss(self, minibatch: TensorDict) -> dict[str, Tensor]:
+        """For one that learns: what an objective returns, from the scored minibatch."""
+        raise NotImplementedError
 
-    def source_digests(self) -> dict[str, str]:
-        """A digest of each file that it reads, by name. It is asked after ``build``."""
-        return {}
+    @property
+    def has_loss(self) -> bool:
+        return type(self).loss is not Transform.loss
 
-    def metrics(self) -> dict[str, float]:
-        """Figures about the latest rollout, logged under the class's name in snake case."""
-        return {}
+    def bind_to(self, name: str, agent: "Agent") -> None:
+        super().bind_to(name, agent)
+        if self.needs_agent or self.has_loss:
+            lend(agent, self)
 
-    def adapt(self, metrics: Mapping[str, float]) -> None:
-        """Called once after each update, with that rollout's metrics averaged over processes."""
+
+def named_transforms(transforms: Iterable[Any]) -> dict[str, Transform]:
+    """By their classes' names in snake case. A second of one class gets its position too."""
+    named: dict[str, Transform] = {}
+    for index, transform in enumerate(transforms):
+        name = _snake_case(type(transform).__name__)
+        named[f"{name}_{index}" if name in named else name] = transform
+    return named
+
+
+@functools.cache
+def _snake_case(name: str) -> str:
+    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name).lower()

@@ -23,6 +23,7 @@ class ScaleRewards(Transform):
         limit: Scaled rewards are clipped to plus or minus this.
     """
 
+    #: It can run unbuilt, as if there were no teams.
     needs_spaces = False
 
     def __init__(self, limit: float = 10.0) -> None:

@@ -1,7 +1,8 @@
-"""Updates: the optimiser steps on one rollout, in eager and compiled forms."""
+"""Learners, and the eager and compiled forms in which they take an optimiser's steps."""
 
-from ppo_lightning.updates.choosing import choose_update
+from ppo_lightning.updates.combined import CombinedOptimizer
 from ppo_lightning.updates.eager import Update
+from ppo_lightning.updates.learner import Learner
 from ppo_lightning.updates.losses import Losses
 
-__all__ = ["Losses", "Update", "choose_update"]
+__all__ = ["CombinedOptimizer", "Learner", "Losses", "Update"]

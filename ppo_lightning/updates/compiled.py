@@ -7,19 +7,25 @@ from contextlib import AbstractContextManager
 from typing import Any, cast
 
 import torch
-from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities import rank_zero_info
 from tensordict import TensorDict
 from torch import Tensor
 
+from ppo_lightning.batch import valid_steps
 from ppo_lightning.errors import SettingError, first_line
-from ppo_lightning.runtime import private, processes, randomness
+from ppo_lightning.runtime import processes, randomness
 from ppo_lightning.runtime.graph import Graph, HeldParameter
 from ppo_lightning.runtime.products import NetworkGraph
 from ppo_lightning.updates.eager import GRADIENT_NORM, Update
-from ppo_lightning.updates.losses import RATIO_ERROR, Losses
+from ppo_lightning.updates.losses import RATIO_ERROR
+from ppo_lightning.updates.micro_batches import (
+    has_scalar_loss,
+    is_uneven,
+    mean_steps,
+    share_of_steps,
+)
 from ppo_lightning.updates.passes import CompiledPasses
-from ppo_lightning.updates.pieces import has_scalar_loss, is_uneven, share_of_steps
+from ppo_lightning.updates.plan import Plan
 
 log = logging.getLogger(__name__)
 ADAM_STATE = ("step", "exp_avg", "exp_avg_sq")
@@ -30,15 +36,13 @@ class CompiledGradient(Update):
 
     description = "compiled gradient"
 
-    def __init__(
-        self, module: LightningModule, losses: Losses, max_grad_norm: float | None, required: bool
-    ) -> None:
-        super().__init__(module, losses, max_grad_norm)
-        self.required = required
+    def __init__(self, plan: Plan) -> None:
+        super().__init__(plan)
+        self.required, losses = plan.must_compile, plan.losses
         self.gather_weights()
         self.gather_gradients()  # again, since the weights may have lain otherwise
         (self.gradient,) = self.vectors
-        self.is_checked = processes.count() == 1
+        self.is_checked = processes.count() == 1 and self.accumulation == 1
         names = {parameter: name for name, parameter in losses.named_parameters()}
         self.layout = [(names[parameter], tuple(parameter.shape)) for parameter in self.parameters]
         self.sizes = [parameter.numel() for parameter in self.parameters]
@@ -46,7 +50,8 @@ class CompiledGradient(Update):
         #: What the numbers in the graph's last output are.
         self.names: list[str] = []
         self.samples: TensorDict | None = None
-        self.compiled_passes = CompiledPasses() if losses.agent.gains_from_compiling() else None
+        is_small = losses.agent is not None and losses.agent.gains_from_compiling()
+        self.compiled_passes = CompiledPasses() if is_small else None
 
     def gather_weights(self) -> None:
         """Make each parameter a view of one vector: a new one, as the user may hold the old."""
@@ -88,12 +93,12 @@ class CompiledGradient(Update):
         super().run_steps(samples, minibatches)
 
     def check_losses(self, samples: TensorDict) -> None:
-        """A graph sees one process's steps, and a scalar loss may be any function of them all."""
+        """A graph sees some of a minibatch's steps, and a scalar loss may depend on them all."""
         self.is_checked = True
         with torch.no_grad(), randomness.undisturbed():
-            returned = self.losses.unaveraged(self.losses.agent(samples[:2]))
+            returned = self.losses.unaveraged(self.losses.score(samples[:2]))
         if any(processes.gather(has_scalar_loss(returned))):
-            rank_zero_info("The update runs eagerly, since a scalar loss spans several processes.")
+            rank_zero_info("The update runs eagerly, since a scalar loss needs whole minibatches.")
             self.graph, self.description = None, Update.description
 
     def read_columns(self, samples: TensorDict) -> None:
@@ -115,22 +120,44 @@ class CompiledGradient(Update):
         return super().finish()
 
     def compute_gradient(self, samples: TensorDict, indices: Tensor) -> dict[str, Tensor]:
-        result = self.run_graph(indices)
+        result = self.accumulate(samples, indices)
         if result is None:
             return super().compute_gradient(samples, indices)
         # The optimiser's hooks run between these calls, and may change anything.
         cast(Graph, self.graph).recheck()
-        return dict(zip(self.names, self.weigh(samples, indices, result), strict=True))
+        return dict(zip(self.names, result, strict=True))
+
+    def accumulate(self, samples: TensorDict, indices: Tensor) -> Tensor | None:
+        """The gradient and the terms of a minibatch, from those of its micro-batches."""
+        if self.accumulation == 1:
+            terms = self.run_graph(indices)
+            return None if terms is None else self.weigh(samples, indices, terms)
+        valid, gradient, rows, shares = valid_steps(samples), 0 * self.weights, [], []
+        whole = mean_steps(valid[indices])
+        for micro_batch in indices.chunk(self.accumulation):
+            if (terms := self.run_graph(micro_batch)) is None:
+                return None
+            rows.append(terms)
+            shares.append(valid[micro_batch].sum() / whole)
+            gradient += shares[-1] * self.gradient
+        self.gradient.copy_(gradient)
+        return self.joined(torch.stack(rows), torch.stack(shares))
 
     def weigh(self, samples: TensorDict, indices: Tensor, terms: Tensor) -> Tensor:
         """Make this process's gradient and terms count as its share of all the valid steps."""
         if not is_uneven(samples):
             return terms
-        share, largest = share_of_steps(samples["valid"][indices]), self.names.index(RATIO_ERROR)
+        share = share_of_steps(samples["valid"][indices])
         self.gradient *= share
-        weighed = terms * share
-        weighed[largest] = terms[largest]
-        return weighed
+        return self.joined(terms[None], share[None])
+
+    def joined(self, terms: Tensor, shares: Tensor) -> Tensor:
+        """From a row for each micro-batch. The ratio's error is a maximum, and the rest means."""
+        joined = (terms * shares[:, None]).sum(0)
+        if RATIO_ERROR in self.names:
+            largest = self.names.index(RATIO_ERROR)
+            joined[largest] = terms[:, largest].max()
+        return joined
 
     def passes(self) -> AbstractContextManager[None]:
         return self.compiled_passes.in_use() if self.compiled_passes else super().passes()
@@ -169,10 +196,8 @@ class CompiledStep(CompiledGradient):
 
     description = "compiled step"
 
-    def __init__(
-        self, module: LightningModule, losses: Losses, max_grad_norm: float | None, required: bool
-    ) -> None:
-        super().__init__(module, losses, max_grad_norm, required)
+    def __init__(self, plan: Plan) -> None:
+        super().__init__(plan)
         self.alone = processes.count() == 1
         self.descent = Graph(self.traced_descent, self.weights.device)
         self.rates = torch.zeros_like(self.weights)
@@ -273,4 +298,4 @@ class CompiledStep(CompiledGradient):
     def _count_steps(self, steps: int) -> None:
         self.steps += steps
         self.taken += steps
-        private.count_optimizer_steps(self.module.trainer, steps)
+        self.engine.count(self.optimizer, steps)

@@ -2,18 +2,16 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, cast
 
 import torch
-from lightning.pytorch import LightningModule
-from lightning.pytorch.strategies import ParallelStrategy
 from tensordict import TensorDict
 from torch import Tensor, nn
 
 from ppo_lightning.runtime import processes
-from ppo_lightning.updates.losses import KL, RATIO_ERROR, Losses
+from ppo_lightning.updates.losses import KL, RATIO_ERROR
+from ppo_lightning.updates.micro_batches import MicroBatches
 from ppo_lightning.updates.optimizers import all_parameters, match_layout
-from ppo_lightning.updates.pieces import Pieces
+from ppo_lightning.updates.plan import Plan
 
 GRADIENT_NORM = "update/gradient_norm"
 
@@ -23,19 +21,12 @@ class Update:
 
     description = "eager"
 
-    def __init__(
-        self, module: LightningModule, losses: Losses, max_grad_norm: float | None, parts: int = 1
-    ) -> None:
-        self.module = module
-        self.losses = losses
-        self.max_grad_norm = max_grad_norm
-        self.parts = parts
-        self.optimizer = cast(Any, module.optimizers())
-        self.parameters: list[nn.Parameter] = []
+    def __init__(self, plan: Plan) -> None:
+        self.engine, self.losses, self.optimizer = plan.engine, plan.losses, plan.optimizer
+        self.max_grad_norm, self.accumulation = plan.max_grad_norm, plan.accumulation
+        self.parameters = plan.trained()
         for parameter in all_parameters(self.optimizer):
-            if parameter.requires_grad:
-                self.parameters.append(parameter)
-            else:
+            if not parameter.requires_grad:
                 parameter.grad = None  # or momentum would go on moving it
         self.gather_gradients()
         self.epochs: list[list[tuple[list[str], Tensor]]] = []
@@ -51,7 +42,7 @@ class Update:
         for alike in by_type.values():
             self.vectors.append(alike[0].new_zeros(sum(each.numel() for each in alike)))
             self.gradients |= zip(alike, views_of(self.vectors[-1], alike), strict=True)
-        self.vectors = self.vectors or [torch.zeros(0, device=self.module.device)]
+        self.vectors = self.vectors or [all_parameters(self.optimizer)[0].new_zeros(0)]
 
     def refresh(self) -> None:
         """The contents of the parameters or of the optimiser's state may have been replaced."""
@@ -69,28 +60,23 @@ class Update:
             terms = self.compute_gradient(samples, indices)
             for vector in self.vectors:
                 processes.average_(vector)
-            terms[GRADIENT_NORM] = clip_(self.vectors, self.max_grad_norm, self._loss_scale())
-            self.optimizer.step()
+            terms[GRADIENT_NORM] = clip_(self.vectors, self.max_grad_norm, self.engine.loss_scale())
+            self.engine.step(self.optimizer)
             self.epochs[-1].append((list(terms), torch.stack(list(terms.values()))[None]))
 
     def compute_gradient(self, samples: TensorDict, indices: Tensor) -> dict[str, Tensor]:
         for vector in self.vectors:
             vector.zero_()
-        if self.parts > 1 or processes.count() > 1:
-            pieces = Pieces(self.losses, samples, indices, self.parts)
-            return pieces.backward(self._backward, self.module.global_rank, self._loss_scale)
+        if self.accumulation > 1 or processes.count() > 1:
+            micro_batches = MicroBatches(self.losses, samples, indices, self.accumulation)
+            return micro_batches.backward(self._backward, self.engine.loss_scale)
         loss, terms = self.losses(samples if len(indices) == len(samples) else samples[indices])
         self._backward(loss)
         return dict(terms)
 
     def _backward(self, loss: Tensor) -> None:
-        if not loss.requires_grad:  # everything that it reads is frozen
-            return
-        # DDP's own averaging is switched off: it fails when a parameter goes unused.
-        strategy: Any = self.module.trainer.strategy
-        parallel = isinstance(strategy, ParallelStrategy)
-        with strategy.block_backward_sync() if parallel else nullcontext():
-            self.module.manual_backward(loss)
+        if loss.requires_grad:  # or everything that it reads is frozen
+            self.engine.backward(loss)
 
     def passes(self) -> AbstractContextManager[None]:
         """Inside it, the agent's forward passes over a rollout take this update's form."""
@@ -103,16 +89,13 @@ class Update:
     def finish(self) -> dict[str, float]:
         """Each term's mean over this update's minibatches; the ratio error of its first."""
         steps = [step for epoch in self.epochs for step in epoch]
-        names, first = steps[0]
-        metrics = _means(steps) | {RATIO_ERROR: float(first[0, names.index(RATIO_ERROR)])}
+        (names, first), metrics = steps[0], _means(steps)
+        if RATIO_ERROR in names:
+            metrics[RATIO_ERROR] = float(first[0, names.index(RATIO_ERROR)])
         metrics["update/epochs"] = len(self.epochs)
-        del metrics[KL]
+        metrics.pop(KL, None)
         self.epochs = []
         return metrics
-
-    def _loss_scale(self) -> float:
-        scaler = getattr(self.module.trainer.precision_plugin, "scaler", None)
-        return 1.0 if scaler is None else float(scaler.get_scale())
 
 
 def views_of(vector: Tensor, parameters: Sequence[nn.Parameter]) -> list[Tensor]:

@@ -7,8 +7,10 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 
 from ppo_lightning.agents import Agent
+from ppo_lightning.agents.base import with_log_ratio
 from ppo_lightning.batch import valid_mean
-from ppo_lightning.objectives.base import Objective, mean_of, terms_of
+from ppo_lightning.component import Component
+from ppo_lightning.objectives.base import mean_of, terms_of
 from ppo_lightning.objectives.means import MEANS, Mean, average
 
 KL = "update/kl"
@@ -18,11 +20,23 @@ RATIO_ERROR = "policy/first_ratio_error"
 class Losses(nn.Module):
     """Scores a minibatch, and returns the summed loss and each objective's averaged terms."""
 
-    def __init__(self, agent: Agent, objectives: Mapping[str, Objective]) -> None:
+    def __init__(
+        self, agent: Agent | None, components: Mapping[str, Component], policy_only: bool = False
+    ) -> None:
+        """``components`` are objectives, and transforms that have a loss."""
         super().__init__()
-        self.agent = agent
-        self.names = list(objectives)
-        self.objectives = nn.ModuleList(objectives.values())
+        self.agent, self.policy_only = agent, policy_only
+        self.names, self.components = list(components.keys()), list(components.values())
+        # Compiled code must meet each layer only once, and a transform may hold a stream.
+        inside = {layer for each in self.components for layer in list(each.modules())[1:]}
+        self.held = nn.ModuleList(each for each in self.components if each not in inside)
+
+    def score(self, minibatch: TensorDict) -> TensorDict:
+        if self.agent is None:
+            return minibatch.copy()
+        if self.policy_only:
+            return with_log_ratio(self.agent.score_policy(minibatch.copy()), minibatch)
+        return self.agent(minibatch)
 
     def forward(self, minibatch: TensorDict) -> tuple[Tensor, dict[str, Tensor]]:
         terms = self.terms(minibatch)
@@ -32,12 +46,12 @@ class Losses(nn.Module):
         return torch.stack([terms[f"{name}/loss"] for name in self.names]).sum()
 
     def terms(self, minibatch: TensorDict) -> dict[str, Tensor]:
-        scored = self.agent(minibatch)
+        scored = self.score(minibatch)
         return self.averaged(scored, self.unaveraged(scored))
 
     def unaveraged(self, scored: TensorDict) -> list[dict[str, Tensor]]:
         """What each objective returns."""
-        return [terms_of(objective, scored) for objective in self.objectives]  # type: ignore[arg-type]
+        return [terms_of(component, scored) for component in self.components]
 
     def averaged(
         self, scored: TensorDict, unaveraged: list[dict[str, Tensor]], shares: Tensor | None = None
@@ -47,30 +61,36 @@ class Losses(nn.Module):
         def weighed(mean: Tensor, over: Mean) -> Tensor:
             return mean if shares is None else mean * shares[MEANS.index(over)]
 
-        log_ratio = scored["log_ratio"].detach()
-        if "carried" in scored.keys():  # earlier weights chose those steps
-            log_ratio = torch.where(scored["carried"], 0, log_ratio)
-        terms = {
-            KL: weighed(valid_mean(scored["kl"], scored.get("valid", None)), "tokens"),
-            RATIO_ERROR: log_ratio.exp().sub(1).abs().max(),
-        }
+        terms = {}
+        if self.agent is not None:
+            terms[KL] = weighed(valid_mean(scored["kl"], scored.get("valid", None)), "tokens")
+            terms[RATIO_ERROR] = _ratio_error(scored)
         for name, over, returned in zip(self.names, self.means(), unaveraged, strict=True):
             for key, values in returned.items():
                 terms[f"{name}/{key}"] = weighed(average(values, scored, over), over)
         return terms
 
     def means(self) -> list[Mean]:
-        return [mean_of(objective) for objective in self.objectives]  # type: ignore[arg-type]
+        return [mean_of(component) for component in self.components]
+
+
+def _ratio_error(scored: TensorDict) -> Tensor:
+    log_ratio = scored["log_ratio"].detach()
+    if "carried" in scored.keys():  # earlier weights chose those steps
+        log_ratio = torch.where(scored["carried"], 0, log_ratio)
+    return log_ratio.exp().sub(1).abs().max()
 
 
 class LatestLosses:
-    """Makes ``Losses`` anew only for other parts: it is asked for before every update."""
+    """Makes ``Losses`` anew only for other components: it is asked for before every update."""
 
     def __init__(self) -> None:
-        self.parts: list[object] = []
+        self.made_of: list[object] = []
 
-    def of(self, agent: Agent, objectives: Mapping[str, Objective]) -> Losses:
-        parts = [agent, *objectives.items()]
-        if parts != self.parts:
-            self.parts, self.losses = parts, Losses(agent, objectives)
+    def of(
+        self, agent: Agent | None, components: Mapping[str, Component], policy_only: bool = False
+    ) -> Losses:
+        made_of = [agent, policy_only, *components.items()]
+        if made_of != self.made_of:
+            self.made_of, self.losses = made_of, Losses(agent, components, policy_only)
         return self.losses

@@ -1,7 +1,7 @@
 """Making the optimiser, with the actor's parameters in a group apart from the rest."""
 
 import inspect
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,6 +11,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ppo_lightning.errors import SettingError, first_line
+from ppo_lightning.storage.state import arguments
+from ppo_lightning.updates.combined import CombinedOptimizer
 
 OptimizerMaker = Callable[[Iterable[Any]], Optimizer]
 #: Keys that we add to a group, where checkpoints keep them. See ``set_learning_rate``.
@@ -19,39 +21,70 @@ STARTS_AT, ASSIGNED, LAST_SET = "starting_lr", "assigned_lr", "last_set_lr"
 
 def make_optimizer(
     make: OptimizerMaker,
-    actor: Iterable[nn.Parameter],
-    everything: Iterable[nn.Parameter],
+    groups: list[dict[str, Any]],
+    named: Mapping[str, nn.Parameter],
     fuse: bool,
     rate: float | None = None,
 ) -> Optimizer:
-    acting = set(actor)
+    """``make`` gets the groups, each with its ``role`` and the ``names`` of its ``params``."""
+    names = {parameter: name for name, parameter in named.items()}
+    roles = {parameter: group["role"] for group in groups for parameter in group["params"]}
     try:
-        optimizer = make(groups_by_role(acting, everything))
+        made = make([group | {"names": [names[p] for p in group["params"]]} for group in groups])
+        optimizer = made if isinstance(made, Optimizer) else CombinedOptimizer(made)
     except (TypeError, ValueError) as error:
         raise SettingError(
             f"cannot make the optimizer: {first_line(error)}; "
             "give a class, or a function that takes only the parameter groups"
         ) from error
-
-    default = inspect.signature(type(optimizer)).parameters.get("lr")
-    if default and default.default not in (default.empty, optimizer.defaults["lr"]):
+    if not isinstance(optimizer, CombinedOptimizer) and _has_own_rate(optimizer):
         raise SettingError(
             f"the optimizer was given lr={optimizer.defaults['lr']}; set learning_rate instead, "
             "which schedules and warm-up work from"
         )
-    for group in optimizer.param_groups:
-        roles = {_role(parameter, acting) for parameter in group["params"]}
-        group.setdefault("role", roles.pop() if len(roles) == 1 else "both")
-        # A group that was given no rate holds the default itself; the user's may be equal to it.
-        if group["lr"] is not optimizer.defaults["lr"]:
-            group[STARTS_AT] = group["lr"]
-        elif rate is not None:
-            group["lr"] = rate
-        group[LAST_SET] = group["lr"]
-        fusable = type(optimizer) in (torch.optim.Adam, torch.optim.AdamW)
-        if fuse and fusable and group["fused"] is None and not group["foreach"]:
-            group["fused"] = True
+    for each in optimizer.optimizers if isinstance(optimizer, CombinedOptimizer) else [optimizer]:
+        for group in each.param_groups:
+            group.pop("names", None)  # they would not follow a change of the parameters
+            own = {roles.get(parameter, "other") for parameter in group["params"]}
+            group.setdefault("role", own.pop() if len(own) == 1 else "both")
+            _start_group(group, each, fuse, rate)
     return optimizer
+
+
+def _has_own_rate(optimizer: Optimizer) -> bool:
+    default = inspect.signature(type(optimizer)).parameters.get("lr")
+    return default is not None and default.default not in (default.empty, optimizer.defaults["lr"])
+
+
+def _start_group(
+    group: dict[str, Any], optimizer: Optimizer, fuse: bool, rate: float | None
+) -> None:
+    # A group that was given no rate holds the default itself; the user's may be equal to it.
+    if group["lr"] is not optimizer.defaults["lr"] or _has_own_rate(optimizer):
+        group[STARTS_AT] = group["lr"]
+    elif rate is not None:
+        group["lr"] = rate
+    group[LAST_SET] = group["lr"]
+    fusable = type(optimizer) in (torch.optim.Adam, torch.optim.AdamW)
+    if fuse and fusable and group["fused"] is None and not group["foreach"]:
+        group["fused"] = True
+
+
+def settings_of(optimizer: Optimizer) -> dict[str, str]:
+    """Digests of a new optimiser's class, and of each value that a setting has in any group."""
+    values = {}
+    for name in sorted((optimizer.defaults.keys() | {STARTS_AT}) - {"lr", "fused"}):
+        each = [group.get(name) for group in optimizer.param_groups]
+        values[name] = [value for at, value in enumerate(each) if value not in each[:at]]
+    return arguments.digests_by_name({"class": type(optimizer).__name__} | values)
+
+
+def require_same_settings(now: Mapping[str, str], saved: Mapping[str, str]) -> None:
+    """Loading its state would put the saved settings back."""
+    if changed := arguments.differing(now, [saved]):
+        raise SettingError(
+            f"the optimizer's {' and '.join(changed)} cannot change on a resume; {arguments.REMEDY}"
+        )
 
 
 def groups_by_role(
@@ -132,7 +165,8 @@ def require_usable_optimizer(trainer: Trainer, steered: bool) -> None:
     """Refuse an overridden ``configure_optimizers`` that would be partly ignored."""
     if len(trainer.optimizers) != 1 or trainer.lr_scheduler_configs:
         raise SettingError(
-            "configure_optimizers must return one optimizer and no scheduler; use schedules"
+            "configure_optimizers must return one optimizer and no scheduler; combine several "
+            "in a CombinedOptimizer, and put a scheduler in schedules"
         )
     if steered and "role" not in trainer.optimizers[0].param_groups[0]:
         raise SettingError(

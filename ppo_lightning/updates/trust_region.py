@@ -10,7 +10,7 @@ from ppo_lightning.errors import require_positive, require_range
 from ppo_lightning.runtime import processes
 from ppo_lightning.updates.eager import GRADIENT_NORM
 from ppo_lightning.updates.losses import KL, RATIO_ERROR, Losses
-from ppo_lightning.updates.pieces import is_uneven, share_of_steps
+from ppo_lightning.updates.micro_batches import is_uneven, share_of_steps
 
 SHRINK = 0.8
 

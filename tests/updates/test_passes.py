@@ -33,8 +33,8 @@ def test_compiled_passes_train_as_plain_ones_do():
         return model, [{k: v for k, v in row.items() if "time/" not in k} for row in history]
 
     (model, compiled), (_, eager) = rows(True), rows(False)
-    assert len(model.update.compiled_passes.graphs) == 2
-    assert not model.update.compiled_passes.failed
+    assert len(model.update.form.compiled_passes.graphs) == 2
+    assert not model.update.form.compiled_passes.failed
     assert_close(compiled, eager, atol=2e-5, rtol=1e-3)
 
 

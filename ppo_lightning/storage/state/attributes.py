@@ -21,7 +21,7 @@ LIBRARIES |= {"transformers"}
 START = "_as_built"
 #: What torch, W&B and this library put on a component from outside.
 FROM_OUTSIDE = {START, *vars(nn.Module()), "_wandb_hook_names", "local_state"}
-FROM_OUTSIDE |= {"_arguments", "_kept_as_given", "_as_objective", "_built_for", "built_for"}
+FROM_OUTSIDE |= {"_arguments", "_kept_as_given", "built_for"}
 
 
 class Start(NamedTuple):

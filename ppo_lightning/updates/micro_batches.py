@@ -14,7 +14,7 @@ from ppo_lightning.updates.losses import RATIO_ERROR, Losses
 Terms = dict[str, Tensor]
 
 
-class Pieces:
+class MicroBatches:
     """One process's minibatch. Gradients are averaged over processes afterwards."""
 
     def __init__(self, losses: Losses, samples: TensorDict, indices: Tensor, parts: int) -> None:
@@ -25,7 +25,7 @@ class Pieces:
         self.pieces = indices.sort().values.chunk(parts)
 
     def backward(
-        self, backward: Callable[[Tensor], None], rank: int, loss_scale: Callable[[], float]
+        self, backward: Callable[[Tensor], None], loss_scale: Callable[[], float]
     ) -> Terms:
         """A mean is the sum of its pieces' means, each weighed by its share of the divisor."""
         valid = valid_steps(self.samples)
@@ -36,7 +36,7 @@ class Pieces:
         if is_uneven(self.samples):
             whole, is_scalar = _pooled(whole, is_scalar)
         if is_scalar:
-            return self.backward_as_one(scored, backward, rank, loss_scale())
+            return self.backward_as_one(scored, backward, loss_scale())
 
         totals: Terms = {}
         for number, piece in enumerate(self.pieces):
@@ -52,7 +52,7 @@ class Pieces:
         return totals
 
     def backward_as_one(
-        self, first: TensorDict, backward: Callable[[Tensor], None], rank: int, scale: float
+        self, first: TensorDict, backward: Callable[[Tensor], None], scale: float
     ) -> Terms:
         """For a scalar loss, which may be any function of the minibatch, so no weights would do.
 
@@ -65,7 +65,7 @@ class Pieces:
         entries = own.items(include_nested=True, leaves_only=True)
         leaves = {key: value.requires_grad_() for key, value in entries if first[key].requires_grad}
         everyones = [other.to(self.indices.device) for other in others]
-        everyones[rank] = own
+        everyones[processes.rank()] = own
         whole = _joined(everyones)
         terms = self.losses.averaged(whole, self.losses.unaveraged(whole))
         backward(self.losses.total(terms))
@@ -80,7 +80,7 @@ class Pieces:
         return {key: value.detach() for key, value in terms.items()}
 
     def score(self, number: int) -> TensorDict:
-        return self.losses.agent(self.samples[self.pieces[number]])
+        return self.losses.score(self.samples[self.pieces[number]])
 
 
 def has_scalar_loss(returned: Sequence[Terms]) -> bool:
@@ -94,9 +94,13 @@ def is_uneven(samples: TensorDict) -> bool:
 
 def share_of_steps(valid: Tensor) -> Tensor:
     """This process's valid steps, over their mean number in all processes."""
-    own = divisors(valid).float()
-    whole, _ = _pooled(own, is_scalar=False)
-    return (own / whole.where(whole > 0, 1))[MEANS.index("tokens")]
+    return valid.sum() / mean_steps(valid)
+
+
+def mean_steps(valid: Tensor) -> Tensor:
+    """The mean number of valid steps in a process, or 1 if none has any."""
+    whole, _ = _pooled(divisors(valid).float(), is_scalar=False)
+    return whole.where(whole > 0, 1)[MEANS.index("tokens")]
 
 
 def _pooled(own: Tensor, is_scalar: bool) -> tuple[Tensor, bool]:

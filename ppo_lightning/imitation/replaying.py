@@ -1,0 +1,36 @@
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+
+from ppo_lightning.agents import Agent
+from ppo_lightning.agents.base import in_pieces
+from ppo_lightning.agents.pieces import steps_per_piece
+from ppo_lightning.batch import unpack
+from ppo_lightning.spaces import MASK
+
+
+@torch.no_grad()
+def replay(agent: Agent, steps: TensorDict, local_state: dict[str, Tensor]) -> TensorDict:
+    """What an agent records on given ``[B, T]`` steps. ``local_state`` carries its memory on."""
+
+    def act(step: TensorDict, state: Tensor) -> tuple[TensorDict, Tensor]:
+        observation = unpack(step["observation"], "observation")
+        _, record, state = agent.act(observation, step.get(MASK, None), state, None)
+        return TensorDict(record, step.batch_size), state
+
+    fresh = agent.initial_state(len(steps))
+    if not fresh.numel():
+        assert agent.built_for is not None
+        piece = steps_per_piece(agent.built_for[0].observation)
+        flat = in_pieces(
+            lambda part: act(part, agent.initial_state(len(part)))[0], steps.reshape(-1), piece
+        )
+        return flat.reshape(steps.batch_size)
+    state, records = local_state.get("memory", fresh), []
+    for step in steps.unbind(1):
+        record, after = act(step, torch.where(step["is_init"][:, None], fresh, state))
+        is_valid = step.get("valid", torch.ones_like(step["is_init"]))
+        state = torch.where(is_valid[:, None], after, state)
+        records.append(record)
+    local_state["memory"] = state
+    return torch.stack(records, 1)

@@ -1,0 +1,98 @@
+"""What runs a backward pass and an optimiser's step: plain torch, or Lightning's Trainer."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch.strategies import ParallelStrategy
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ppo_lightning.runtime import private
+
+BACKWARD_HOOKS = ("backward", "on_before_backward", "on_after_backward")
+
+
+class Engine:
+    """Plain torch, in full precision.
+
+    Args:
+        shuffling: Draws the order of minibatches. By default, torch's global generator.
+        compiles: Whether learners that leave it to the run are compiled.
+    """
+
+    def __init__(self, shuffling: torch.Generator | None = None, compiles: bool = False) -> None:
+        self.shuffling = shuffling
+        self.compiles = compiles
+
+    @property
+    def scaler(self) -> Any:
+        """The ``GradScaler`` of 16-mixed precision, or None."""
+        return None
+
+    def loss_scale(self) -> float:
+        return 1.0 if self.scaler is None else float(self.scaler.get_scale())
+
+    def precision(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def backward(self, loss: Tensor) -> None:
+        loss.backward()
+
+    def step(self, optimizer: Optimizer) -> None:
+        optimizer.step()
+
+    def count(self, optimizer: Optimizer, steps: int) -> None:
+        """Note steps that compiled code took in the optimiser's place."""
+
+    def is_hooked(self, hook: str) -> bool:
+        """Whether the user has written that hook of Lightning's."""
+        return False
+
+    def is_hooked_between_steps(self, optimizer: Optimizer) -> bool:
+        """Whether the user's code runs inside an update, where it may change anything."""
+        hooks = (*BACKWARD_HOOKS, "on_before_optimizer_step")
+        return private.has_step_hooks(optimizer) or any(map(self.is_hooked, hooks))
+
+
+class TrainerEngine(Engine):
+    """With the Trainer's precision and hooks. Its own optimiser's steps make ``global_step``."""
+
+    def __init__(self, module: LightningModule, shuffling: torch.Generator, compiles: bool) -> None:
+        super().__init__(shuffling, compiles)
+        self.module, self.trainer = module, module.trainer
+
+    @property
+    def scaler(self) -> Any:
+        return getattr(self.trainer.precision_plugin, "scaler", None)
+
+    def precision(self) -> AbstractContextManager[Any]:
+        return self.trainer.precision_plugin.forward_context()
+
+    def backward(self, loss: Tensor) -> None:
+        # DDP's own averaging is switched off: it fails when a parameter goes unused.
+        strategy = self.trainer.strategy
+        parallel = isinstance(strategy, ParallelStrategy)
+        with strategy.block_backward_sync() if parallel else nullcontext():  # type: ignore[attr-defined]
+            self.module.manual_backward(loss)
+
+    def step(self, optimizer: Optimizer) -> None:
+        if optimizer in self.trainer.optimizers:
+            self.module.optimizers().step()  # type: ignore[union-attr]
+        else:
+            self.trainer.strategy.optimizer_step(optimizer, closure=lambda: None)
+
+    def count(self, optimizer: Optimizer, steps: int) -> None:
+        if optimizer in self.trainer.optimizers:
+            private.count_optimizer_steps(self.trainer, steps)
+
+    def is_hooked(self, hook: str) -> bool:
+        """As Lightning's ``is_overridden``, at a cost that suits a check before every update."""
+        owners: list[tuple[Any, type]] = [(self.module, LightningModule)]
+        if hasattr(Callback, hook):
+            owners += [(each, Callback) for each in self.trainer.callbacks]  # type: ignore[attr-defined]
+        return any(
+            getattr(getattr(owner, hook), "__func__", None) is not getattr(base, hook)
+            for owner, base in owners
+        )

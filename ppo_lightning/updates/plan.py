@@ -1,0 +1,25 @@
+from typing import NamedTuple
+
+from torch import nn
+from torch.optim import Optimizer
+
+from ppo_lightning.updates.engines import Engine
+from ppo_lightning.updates.losses import Losses
+from ppo_lightning.updates.optimizers import all_parameters
+
+
+class Plan(NamedTuple):
+    """What a learner is to do, as things stand. Any of it may change between two updates."""
+
+    engine: Engine
+    losses: Losses
+    optimizer: Optimizer
+    max_grad_norm: float | None
+    #: How many micro-batches a minibatch is cut into.
+    accumulation: int
+    #: Whether to compile where that is possible, and whether it is an error if it is not.
+    compiles: bool
+    must_compile: bool
+
+    def trained(self) -> list[nn.Parameter]:
+        return [each for each in all_parameters(self.optimizer) if each.requires_grad]
