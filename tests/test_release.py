@@ -132,3 +132,10 @@ def test_a_stored_study_does_only_what_is_missing(stored, capsys):
     (run,) = Path("study").glob("runs/*/*/seed-1")
     assert "Resuming at 64 steps, exactly." in (run / "log.txt").read_text()
     assert_rows_as_released(run, expected("study")["rows"])
+
+
+def test_a_config_that_names_a_module_of_the_first_release_trains():
+    Path("old.yaml").write_text("model: {class_path: ppo_lightning.trpo.TRPO}")
+    sizes = ["--data.rollout_steps=4", "--data.total_steps=1", "--report=false"]
+    assert cli("fit", "--config=old.yaml", "--run_dir=run", *sizes) == 0
+    assert "trust_region/step_share" in rows("run")[0]

@@ -65,12 +65,6 @@ def prompts_and_responses(batch: TensorDict) -> tuple[Tensor, Tensor]:
     return prompts[:, -width:], responses[:, :steps]
 
 
-def contexts(batch: TensorDict) -> tuple[Tensor, int]:
-    """Each prompt with its response, and ``n``: the last ``n`` positions each precede an action."""
-    prompts, responses = prompts_and_responses(batch)
-    return torch.cat([prompts, responses[:, :-1]], 1), responses.shape[1]
-
-
 def per_step(values: Tensor, batch: TensorDict) -> Tensor:
     """``[B, n]``, one for each token of the responses, as ``[B, T]`` with 0 on padding."""
     padded = pad(values, (0, batch.shape[1] - values.shape[1]))

@@ -8,10 +8,18 @@ FIRST_AGENT_SETTINGS = {
     *("normalize_observations", "freeze_normalizer", "continuous_head", "rescale_actions"),
     *("memory", "memory_size", "sequence_length", "critic_only"),
 }
+#: Class paths that a config may hold, from modules that are gone.
+RENAMED = {
+    "ppo_lightning.module.PPO": "ppo_lightning.PPO",
+    "ppo_lightning.trpo.TRPO": "ppo_lightning.TRPO",
+}
 
 
 def migrate_config(config: dict[str, Any]) -> dict[str, Any]:
     """The first release had no ``value_head``, and its critics were what null gives."""
+    model = config.get("model")
+    if isinstance(model, dict) and str(model.get("class_path")) in RENAMED:
+        model["class_path"] = RENAMED[model["class_path"]]
     agent: Any = config
     for key in ("model", "init_args", "agent", "init_args"):
         agent = agent.get(key) if isinstance(agent, dict) else None

@@ -3,10 +3,9 @@
 import gymnasium as gym
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, Tuple
-from ppo_lightning.module import PPO
 from torch import nn
 
-from ppo_lightning import Agent, Objective
+from ppo_lightning import PPO, Agent, Objective
 from ppo_lightning.acting import Decision
 
 
