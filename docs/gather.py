@@ -17,8 +17,8 @@ def write(name: str, text: str) -> None:
 if __name__ == "__main__":
     shutil.rmtree(PAGES, ignore_errors=True)
     shutil.copytree(ROOT / "docs/plots", PAGES / "plots")
-    write("index.md", (ROOT / "README.md").read_text("utf-8").replace("](docs/", "]("))
-    write("CHANGELOG.md", (ROOT / "CHANGELOG.md").read_text("utf-8"))
+    for name, source in (("index.md", "README.md"), ("CHANGELOG.md", "CHANGELOG.md")):
+        write(name, (ROOT / source).read_text("utf-8").replace("](docs/", "]("))
     for page in ROOT.glob("docs/*.md"):
         text = page.read_text("utf-8")
         write(page.name, re.sub(r"\]\(\.\./(examples/[^)]+\.py)\)", r"](\1.md)", text))
