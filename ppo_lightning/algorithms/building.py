@@ -1,6 +1,6 @@
 """Making an algorithm's networks once the spaces are known, and checking that all parts fit."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch.utilities import rank_zero_info
 from torch import nn
@@ -15,8 +15,11 @@ from ppo_lightning.runtime.moments import RunningMoments
 from ppo_lightning.spaces import Spaces
 from ppo_lightning.storage.recipes import recipe_or_none
 
+if TYPE_CHECKING:
+    from ppo_lightning.algorithms.on_policy import OnPolicy
 
-def build_networks(module: Any, spaces: Spaces, critic: bool) -> None:
+
+def build_networks(module: "OnPolicy", spaces: Spaces, critic: bool) -> None:
     """An agent that another module has trained, or that was loaded, keeps its weights."""
     if len(spaces.teams) > 1 and not isinstance(module.agent, Teams):
         module.agent = Teams(module.agent)
@@ -32,7 +35,7 @@ def build_networks(module: Any, spaces: Spaces, critic: bool) -> None:
     module.spaces, module.has_critic = spaces, critic
 
 
-def take_rules(module: Any, trained: Spaces) -> None:
+def take_rules(module: "OnPolicy", trained: Spaces) -> None:
     """The networks were made before the checkpoint was read, and so by today's rules."""
     before, spaces = module.spaces, module.spaces.read_as(trained)
     pairs = list(zip(before.observation, spaces.observation, strict=True))
@@ -44,7 +47,7 @@ def take_rules(module: Any, trained: Spaces) -> None:
     module.spaces, module.agent.built_for = spaces, (spaces, module.has_critic)
 
 
-def agree_on_spaces(module: Any) -> None:
+def agree_on_spaces(module: "OnPolicy") -> None:
     """Each process has found its own origins, and a clock gives each another."""
     if processes.count() > 1:
         take_rules(module, Spaces.from_plain(processes.gather(module.spaces.to_plain())[0]))
@@ -57,7 +60,7 @@ def agree_on_spaces(module: Any) -> None:
             )
 
 
-def forget_networks(module: Any) -> None:
+def forget_networks(module: "OnPolicy") -> None:
     """Another agent is taking the slot, and will be built in its turn."""
     trainer: Any = private.attached_trainer(module)
     if trainer is not None and getattr(trainer.datamodule, "collector", None) is not None:
@@ -67,7 +70,7 @@ def forget_networks(module: Any) -> None:
     module.spaces = None
 
 
-def require_critic(module: Any) -> None:
+def require_critic(module: "OnPolicy") -> None:
     has_loss = "value_loss" in module.objectives
     if module.spaces is None:
         module.has_critic = has_loss
@@ -83,7 +86,7 @@ def require_critic(module: Any) -> None:
         )
 
 
-def require_fitting(module: Any, data: Rollouts) -> None:
+def require_fitting(module: "OnPolicy", data: Rollouts) -> None:
     data.read_as(module.spaces)
     length = module.agent.sequence_length
     require_whole_sequences("rollout_steps", data.rollout_steps, length or 1)

@@ -1,6 +1,6 @@
 """What a callback changes while a run goes on: the optimiser follows it, and so does a resume."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 from torch.optim import Optimizer
@@ -9,6 +9,9 @@ from ppo_lightning.algorithms.hyperparameters import current_settings
 from ppo_lightning.errors import SettingError, warn
 from ppo_lightning.storage.descriptions import describe_all
 from ppo_lightning.updates import optimizers
+
+if TYPE_CHECKING:
+    from ppo_lightning.algorithms.on_policy import OnPolicy
 
 
 class Changes:
@@ -22,14 +25,14 @@ class Changes:
         self.maker: Any = None
         self.learning_rate: float | None = None
 
-    def start(self, module: Any) -> None:
+    def start(self, module: "OnPolicy") -> None:
         self.at_start = self.at_start or _situation(module)
         named = dict(module.named_parameters())
         self.offered = _trainable(module) - {named.get(name) for name in self.not_yet_offered}
         self.maker = getattr(module, "optimizer", None)  # an OnPolicy need not have these
         self.learning_rate = getattr(module, "learning_rate", None)
 
-    def update_optimizer(self, module: Any) -> None:
+    def update_optimizer(self, module: "OnPolicy") -> None:
         """Take in parameters that are new or thawed, and let go of those of a replaced part."""
         if module.optimizer is not self.maker:
             module.trainer.strategy.optimizers = [module.configure_optimizers()]
@@ -58,7 +61,7 @@ class Changes:
             else:
                 optimizer.add_param_group(group)
 
-    def record(self, module: Any) -> dict[str, Any]:
+    def record(self, module: "OnPolicy") -> dict[str, Any]:
         names = {parameter: name for name, parameter in module.named_parameters()}
         groups = [group for each in module.trainer.optimizers for group in each.param_groups]
         return {
@@ -68,7 +71,7 @@ class Changes:
             "groups": [[names.get(each) for each in group["params"]] for group in groups],
         }
 
-    def repeat(self, module: Any, record: dict[str, Any] | None) -> list[str]:
+    def repeat(self, module: "OnPolicy", record: dict[str, Any] | None) -> list[str]:
         """Make a run's changes again, except where the user now sets something else.
 
         It returns the names of the settings whose change cannot be made again.
@@ -92,7 +95,7 @@ class Changes:
         self.not_yet_offered = record.get("new", [])
         return lost
 
-    def regroup(self, module: Any, optimizer: Optimizer) -> None:
+    def regroup(self, module: "OnPolicy", optimizer: Optimizer) -> None:
         """Give a new optimiser the saved one's groups, so that the saved state fits it."""
         saved, self.saved_groups = self.saved_groups, None
         named = dict(module.named_parameters())
@@ -103,14 +106,14 @@ class Changes:
             ]
 
 
-def _situation(module: Any) -> dict[str, Any]:
+def _situation(module: "OnPolicy") -> dict[str, Any]:
     return {
         "settings": describe_all(current_settings(module)),
         "frozen": [name for name, each in module.named_parameters() if not each.requires_grad],
     }
 
 
-def _trainable(module: Any) -> set[nn.Parameter]:
+def _trainable(module: "OnPolicy") -> set[nn.Parameter]:
     return {parameter for parameter in module.optimized()[1] if parameter.requires_grad}
 
 

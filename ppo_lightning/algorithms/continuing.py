@@ -1,7 +1,7 @@
 """Comparing a run that resumes with the saved one: each change takes effect, or is refused."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
@@ -11,6 +11,9 @@ from ppo_lightning.runtime.recorded import Recorded, arguments_of
 from ppo_lightning.storage.recipes import recipe_or_none
 from ppo_lightning.storage.state import arguments
 from ppo_lightning.storage.state.attributes import Attributes
+
+if TYPE_CHECKING:
+    from ppo_lightning.algorithms.on_policy import OnPolicy
 
 #: These change nothing about the steps that both runs take.
 NEUTRAL = {"worker_timeout", "info_keys", "eval_prompts"}
@@ -23,7 +26,7 @@ READ_AT_EACH_USE |= {"source", "teacher", "weight", "gamma", "limit", "rate", "r
 READ_AT_EACH_USE |= {"epochs", "minibatch_size", "accumulation", "max_grad_norm", "compile"}
 
 
-def attributes_of(module: Any, data: Any = None) -> Attributes:
+def attributes_of(module: "OnPolicy", data: Any = None) -> Attributes:
     """Of every part of a run, each under a name that the same script gives it again."""
     parts = dict(module.named_modules(prefix="model"))
     for name, schedule in module.schedules.items():
@@ -44,7 +47,7 @@ def _parts_in(value: Any, name: str) -> Iterator[tuple[str, Any]]:
             yield from _parts_in(each, f"{name}.{key}")
 
 
-def record(module: Any) -> dict[str, Any]:
+def record(module: "OnPolicy") -> dict[str, Any]:
     parts = attributes_of(module, module.data)
     recorded = (name for name, part in parts.components.items() if isinstance(type(part), Recorded))
     return {
@@ -61,7 +64,7 @@ def hooked(module: nn.Module) -> list[str]:
     return [*layers, *weights]
 
 
-def changes(module: Any, saved: Mapping[str, Any]) -> list[str]:
+def changes(module: "OnPolicy", saved: Mapping[str, Any]) -> list[str]:
     """The names of the settings that differ. It refuses one that the saved state would overrule."""
     if "arguments" in saved:
         found = _changes_of_arguments(module, saved)
@@ -71,7 +74,7 @@ def changes(module: Any, saved: Mapping[str, Any]) -> list[str]:
     return [name for name in found if name != "data.total_steps" or module.schedules]
 
 
-def _changes_of_arguments(module: Any, saved: Mapping[str, Any]) -> list[str]:
+def _changes_of_arguments(module: "OnPolicy", saved: Mapping[str, Any]) -> list[str]:
     parts, found = attributes_of(module, module.data).components, []
     for name in sorted(parts.keys() & saved["arguments"].keys()):
         part = parts[name]
@@ -86,7 +89,7 @@ def _changes_of_arguments(module: Any, saved: Mapping[str, Any]) -> list[str]:
     return found
 
 
-def changed_sources(module: Any, saved: Mapping[str, Any]) -> list[str]:
+def changed_sources(module: "OnPolicy", saved: Mapping[str, Any]) -> list[str]:
     before, now = saved["sources"], module.source_digests(module.data)
     return [name for name, digest in now.items() if before.get(name, digest) != digest]
 
@@ -112,20 +115,20 @@ def changes_environments(name: str) -> bool:
     return name.startswith("data.") and name.removeprefix("data.") not in SIZES
 
 
-def require_same_shapes(module: Any, weights: Mapping[str, Any]) -> None:
+def require_same_shapes(module: "OnPolicy", weights: Mapping[str, Any]) -> None:
     own = {name: getattr(each, "shape", None) for name, each in module.state_dict().items()}
     saved = {name: getattr(each, "shape", None) for name, each in weights.items()}
     _refuse_weights(module, [name for name in own if saved.get(name, own[name]) != own[name]])
 
 
-def require_same_names(module: Any, left_over: Any) -> None:
+def require_same_names(module: "OnPolicy", left_over: Any) -> None:
     """After loading, when each part has taken what earlier releases kept under other names."""
-    if module._resume.awaits_weights:
-        module._resume.awaits_weights = False
+    if module._run_state.awaits_weights:
+        module._run_state.awaits_weights = False
         _refuse_weights(module, [*left_over.missing_keys, *left_over.unexpected_keys])
 
 
-def _refuse_weights(module: Any, unfit: list[str]) -> None:
+def _refuse_weights(module: "OnPolicy", unfit: list[str]) -> None:
     """In place of torch's error, which lists tensors and no remedy."""
     if unfit and module.strict_loading:
         raise SettingError(

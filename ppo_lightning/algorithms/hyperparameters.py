@@ -3,11 +3,14 @@
 import copy
 import inspect
 from collections.abc import MutableMapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ppo_lightning.errors import warn
 from ppo_lightning.storage import recipes
 from ppo_lightning.storage.descriptions import describe_all
+
+if TYPE_CHECKING:
+    from ppo_lightning.algorithms.on_policy import OnPolicy
 
 
 class Hyperparameters:
@@ -17,7 +20,7 @@ class Hyperparameters:
         self.ignored: set[str] = set()
         self._latest: dict[str, Any] = {}
 
-    def record(self, module: Any) -> dict[str, Any]:
+    def record(self, module: "OnPolicy") -> dict[str, Any]:
         """``arguments`` made the module, and ``settings`` are what it holds now."""
         settings = current_settings(module)
         arguments = {
@@ -30,7 +33,7 @@ class Hyperparameters:
         unsaved |= arguments.keys() - settings.keys() - record["arguments"].keys()
         return {"class_path": recipes.class_path(type(module)), "unsaved": sorted(unsaved)} | record
 
-    def plain(self, module: Any) -> dict[str, Any]:
+    def plain(self, module: "OnPolicy") -> dict[str, Any]:
         record = self.record(module)
         known = record["arguments"] | record["settings"]
         return {
@@ -39,7 +42,7 @@ class Hyperparameters:
             if name not in self.ignored and name not in record["unsaved"]
         }
 
-    def refresh(self, module: Any, hparams: MutableMapping[str, Any]) -> None:
+    def refresh(self, module: "OnPolicy", hparams: MutableMapping[str, Any]) -> None:
         """What a subclass has saved there itself stays, until the module's own value changes."""
         before, self._latest = self._latest, self.plain(module)
         for name in before.keys() - self._latest.keys():
@@ -49,7 +52,7 @@ class Hyperparameters:
                 hparams[name] = copy.deepcopy(value)
 
 
-def current_settings(module: Any) -> dict[str, Any]:
+def current_settings(module: "OnPolicy") -> dict[str, Any]:
     """Each argument of the library's own constructor, as the module holds it now."""
     algorithm = next(c for c in type(module).__mro__ if c.__module__.startswith("ppo_lightning."))
     settings = {}
@@ -60,7 +63,7 @@ def current_settings(module: Any) -> dict[str, Any]:
     return settings
 
 
-def warn_of_edits(module: Any) -> None:
+def warn_of_edits(module: "OnPolicy") -> None:
     hparams, arguments = module.hparams, describe_all(recipes.arguments_of(module))
     for name, value in describe_all(current_settings(module)).items():
         unedited = (value, arguments.get(name, value))

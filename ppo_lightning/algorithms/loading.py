@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Container, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jsonargparse
 from lightning.pytorch.core.saving import load_hparams_from_tags_csv, load_hparams_from_yaml
@@ -20,6 +20,9 @@ from ppo_lightning.storage.checkpoints import KEY
 from ppo_lightning.storage.config_files import parse_yaml
 from ppo_lightning.storage.descriptions import describe_all, rebuild
 from ppo_lightning.storage.secrets import MissingSecret
+
+if TYPE_CHECKING:
+    from ppo_lightning.algorithms.on_policy import OnPolicy
 
 
 def make_module(cls: type, checkpoint: dict[str, Any], overrides: Mapping[str, Any]) -> Any:
@@ -45,7 +48,7 @@ def make_module(cls: type, checkpoint: dict[str, Any], overrides: Mapping[str, A
     return module
 
 
-def load_state(module: Any, checkpoint: dict[str, Any], strict: bool | None) -> Any:
+def load_state(module: "OnPolicy", checkpoint: dict[str, Any], strict: bool | None) -> Any:
     module.configure_model()
     module.on_load_checkpoint(checkpoint)
     weights = checkpoint["state_dict"]
@@ -74,7 +77,7 @@ def read_hparams_file(path: Any) -> dict[str, Any]:
     return {name: rebuild(value) for name, value in read(path).items()}
 
 
-def note_networks(module: Any, state: Any, prefix: str, metadata: dict[str, Any]) -> None:
+def note_networks(module: "OnPolicy", state: Any, prefix: str, metadata: dict[str, Any]) -> None:
     """A state dict says what its networks were built for, so that a new module can load it."""
     if module.spaces is None:
         return
@@ -91,7 +94,9 @@ def note_networks(module: Any, state: Any, prefix: str, metadata: dict[str, Any]
         }
 
 
-def build_as_noted(module: Any, state: Any, prefix: str, metadata: dict[str, Any], *_: Any) -> None:
+def build_as_noted(
+    module: "OnPolicy", state: Any, prefix: str, metadata: dict[str, Any], *_: Any
+) -> None:
     noted = metadata.get(KEY, {})
     if noted and module.spaces is None:
         building.build_networks(module, Spaces.from_plain(noted["spaces"]), critic=noted["critic"])
@@ -103,7 +108,9 @@ def build_as_noted(module: Any, state: Any, prefix: str, metadata: dict[str, Any
         attributes_of(module).restore(progress["attributes"], module.device)
 
 
-def _assign_later_changes(module: Any, record: dict[str, Any], but: Container[str]) -> set[str]:
+def _assign_later_changes(
+    module: "OnPolicy", record: dict[str, Any], but: Container[str]
+) -> set[str]:
     """Repeat what was assigned after the module was made, and return what cannot be."""
     now = describe_all(current_settings(module))
     changed = {name: value for name, value in record["settings"].items() if now.get(name) != value}

@@ -8,7 +8,6 @@ from typing import Any, Literal, Self
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from lightning_utilities import apply_to_collection
 from tensordict import TensorDict
 from torch import nn
 
@@ -20,7 +19,6 @@ from ppo_lightning.algorithms import (
     estimating,
     hyperparameters,
     loading,
-    saving,
     slots,
     starting,
     streaming,
@@ -30,7 +28,7 @@ from ppo_lightning.algorithms.coefficients import LEARNING_RATE, Coefficients
 from ppo_lightning.algorithms.components import Components
 from ppo_lightning.algorithms.episodes import Episodes
 from ppo_lightning.algorithms.metrics import Clock, Row, require_finite
-from ppo_lightning.algorithms.resume import FinishResume, Resume, restore_attributes
+from ppo_lightning.algorithms.run_state import FinishResume, RunState
 from ppo_lightning.batch import as_samples, require_keys
 from ppo_lightning.callbacks import evaluation
 from ppo_lightning.callbacks.attaching import attach_callbacks
@@ -44,7 +42,6 @@ from ppo_lightning.runtime.recorded import Recorded
 from ppo_lightning.schedules import Schedule
 from ppo_lightning.spaces import Spaces
 from ppo_lightning.storage import checkpoints, secrets
-from ppo_lightning.storage.migrations import migrate_checkpoint
 from ppo_lightning.storage.trust import reading_runs
 from ppo_lightning.streams import Stream
 from ppo_lightning.transforms import Transform
@@ -124,7 +121,7 @@ class OnPolicy(LightningModule, metaclass=Recorded):
         self.parent_variant: str | None = None
         self.episodes = Episodes()
         self.coefficients = Coefficients()
-        self._row, self._clock, self._resume = Row(), Clock(), Resume()
+        self._row, self._clock, self._run_state = Row(), Clock(), RunState(self)
         #: Its own learner, once it has one. In a list, so as to be none of its layers.
         self._learner: list[Learner] = []
         #: The rollout that Lightning's hooks get, and what estimating has made of it.
@@ -403,7 +400,7 @@ class OnPolicy(LightningModule, metaclass=Recorded):
 
     def policy_record(self) -> dict[str, Any]:
         """All that a checkpoint needs, beside the weights, to rebuild the policy and the module."""
-        return saving.policy_record(self) | {"algorithm": self._hyperparameters.record(self)}
+        return self._run_state.capture_policy()
 
     def _check_parts(self) -> None:
         """Parts may be replaced at any time, so this runs before each rollout too."""
@@ -452,10 +449,6 @@ class OnPolicy(LightningModule, metaclass=Recorded):
         """Mixed precision is for the networks, and not for rewards and advantages."""
         return torch.autocast(self.device.type, enabled=False)
 
-    def _is_resuming(self) -> bool:
-        trainer = private.attached_trainer(self)
-        return trainer is not None and trainer.state.fn == "fit"
-
     # Lightning's hooks, in the order that they run.
 
     @LightningModule.trainer.setter  # type: ignore[attr-defined]
@@ -480,32 +473,7 @@ class OnPolicy(LightningModule, metaclass=Recorded):
         starting.announce_masks(self.data.spaces)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoints.require_known_format(checkpoint, "the checkpoint")
-        saved = checkpoint[checkpoints.KEY]
-        migrate_checkpoint(checkpoint, saved)
-        trainer = private.attached_trainer(self)
-        with reading_runs(trainer and trainer.ckpt_path, trust=self.trust):
-            saving.take_networks(self, saved)
-            self._check_parts()
-            if self._is_resuming():
-                self._resume.changes = continuing.changes(self, saved)
-                restore_attributes(self, saved)  # or a part that has moved on would be made anew
-                self._resume.changes += self._changes.repeat(self, saved.get("changes"))
-                saving.take_networks(self, saved)
-                self._check_parts()
-        restore_attributes(self, saved)  # it may add buffers and layers, which the weights fill
-        if self._is_resuming():
-            continuing.require_same_shapes(self, checkpoint["state_dict"])
-            self._resume.awaits_weights = True
-        self.coefficients.compare(saved)
-        self.evaluation_seed = saved.get("seed")
-        self.started_from = saved.get("started_from")
-        self.parent_variant = saved.get("parent_variant")
-        if "processes" in saved:  # best.ckpt holds a policy, and no run to continue
-            saving.take_progress(self, saved)
-            # A map_location has moved every tensor, and generators take theirs from the CPU.
-            on_cpu = apply_to_collection(saved["processes"], torch.Tensor, torch.Tensor.cpu)
-            self._clock, self._resume.saved = Clock(saved["elapsed"]), saved | {"processes": on_cpu}
+        self._run_state.load(checkpoint)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         # With a GradScaler, a fused optimiser would show hooks gradients that are still scaled.
@@ -513,16 +481,14 @@ class OnPolicy(LightningModule, metaclass=Recorded):
         groups = optimizers.groups_by_role(set(self.agent.actor_parameters()), self.optimized()[1])
         named = dict(self.named_parameters())
         made = optimizers.make_optimizer(self.optimizer, groups, named, fuse, self.learning_rate)
-        self._resume.optimizer, saved = optimizers.settings_of(made), self._resume.saved
-        if saved is not None and self.trainer.ckpt_path is not None:
-            optimizers.require_same_settings(self._resume.optimizer, saved.get("optimizer") or {})
+        self._run_state.check_optimizer(made)
         self._changes.regroup(self, made)
         self._changes.start(self)
         return made
 
     def on_train_start(self) -> None:
         starting.start_collecting(self)
-        self._resume.restore(self)
+        self._run_state.restore()
         self.coefficients.reset_outdated()
         self._begun, self._learner = [], []
         self._begin_components()
@@ -565,15 +531,11 @@ class OnPolicy(LightningModule, metaclass=Recorded):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoints.make_loadable(checkpoint)
         self.find_components()
-        record = self.policy_record() | saving.progress_record(self) | continuing.record(self)
-        record["changes"] = self._changes.record(self)
-        record["optimizer"] = self._resume.optimizer
-        record["processes"] = self._resume.states(self)
-        checkpoint[checkpoints.KEY] = record
+        checkpoint[checkpoints.KEY] = self._run_state.capture()
 
     def on_train_end(self) -> None:
         self._clock.stop()
-        self._resume.final_states = self._resume.states(self)
+        self._run_state.at_end = self._run_state.of_processes()
         self.agent.train()
 
     # Hyperparameters, and assignment to slots.

@@ -1,7 +1,7 @@
 """The places in an algorithm that hold its parts, and what each will take."""
 
 from collections.abc import Iterator, Mapping, MutableMapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import nn
 
@@ -13,6 +13,9 @@ from ppo_lightning.schedules import Schedule, as_schedule
 from ppo_lightning.storage.descriptions import rebuild
 from ppo_lightning.streams import Stream
 from ppo_lightning.transforms import Transform
+
+if TYPE_CHECKING:
+    from ppo_lightning.algorithms.on_policy import OnPolicy
 
 #: Prefixes of the library's own metrics.
 RESERVED_NAMES = {
@@ -82,7 +85,7 @@ def fitted(slot: str, value: Any) -> Any:
 class Objectives(MutableMapping[str, Objective]):
     """A module's objectives by name: a view of its slots, and then of ``extra_objectives``."""
 
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: "OnPolicy") -> None:
         self.module = module
 
     def __getitem__(self, name: str) -> Objective:

@@ -1,6 +1,6 @@
 """What happens between a call of ``fit`` and its first rollout."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from lightning.pytorch.utilities import rank_zero_info
@@ -10,6 +10,9 @@ from ppo_lightning.callbacks import evaluation
 from ppo_lightning.errors import warn
 from ppo_lightning.runtime import processes, randomness
 from ppo_lightning.spaces import Spaces
+
+if TYPE_CHECKING:
+    from ppo_lightning.algorithms.on_policy import OnPolicy
 
 MASK_SOURCES = {
     "info": 'info["action_mask"]',
@@ -23,7 +26,7 @@ def shared_seed() -> int:
     return processes.gather(int(torch.randint(2**31, ())))[0]
 
 
-def warn_of_surprises(module: Any) -> None:
+def warn_of_surprises(module: "OnPolicy") -> None:
     hyperparameters.warn_of_edits(module)
     building.warn_if_not_plain(module.agent)
     learners = module.components.learners.values()
@@ -41,7 +44,7 @@ def announce_masks(spaces: Spaces) -> None:
         rank_zero_info(f"Using action masks from {MASK_SOURCES[spaces.mask_source]}.")
 
 
-def start_collecting(module: Any) -> None:
+def start_collecting(module: "OnPolicy") -> None:
     """Seed this process and start its environments. A resume then puts its own state back."""
     building.switch_off_dropout(module.agent)  # not earlier, or Lightning warns of eval mode
     acting, shuffling, others = randomness.derive_seeds(
@@ -60,7 +63,7 @@ def start_collecting(module: Any) -> None:
         module.data.require_evaluable()
 
 
-def stop_if_finished(module: Any) -> None:
+def stop_if_finished(module: "OnPolicy") -> None:
     trainer, total_steps = module.trainer, module.data.total_steps
     trainer.should_stop = module.env_steps >= total_steps
     if trainer.should_stop and trainer.ckpt_path is None:

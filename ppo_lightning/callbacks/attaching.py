@@ -1,6 +1,6 @@
 """The callbacks that every algorithm gives its Trainer, so that a plain one behaves."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import Callback, Trainer
 
@@ -11,8 +11,11 @@ from ppo_lightning.callbacks.monitors import Monitors
 from ppo_lightning.callbacks.progress import replace_default_bar
 from ppo_lightning.callbacks.watching import watch_new_networks
 
+if TYPE_CHECKING:
+    from ppo_lightning.algorithms.on_policy import OnPolicy
 
-def attach_callbacks(trainer: Trainer, module: Any) -> None:
+
+def attach_callbacks(trainer: Trainer, module: "OnPolicy") -> None:
     """Not in ``configure_callbacks``, which puts callbacks last, and which subclasses replace."""
     stock.require_supported_trainer(trainer, module)
     callbacks: list[Callback] = trainer.callbacks  # type: ignore[attr-defined]

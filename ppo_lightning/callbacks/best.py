@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import lightning
 import torch
@@ -16,6 +16,9 @@ from ppo_lightning.reports.measure import EVALUATED, RETURN, Measure
 from ppo_lightning.storage import checkpoints
 from ppo_lightning.storage.descriptions import describe_all
 from ppo_lightning.streams import Constraint
+
+if TYPE_CHECKING:
+    from ppo_lightning.algorithms.on_policy import OnPolicy
 
 
 @dataclass(eq=False)
@@ -46,14 +49,14 @@ class BestPolicy:
         self._is_first = True
         self._evaluated_at = -1
 
-    def start(self, module: Any) -> None:
+    def start(self, module: "OnPolicy") -> None:
         self._is_first, self._evaluated_at = True, module.env_steps
         key = measure_of(module).key
         if key != self.key:
             self.key = key
             self.best = self.highest = self.trial = self.on_trial = None
 
-    def before_update(self, module: Any, rollout: TensorDict) -> None:
+    def before_update(self, module: "OnPolicy", rollout: TensorDict) -> None:
         """The weights that played this rollout are still in place."""
         limits = list(measure_of(module).limits)
         if self.key == EVALUATED and not limits:
@@ -85,7 +88,9 @@ class BestPolicy:
         if self.key != EVALUATED:
             self.on_trial = None
 
-    def _advance(self, module: Any, trial: Trial, endings: trials.Endings, steps: int) -> None:
+    def _advance(
+        self, module: "OnPolicy", trial: Trial, endings: trials.Endings, steps: int
+    ) -> None:
         trial.add(endings, steps)
         if self.on_trial is None and trial.is_half_over:
             self.on_trial = candidate(module)
@@ -97,14 +102,14 @@ class BestPolicy:
             self._over.append(replace(self._measured(self.on_trial, means), error=error))
             self.trial = self.on_trial = None
 
-    def after_update(self, module: Any) -> None:
+    def after_update(self, module: "OnPolicy") -> None:
         for each in self._over:
             # A key of the data module's own has no value for each episode, only the logged mean.
             logged = {self.key: module.metrics[self.key]} if self.key in module.metrics else {}
             self._judge(module, replace(each, values=logged | each.values))
         self._over = []
 
-    def after_evaluation(self, module: Any) -> None:
+    def after_evaluation(self, module: "OnPolicy") -> None:
         """The weights that were evaluated are still in place. They may be an average."""
         if self.key != EVALUATED or EVALUATED not in module.metrics:
             return
@@ -118,7 +123,7 @@ class BestPolicy:
             self._judge(module, self.on_trial)
             self.trial = self.on_trial = None
 
-    def choice(self, module: Any) -> Candidate | None:
+    def choice(self, module: "OnPolicy") -> Candidate | None:
         """The best so far, or None if there is nothing to go by.
 
         The open trial may hold the last third of a short run. So a newer policy stands in, by the
@@ -132,7 +137,7 @@ class BestPolicy:
             return self.best
         return newer if newer.policy else replace(candidate(module), values=newer.values)
 
-    def _stand_in(self, module: Any, measure: Measure) -> Candidate | None:
+    def _stand_in(self, module: "OnPolicy", measure: Measure) -> Candidate | None:
         """The weights on trial, or else the present ones, which are not copied yet."""
         logged, waiting = self._logged(module), self.on_trial
         if self.key == EVALUATED:
@@ -144,7 +149,7 @@ class BestPolicy:
             return self._measured(waiting, logged)
         return None
 
-    def _judge(self, module: Any, new: Candidate) -> None:
+    def _judge(self, module: "OnPolicy", new: Candidate) -> None:
         measure = measure_of(module)
         if not new.env_steps or not self._is_as_good(measure, new):  # none has trained at step 0
             return
@@ -159,7 +164,7 @@ class BestPolicy:
             return True
         return measure.rank(new.values, self.highest.error) >= measure.rank(self.highest.values)
 
-    def _logged(self, module: Any) -> dict[str, float]:
+    def _logged(self, module: "OnPolicy") -> dict[str, float]:
         keys = (self.key, *measure_of(module).limits)
         return {key: module.metrics[key] for key in keys if key in module.metrics}
 
@@ -189,7 +194,7 @@ class BestPolicy:
             setattr(self, name, saved and Candidate(**saved))
 
 
-def measure_of(module: Any) -> Measure:
+def measure_of(module: "OnPolicy") -> Measure:
     key = EVALUATED if periodic_evaluations(module.trainer) else module.data.score_key
     brought = [getattr(transform, "own_streams", {}) for transform in module.transforms]
     streams = {name: each for own in (*brought, module.streams) for name, each in own.items()}
@@ -201,7 +206,7 @@ def measure_of(module: Any) -> Measure:
     return Measure(key, limits, module.data.score_is_constant)
 
 
-def candidate(module: Any, weights: dict[str, Any] | None = None) -> Candidate:
+def candidate(module: "OnPolicy", weights: dict[str, Any] | None = None) -> Candidate:
     """The module's policy as it is now, or with these weights."""
     weights = module.state_dict() if weights is None else weights
     copies = {

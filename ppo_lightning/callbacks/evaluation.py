@@ -1,7 +1,7 @@
 """Evaluation, as Lightning's validation and test loops."""
 
 from statistics import fmean
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from lightning.pytorch import Callback, Trainer
@@ -12,6 +12,9 @@ from lightning.pytorch.utilities.seed import isolate_rng
 from ppo_lightning.errors import require_range, warn
 from ppo_lightning.rollouts.base import Rollouts
 from ppo_lightning.runtime import processes, randomness
+
+if TYPE_CHECKING:
+    from ppo_lightning.algorithms.on_policy import OnPolicy
 
 EPISODES = 10
 #: Testing plays other episodes than those that picked the best checkpoint.
@@ -104,7 +107,7 @@ def validates(trainer: Any) -> bool:
     return bool(periodic_evaluations(trainer)) or _has_validation_data(trainer.datamodule)
 
 
-def play_and_log(module: Any, key: str) -> list[float]:
+def play_and_log(module: "OnPolicy", key: str) -> list[float]:
     """Play this process's share of the episodes, log the mean of all, and return each return."""
     trainer, requests = module.trainer, _requests(module.trainer)
     requests = [request for request in requests if request.due] or requests

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import ProgressBar
@@ -21,6 +21,9 @@ from ppo_lightning.storage import keeping, names, secrets
 from ppo_lightning.storage.claim import Claim
 from ppo_lightning.storage.tables import read_table
 from ppo_lightning.storage.yaml_text import dump_yaml, parse_yaml
+
+if TYPE_CHECKING:
+    from ppo_lightning.algorithms.on_policy import OnPolicy
 
 MADE_IN_PYTHON = "# Made in Python: a description, not a config for fit."
 
@@ -84,7 +87,7 @@ def _shareable(config: str | None) -> str | None:
     return dump_yaml(secrets.without_secrets(settings)) if secrets.variables(settings) else config
 
 
-def _position(module: Any) -> keeping.Position:
+def _position(module: "OnPolicy") -> keeping.Position:
     value = module.episodes.means().get("episode/return")
     return keeping.Position(module.env_steps, module.data.total_steps, module.seed, value)
 

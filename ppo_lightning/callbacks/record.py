@@ -4,7 +4,7 @@ import json
 import os
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ppo_lightning.callbacks.best import measure_of
 from ppo_lightning.reports import identity
@@ -16,6 +16,9 @@ from ppo_lightning.storage.files import write_text
 from ppo_lightning.storage.outlines import name_of, outline, tagged
 from ppo_lightning.storage.secrets import hide, without_secrets
 from ppo_lightning.storage.settings import changes, flatten
+
+if TYPE_CHECKING:
+    from ppo_lightning.algorithms.on_policy import OnPolicy
 
 
 class RunRecord:
@@ -30,7 +33,7 @@ class RunRecord:
         self.origin: dict[str, Any] = {}
         self.seed: int | None = None
 
-    def start(self, module: Any) -> None:
+    def start(self, module: "OnPolicy") -> None:
         now, sources = _settings(module), module.source_digests(module.data)
         if self.settings and module.env_steps:
             self._note_changes(module, now, sources)
@@ -43,7 +46,9 @@ class RunRecord:
         self.seed = int(given) if given.isdigit() else module.seed
         self.settings, self.resumes = now, {}
 
-    def _note_changes(self, module: Any, now: dict[str, Any], sources: dict[str, str]) -> None:
+    def _note_changes(
+        self, module: "OnPolicy", now: dict[str, Any], sources: dict[str, str]
+    ) -> None:
         """An edit differs from what the user last gave, and from what callbacks made of that."""
         first, last = self.settings, self.at_last_save
         edited = _differing(first, now) & _differing(last, now)
@@ -65,7 +70,7 @@ class RunRecord:
         shared = identity.for_variant(self.settings), self.settings.get("data.env_id")
         return digests.of_records([*shared, self.resumes, self.origin["sources"], start, stage])
 
-    def write(self, path: Path, module: Any, diverged: BaseException | None = None) -> None:
+    def write(self, path: Path, module: "OnPolicy", diverged: BaseException | None = None) -> None:
         record = {
             "format_version": FORMAT_VERSION,
             "seed": self.seed,
@@ -77,7 +82,7 @@ class RunRecord:
         }
         write_text(path, json.dumps(record, indent=1) + "\n")
 
-    def state_dict(self, module: Any) -> dict[str, Any]:
+    def state_dict(self, module: "OnPolicy") -> dict[str, Any]:
         return vars(self) | {"at_last_save": _settings(module)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -88,7 +93,7 @@ def _differing(before: dict[str, Any], now: dict[str, Any]) -> set[str]:
     return changes(before, now).keys() & now.keys()
 
 
-def _settings(module: Any) -> dict[str, Any]:
+def _settings(module: "OnPolicy") -> dict[str, Any]:
     """Under the names of their flags."""
     trainer, algorithm = module.trainer, module.policy_record()["algorithm"]
     held = [name for name in (*algorithm["settings"], *algorithm["unsaved"]) if name != "compile"]

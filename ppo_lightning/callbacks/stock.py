@@ -2,7 +2,7 @@
 
 import math
 import os
-from typing import Any
+from typing import TYPE_CHECKING
 
 from lightning.pytorch import Trainer, callbacks, strategies
 from lightning.pytorch.plugins.environments import SLURMEnvironment
@@ -11,6 +11,9 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from ppo_lightning.errors import SettingError, warn
 from ppo_lightning.runtime import private, slurm
+
+if TYPE_CHECKING:
+    from ppo_lightning.algorithms.on_policy import OnPolicy
 
 PRECISIONS = ("32-true", "bf16-mixed", "16-mixed")
 REFUSED_STRATEGIES = (
@@ -33,7 +36,7 @@ REFUSED_CALLBACKS = {
 }
 
 
-def require_supported_trainer(trainer: Trainer, module: Any) -> None:
+def require_supported_trainer(trainer: Trainer, module: "OnPolicy") -> None:
     if isinstance(trainer.strategy, REFUSED_STRATEGIES):
         raise SettingError(
             f"{type(trainer.strategy).__name__} is not supported: each process acts with whole "
@@ -70,7 +73,7 @@ def require_supported_trainer(trainer: Trainer, module: Any) -> None:
         warn("overfit_batches has no effect: each rollout is collected anew.")
 
 
-def require_supported_callbacks(trainer: Trainer, module: Any) -> None:
+def require_supported_callbacks(trainer: Trainer, module: "OnPolicy") -> None:
     for callback in trainer.callbacks:  # type: ignore[attr-defined]
         for kind, reason in REFUSED_CALLBACKS.items():
             if isinstance(callback, kind):
@@ -84,14 +87,14 @@ def require_supported_callbacks(trainer: Trainer, module: Any) -> None:
             _check_intervals(callback, module)
 
 
-def steps_per_update(module: Any) -> int:
+def steps_per_update(module: "OnPolicy") -> int:
     """The optimiser's steps on a whole rollout, unless ``max_kl`` ends the update early."""
     steps = module.data.rows * module.data.rollout_steps
     minibatches = math.ceil(steps / getattr(module, "minibatch_size", steps))
     return int(getattr(module, "update_epochs", 1) * minibatches)
 
 
-def _check_intervals(callback: callbacks.ModelCheckpoint, module: Any) -> None:
+def _check_intervals(callback: callbacks.ModelCheckpoint, module: "OnPolicy") -> None:
     every, interval = private.checkpoint_intervals(callback)
     if interval is not None:
         warn(

@@ -1,6 +1,6 @@
 """Completes a call of ``logger.watch(model)``, which may come before the networks exist."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import WandbLogger
@@ -10,8 +10,11 @@ from ppo_lightning.callbacks.stock import steps_per_update
 from ppo_lightning.errors import warn
 from ppo_lightning.runtime import private
 
+if TYPE_CHECKING:
+    from ppo_lightning.algorithms.on_policy import OnPolicy
 
-def watch_new_networks(trainer: Trainer, module: Any) -> None:
+
+def watch_new_networks(trainer: Trainer, module: "OnPolicy") -> None:
     """W&B keeps no record of the call's options, so histograms come once for each update."""
     hooks = private.wandb_hooks(module)
     if hooks is None or private.wandb_hooks(module.agent) is not None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from ppo_lightning.algorithms.saving import part_classes
+from ppo_lightning.algorithms.run_state import part_classes
 
 Weights = dict[str, Any]
 IN_A_LIST = re.compile(r"\btransforms\.\d+")

@@ -1,13 +1,10 @@
-"""What each process holds beside the weights, so that a run can continue as if never stopped."""
+"""What each process of a run holds for itself: its environments, generators and attributes."""
 
 import hashlib
 from collections import OrderedDict
-from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.utilities import rank_zero_info
 
 from ppo_lightning.algorithms import continuing
 from ppo_lightning.algorithms.components import Components
@@ -18,80 +15,19 @@ from ppo_lightning.runtime import processes, randomness
 from ppo_lightning.storage import digests
 from ppo_lightning.transforms import Transform
 
-
-class Resume:
-    def __init__(self) -> None:
-        #: This library's part of the checkpoint that the next fit continues.
-        self.saved: dict[str, Any] | None = None
-        #: Lightning is about to load the checkpoint's weights.
-        self.awaits_weights = False
-        #: For a ``save_checkpoint`` call after fit, when the environments are closed.
-        self.final_states: list[dict[str, Any]] = []
-        #: The settings that differ from the checkpoint's.
-        self.changes: list[str] = []
-        #: Why this process's environments are not where they were, if they are not.
-        self.flaw: str | None = None
-        #: Digests of the optimiser's settings, as it was made.
-        self.optimizer: dict[str, str] = {}
-
-    def states(self, module: Any) -> list[dict[str, Any]]:
-        """Every process's own state. None is saved from a rollout that an error has cut short."""
-        if module.data.collector is None:
-            return self.final_states
-        if module.data.in_progress:
-            return []
-        seen: dict[bytes, torch.Tensor] = {}
-        return [_stored_once(state, seen) for state in processes.gather(_own_state(module))]
-
-    def restore(self, module: Any) -> None:
-        """Put back what can be, before the user's ``before_training`` and ``on_train_start``."""
-        if self.saved is not None:
-            restore_attributes(module, self.saved, module.data)
-            self.flaw = _restore(module, self.saved["processes"], self.changes)
-
-    def finish(self, module: Any) -> None:
-        """Undo what those hooks have begun anew, and say whether the run continues exactly."""
-        saved, self.saved = self.saved, None
-        if saved is None:
-            return
-        flaws = [self.flaw, *restore_attributes(module, saved, module.data)]
-        flaws += self._differences(module, saved)
-        if self.flaw is None:
-            generators = saved["processes"][module.global_rank]["generators"]
-            randomness.restore_global_state(generators, module.device)
-        reasons = dict.fromkeys(flaw for each in processes.gather(flaws) for flaw in each if flaw)
-        how = "exactly"
-        if reasons:
-            how = f"not exactly: {'; '.join(reasons)}"
-        elif module.device.type != "cpu":
-            how = "with all of its state; only a CPU is promised to repeat a run bit for bit"
-        rank_zero_info(f"Resuming at {module.env_steps:,} steps, {how}.")
-        self.changes = []
-
-    def _differences(self, module: Any, saved: dict[str, Any]) -> Iterator[str]:
-        """What else sets this run apart from one that never stopped."""
-        lost = [] if "attributes" in saved else attributes_of(module, module.data).changeable()
-        if lost:
-            yield f"an earlier release did not save {', '.join(lost)}"
-        if unhooked := sorted(set(saved.get("hooked", ())) - set(continuing.hooked(module))):
-            yield f"a hook on {unhooked[0]} cannot be saved"
-        unsaid = [name for name in self.changes if name.rpartition(".")[2] not in (self.flaw or "")]
-        if changed := [*unsaid, *continuing.changed_sources(module, saved)]:
-            yield f"there is a change in {', '.join(changed)}"
-        if module.trainer.ckpt_path is None:
-            yield "the optimiser starts anew, since fit was given no ckpt_path"
+if TYPE_CHECKING:
+    from ppo_lightning.algorithms.on_policy import OnPolicy
 
 
-class FinishResume(Callback):
-    """The first moment after every ``on_train_start``, or the end of a run with nothing to do."""
+def capture(module: "OnPolicy") -> list[dict[str, Any]]:
+    """Every process's. None is saved from a rollout that an error has cut short."""
+    if module.data.in_progress:
+        return []
+    seen: dict[bytes, torch.Tensor] = {}
+    return [_stored_once(state, seen) for state in processes.gather(_own_state(module))]
 
-    def on_train_epoch_start(self, trainer: Trainer, pl_module: Any) -> None:
-        pl_module._resume.finish(pl_module)
 
-    on_train_end = on_train_epoch_start
-
-
-def restore_attributes(module: Any, saved: dict[str, Any], data: Any = None) -> list[str]:
+def restore_attributes(module: "OnPolicy", saved: dict[str, Any], data: Any = None) -> list[str]:
     """A process that the saved run did not have takes another's."""
     states, attributes = saved.get("processes"), saved.get("attributes", {})
     if states:
@@ -99,7 +35,7 @@ def restore_attributes(module: Any, saved: dict[str, Any], data: Any = None) -> 
     return attributes_of(module, data).restore(attributes, module.device)
 
 
-def _own_state(module: Any) -> dict[str, Any]:
+def _own_state(module: "OnPolicy") -> dict[str, Any]:
     return {
         "device": module.device.type,
         "num_envs": module.data.num_envs,
@@ -116,7 +52,7 @@ def _own_state(module: Any) -> dict[str, Any]:
     }
 
 
-def _own_weights(module: Any) -> dict[str, torch.Tensor]:
+def _own_weights(module: "OnPolicy") -> dict[str, torch.Tensor]:
     """Those that differ from the first process's, as a user's own optimiser may leave them."""
     if processes.count() == 1:
         return {}
@@ -137,7 +73,7 @@ def _stored_once(value: Any, seen: dict[bytes, torch.Tensor]) -> Any:
     return value
 
 
-def _restore(module: Any, states: list[dict[str, Any]], changes: list[str]) -> str | None:
+def restore(module: "OnPolicy", states: list[dict[str, Any]], changes: list[str]) -> str | None:
     """Put back this process's environments, or say why that cannot be done."""
     if obstacle := _obstacle(module, states, changes):
         return f"episodes restart, since {obstacle}"
@@ -165,7 +101,7 @@ def _by_name(components: Components, states: list[Any]) -> dict[str, Any]:
     return dict(zip(["agent", *names], states, strict=False))
 
 
-def _obstacle(module: Any, states: list[dict[str, Any]], changes: list[str]) -> str | None:
+def _obstacle(module: "OnPolicy", states: list[dict[str, Any]], changes: list[str]) -> str | None:
     if not states:
         return "the checkpoint was not saved between two rollouts"
     if len(states) != module.trainer.world_size:
