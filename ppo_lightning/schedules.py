@@ -162,7 +162,7 @@ def as_schedule(value: Any) -> Any:
     """What makes one of torch's schedulers, as a schedule. Anything else passes through."""
     is_partial = isinstance(value, partial) and not value.args
     make, arguments = (value.func, value.keywords) if is_partial else (value, {})
-    if _is_scheduler_class(make) and getattr(lr_scheduler, make.__name__, None) is make:
+    if _is_scheduler_class(make) and make.__module__ == lr_scheduler.__name__:
         return TorchSchedule(make.__name__, arguments)
     if _is_scheduler_class(make) or isinstance(value, partial | FunctionType):
         return TorchSchedule(value)

@@ -37,6 +37,7 @@ def build_networks(module: "OnPolicy", spaces: Spaces, critic: bool) -> None:
 
 def take_rules(module: "OnPolicy", trained: Spaces) -> None:
     """The networks were made before the checkpoint was read, and so by today's rules."""
+    assert module.spaces is not None
     before, spaces = module.spaces, module.spaces.read_as(trained)
     pairs = list(zip(before.observation, spaces.observation, strict=True))
     if any(ours.is_image != theirs.is_image for ours, theirs in pairs):
@@ -49,6 +50,7 @@ def take_rules(module: "OnPolicy", trained: Spaces) -> None:
 
 def agree_on_spaces(module: "OnPolicy") -> None:
     """Each process has found its own origins, and a clock gives each another."""
+    assert module.spaces is not None
     if processes.count() > 1:
         take_rules(module, Spaces.from_plain(processes.gather(module.spaces.to_plain())[0]))
     module.data.read_as(module.spaces)
@@ -87,6 +89,7 @@ def require_critic(module: "OnPolicy") -> None:
 
 
 def require_fitting(module: "OnPolicy", data: Rollouts) -> None:
+    assert module.spaces is not None
     data.read_as(module.spaces)
     length = module.agent.sequence_length
     require_whole_sequences("rollout_steps", data.rollout_steps, length or 1)

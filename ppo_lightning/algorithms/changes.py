@@ -98,7 +98,7 @@ class Changes:
     def regroup(self, module: "OnPolicy", optimizer: Optimizer) -> None:
         """Give a new optimiser the saved one's groups, so that the saved state fits it."""
         saved, self.saved_groups = self.saved_groups, None
-        named = dict(module.named_parameters())
+        named: dict[str | None, nn.Parameter] = dict(module.named_parameters())
         if saved and all(name in named for group in saved for name in group):
             settings = optimizer.param_groups[0]
             optimizer.param_groups = [

@@ -107,7 +107,7 @@ class Components:
                 self._all.append((name, component))
                 if _is_unbuilt(component, spaces):
                     component.build(spaces)
-                    component.built_for = component.shaped_by(spaces)  # type: ignore[assignment]
+                    component.built_for = component.shaped_by(spaces)
                     _place(component, device)
 
     def source_digests(self) -> dict[str, str]:

@@ -36,6 +36,7 @@ def restore_attributes(module: "OnPolicy", saved: dict[str, Any], data: Any = No
 
 
 def _own_state(module: "OnPolicy") -> dict[str, Any]:
+    assert module.data.collector is not None
     return {
         "device": module.device.type,
         "num_envs": module.data.num_envs,
@@ -81,7 +82,8 @@ def restore(module: "OnPolicy", states: list[dict[str, Any]], changes: list[str]
     if weights := own.get("own_weights"):
         module.load_state_dict(module.state_dict() | weights)
     module.shuffling.set_state(own["shuffling"])
-    collector = snapshots.trusted(own["collector"]) if module.trust else own["collector"]
+    assert module.data.collector is not None
+    collector: Any = snapshots.trusted(own["collector"]) if module.trust else own["collector"]
     try:
         module.data.collector.load_state_dict(collector)
     except PartlyRestored as reason:

@@ -47,6 +47,7 @@ def announce_masks(spaces: Spaces) -> None:
 def start_collecting(module: "OnPolicy") -> None:
     """Seed this process and start its environments. A resume then puts its own state back."""
     building.switch_off_dropout(module.agent)  # not earlier, or Lightning warns of eval mode
+    assert module.seed is not None
     acting, shuffling, others = randomness.derive_seeds(
         module.seed, module.global_rank, module.env_steps, count=3
     )

@@ -113,6 +113,7 @@ def play_and_log(module: "OnPolicy", key: str) -> list[float]:
     requests = [request for request in requests if request.due] or requests
     episodes = requests[-1].episodes if requests else EPISODES
     root = module.seed if module.evaluation_seed is None else module.evaluation_seed
+    assert root is not None
     seeds = [
         randomness.derive_seeds(root, rank, 0, SEED_OFFSETS[key], count=1)[0]
         for rank in range(trainer.world_size)

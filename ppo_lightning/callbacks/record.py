@@ -102,7 +102,7 @@ def _settings(module: "OnPolicy") -> dict[str, Any]:
     }
     data = outline(module.data)
     if isinstance(env := data["init_args"].get("env_id"), dict):  # a task goes by one name
-        spec = getattr(module.data.env_id, "spec", None)
+        spec = getattr(getattr(module.data, "env_id", None), "spec", None)
         data["init_args"]["env_id"] = getattr(spec, "id", None) or tagged(env["class_path"], env)
     callbacks = [
         each for each in trainer.callbacks if not identity.only_watches(name_of(type(each)))

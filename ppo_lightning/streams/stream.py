@@ -74,7 +74,7 @@ class Stream(Objective):
     def bind_to(self, name: str, agent: Agent) -> None:
         super().bind_to(name, agent)
         self.name, self.feature_count = name, agent.critic_feature_count
-        if any(transform.has_loss for transform in self.transforms):  # type: ignore[union-attr]
+        if any(transform.has_loss for transform in self.transforms):
             raise SettingError(f"a transform of '{name}' has a loss; put it in model.transforms")
 
     def inner_components(self) -> Mapping[str, Component]:

@@ -45,6 +45,10 @@ class Learner(Component):
 
     agent: Agent | None = None
     learning_rate: Tensor
+    _made: Optimizer | None
+    _guard: Guard | None
+    _losses: LatestLosses
+    _unlogged: dict[str, float]
 
     def __init__(
         self,
@@ -150,11 +154,8 @@ class Learner(Component):
 
     def restart(self, saved: Mapping[str, Any] | None = None) -> None:
         """Begin with a new optimiser, which takes the ``saved`` state when it is first needed."""
-        self._saved = saved
-        self._made: Optimizer | None = None
-        self._guard: Guard | None = None
-        self._losses, self._is_hooked = LatestLosses(), False
-        self._unlogged: dict[str, float] = {}
+        self._saved, self._made, self._guard = saved, None, None
+        self._losses, self._is_hooked, self._unlogged = LatestLosses(), False, {}
 
     def optimizer_state(self) -> Mapping[str, Any] | None:
         """What ``restart`` takes."""

@@ -90,7 +90,7 @@ class LatestLosses:
     def of(
         self, agent: Agent | None, components: Mapping[str, Component], policy_only: bool = False
     ) -> Losses:
-        made_of = [agent, policy_only, *components.items()]
+        made_of: list[object] = [agent, policy_only, *components.items()]
         if made_of != self.made_of:
             self.made_of, self.losses = made_of, Losses(agent, components, policy_only)
         return self.losses
