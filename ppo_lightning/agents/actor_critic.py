@@ -107,7 +107,7 @@ class ActorCritic(ActorCriticNetworks):
 
     def before_update(self, batch: TensorDict) -> None:
         if isinstance(self.critic_output, ValueHead):
-            self.critic_output.before_update(valid_rows(batch["value_target"], batch))
+            self.critic_output.follow(batch)
 
     @contextmanager
     def in_rollout(

@@ -1,11 +1,18 @@
 """Value heads: how a critic's features become a value, and how that is fitted to its target."""
 
+import math
+
 import torch
+from tensordict import TensorDict
 from torch import Tensor, nn
 
+from ppo_lightning.batch import valid_rows
 from ppo_lightning.errors import require_range
 from ppo_lightning.runtime.moments import pooled_moments
 from ppo_lightning.runtime.recorded import Recorded
+
+#: The error in the mean that is left to descent, in deviations of the targets.
+REACH = 10
 
 
 class ValueHead(nn.Module, metaclass=Recorded):
@@ -36,12 +43,17 @@ class ValueHead(nn.Module, metaclass=Recorded):
     def before_update(self, targets: Tensor) -> None:
         """Called once a rollout, with the ``value_target`` of this process's valid steps."""
 
+    def follow(self, batch: TensorDict) -> None:
+        """Take in a rollout that has its ``old_value`` and ``value_target``."""
+        self.before_update(valid_rows(batch["value_target"], batch))
+
 
 class NormalizedValue(ValueHead):
     """PopArt (van Hasselt et al., arXiv 1602.07714): the layer predicts standardised targets.
 
     ``value = mean + std * layer(features)``. When the statistics move, the layer is changed to
-    match, so that no value moves with them.
+    match, so that no value moves with them. Where targets hardly vary, a standardised step is tiny,
+    so an error in their mean that descent would not make up is corrected outright.
 
     Args:
         rate: The share of the statistics that each rollout's targets replace.
@@ -83,3 +95,15 @@ class NormalizedValue(ValueHead):
         self.mean.fill_(mean)
         self.std.fill_(std)
         self.started.fill_(True)
+
+    def follow(self, batch: TensorDict) -> None:
+        both = valid_rows(torch.stack([batch["value_target"], batch["old_value"]], -1), batch)
+        samples, means, variances = pooled_moments(both)
+        if samples > 1 and self.layer.bias.requires_grad:
+            target, value = means.tolist()
+            gap, reach = target - value, REACH * float(variances[0]) ** 0.5
+            if abs(value) > 1e-3 * abs(gap) and not self.layer.weight.any():
+                reach = 0  # it has trained and the features are all 0, so it is only a constant
+            if abs(gap) > reach:
+                self.layer.bias.add_((gap - math.copysign(reach, gap)) / float(self.std))
+        super().follow(batch)

@@ -10,7 +10,6 @@ from torch.nn.functional import pad
 from ppo_lightning.advantages import GAE, AdvantageEstimator
 from ppo_lightning.agents import Agent
 from ppo_lightning.agents.value_heads import NormalizedValue, ValueHead
-from ppo_lightning.batch import valid_rows
 from ppo_lightning.component import Component
 from ppo_lightning.errors import SettingError
 from ppo_lightning.objectives import Objective, ValueLoss
@@ -96,7 +95,7 @@ class Stream(Objective):
 
     def before_update(self, batch: TensorDict) -> None:
         if self.value_head is not None:
-            self.value_head.before_update(valid_rows(batch[self.name, "value_target"], batch))
+            self.value_head.follow(self.view(batch))
 
     def view(self, batch: TensorDict) -> TensorDict:
         """The batch with this stream's keys in place of the main reward's."""

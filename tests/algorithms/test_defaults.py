@@ -49,3 +49,22 @@ def test_transforms_and_estimators_work_in_float32_under_mixed_precision():
     model = small_ppo(transforms=[Mixed()], estimator=ByProduct())
     fit(model, small_data(rollouts=1), [keep], precision="bf16-mixed")
     assert_close(seen[0]["value_target"], torch.full([2, 16], 1.001**2))
+
+
+class Tipped(gym.Env):
+    """Each one-step episode pays 1,000, and a tip that the observation shows."""
+
+    observation_space, action_space = gym.spaces.Box(-1, 1, (1,)), gym.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.tip = self.np_random.uniform(-1, 1, 1).astype("f")
+        return self.tip, {}
+
+    def step(self, action):
+        return self.tip, 1000 + float(self.tip[0]), True, False, {}
+
+
+def test_the_critic_learns_small_differences_on_top_of_a_large_reward():
+    last = batches(small_ppo(update_epochs=10), small_data(Tipped, rollouts=15))[-1]
+    assert_close(last["old_value"], last["reward"], rtol=0, atol=0.5)

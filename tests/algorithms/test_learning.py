@@ -63,8 +63,10 @@ def test_learns_masks_memory_and_mixed_actions_at_once(memory, low, high):
     assert low < np.mean(data.evaluate(model.agent, episodes=100, seed=0)) <= high
 
 
-def test_under_a_time_limit_the_critic_learns_the_endless_return():
+@pytest.mark.parametrize("lengths", [[1], [3, 7]])
+def test_under_a_time_limit_the_critic_learns_the_endless_return(lengths):
     model = small_ppo(estimator=GAE(0.8), learning_rate=0.02, schedules={"learning_rate": Linear()})
-    fit(model, small_data(Counter, rollouts=50, env_kwargs={"truncate": True, "blind": True}))
+    endless = {"truncate": True, "blind": True, "lengths": lengths}
+    fit(model, small_data(Counter, rollouts=30, env_kwargs=endless))
     features, _ = model.agent.critic_tower({"observation": torch.zeros(1, 1)}, None)
     assert model.agent.critic_output(features).item() == pytest.approx(1 / (1 - 0.8), abs=0.1)
