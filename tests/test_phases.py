@@ -21,7 +21,7 @@ from ppo_lightning import PPOWarning
 SMALL = {"update_epochs": 2, "minibatch_size": 16}
 MODELS = {
     "ppg": lambda: PPG(every=2, epochs=2, **SMALL),
-    "geppo": lambda: GePPO(rollouts=3, **SMALL),
+    "geppo": lambda: GePPO(3, estimator=LaggedGAE(), policy_loss=LaggedClipLoss(), **SMALL),
     "gail": lambda: small_ppo(transforms=[GAIL("expert.npz")]),
 }
 
@@ -102,7 +102,7 @@ def test_geppo_trains_on_the_last_rollouts_and_counts_each_once():
     rows = fit(model, pendulum(5))
     assert model.trainer.global_step == 2 * 2 * (1 + 2 + 3 + 3 + 3)
     assert max(row["policy/first_ratio_error"] for row in rows) < 1e-5
-    assert model.env_steps == model.agent.normalizers[0].samples == 160
+    assert model.env_steps == model.agent.normalizers[0].moments.samples == 160
 
 
 def test_gails_reward_is_minus_the_log_of_one_less_the_experts_chance():

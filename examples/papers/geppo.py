@@ -37,7 +37,8 @@ class LaggedClipLoss(Objective):
 
 class GePPO(PPO):
     def __init__(self, rollouts: int = 4, **kwargs) -> None:
-        super().__init__(**{"estimator": LaggedGAE(), "policy_loss": LaggedClipLoss()} | kwargs)
+        """Give it a ``LaggedGAE`` and a ``LaggedClipLoss``."""
+        super().__init__(**kwargs)
         self.rollouts, self.recent = rollouts, []
 
     @torch.no_grad()

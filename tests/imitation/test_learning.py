@@ -1,3 +1,4 @@
+import logging
 from functools import partial
 
 import numpy as np
@@ -18,7 +19,6 @@ from ppo_lightning import (
     Distillation,
     Linear,
     PPOError,
-    PPOWarning,
     Spaces,
     load_policy,
 )
@@ -64,7 +64,7 @@ def test_cloning_beside_the_policy_loss_pulls_toward_the_recordings_and_fades(al
     assert low < 14 < 17 < high
 
 
-def test_a_memory_is_cloned_from_whole_episodes_and_a_changed_file_is_reported():
+def test_a_memory_is_cloned_from_whole_episodes_and_a_changed_file_is_reported(caplog):
     def run(rollouts, **settings):
         agent = ActorCritic(memory="gru", critic_only=["secret"], sequence_length=8)
         cloning = Cloning("recall.npz", 0, pretrain_steps=40, pretrain_rate=0.01)
@@ -76,9 +76,11 @@ def test_a_memory_is_cloned_from_whole_episodes_and_a_changed_file_is_reported()
     model = run(1)
     assert np.mean(small_data(Recall).evaluate(saved(model).agent, 20, 0)) > 1.7
     write_recall_episodes("recall.npz", seed=1)
-    with pytest.warns(PPOWarning, match="recall.npz has changed"):
+    with caplog.at_level(logging.INFO):
         resumed = run(2, ckpt_path="saved.ckpt")
-    assert_close(*(list(each.agent.parameters()) for each in (resumed, model)))  # not cloned again
+    assert "not exactly: there is a change in the demonstrations" in caplog.text
+    # It is not cloned again.
+    assert_close(*(list(each.agent.actor_parameters()) for each in (resumed, model)))
 
 
 def test_a_student_learns_from_a_teacher_that_sees_what_it_must_remember():

@@ -67,7 +67,7 @@ def test_beta_stops_at_its_bound_with_one_warning():
 
 
 def moved_agent_and_batch():
-    agent = ActorCritic(normalize_observations=False)
+    agent = ActorCritic(value_head=None, normalize_observations=False)
     rollout = collect(small_data(), agent)
     with torch.no_grad():
         batch = GAE()(agent.annotate(rollout)).reshape(-1)

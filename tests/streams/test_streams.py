@@ -161,7 +161,7 @@ def test_a_constraint_holds_the_cost_near_its_limit_from_a_start_that_is_too_low
         ({"streams": {"cost": Constraint(1)}, "schedules": {"cost/weight": Linear()}}, "itself"),
         ({"streams": {"policy": Stream()}}, "cannot use the name 'policy'"),
         ({"streams": dict.fromkeys(["cost", "other"], Stream())}, "has a second name"),
-        ({"streams": {"cost": Stream()}, "agent": LinearAgent()}, "LinearAgent has none"),
+        ({"streams": {"cost": Stream()}, "agent": LinearAgent()}, "this agent has none"),
         ({"extra_objectives": {"cost": Stream()}}, "which goes in streams"),
         ({"extra_objectives": {"bonus": RND()}}, "which goes in transforms"),
         ({"transforms": [RND(), RND()]}, "two transforms write the stream 'novelty'"),
