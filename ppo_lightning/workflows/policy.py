@@ -231,9 +231,12 @@ def policy_from(checkpoint: dict[str, Any], agent: Agent | None = None) -> Polic
     spaces = Spaces.from_plain(saved["spaces"])
     with torch.random.fork_rng(devices=[]):  # the first weights are thrown away
         agent.build(spaces, critic=saved["critic"])
-    for flaw in Attributes.of_agent(agent).restore(
-        saved.get("attributes", {}), torch.device("cpu")
+    flaws = Attributes.of_agent(agent).restore(saved.get("attributes", {}), torch.device("cpu"))
+    if "NormalizeObservation" in str(
+        (saved.get("data") or {}).get("init_args", {}).get("wrappers")
     ):
+        flaws.append("an earlier release did not save NormalizeObservation's statistics")
+    for flaw in flaws:
         warn(f"The agent may not act as it did in training: {flaw}.")
     weights = checkpoint["state_dict"].items()
     try:

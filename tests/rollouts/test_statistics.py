@@ -13,7 +13,7 @@ from helpers import collect, fit, small_data, small_ppo
 from torchrl.envs import GymEnv, ObservationNorm, SerialEnv, VecNormV2
 from toy_envs import Counter
 
-from ppo_lightning import PeriodicEvaluation
+from ppo_lightning import PeriodicEvaluation, load_policy
 from ppo_lightning.errors import PPOWarning, SettingError
 from ppo_lightning.workflows.evaluate import evaluate
 
@@ -136,6 +136,8 @@ def test_only_a_run_from_before_the_check_goes_on_with_such_a_wrapper():
         model.trainer.save_checkpoint("old.ckpt")
     with pytest.warns(PPOWarning, match="learns statistics"):
         assert evaluate("old.ckpt", episodes=2)["returns"] == [2, 3]
+    with pytest.warns(PPOWarning, match="did not save NormalizeObservation's statistics"):
+        load_policy("old.ckpt")
 
 
 def test_torchrl_does_not_drop_a_mask_or_share_an_environment_in_silence():
