@@ -1,6 +1,7 @@
 """Training an actor and a critic that were written for TorchRL."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -88,14 +89,19 @@ class TorchRLAgent(Agent):
         return batch
 
     def values(self, batch: TensorDict) -> tuple[Tensor, Tensor]:
-        steps = batch.reshape(-1)
-        value = self._value(self._read(steps, "observation")).reshape(batch.batch_size)
+        return self._now_and_next(lambda inputs: self._criticize(inputs)[0], batch)
+
+    def features_for_values(self, batch: TensorDict) -> tuple[Tensor, Tensor]:
+        return self._now_and_next(lambda inputs: self._criticize(inputs)[1], batch)
+
+    def _now_and_next(self, read: Callable[..., Any], batch: TensorDict) -> tuple[Tensor, Tensor]:
+        now = read(self._read(batch.reshape(-1), "observation")).unflatten(0, batch.batch_size)
         # Elsewhere the next observation is the next step's, and a next image is not even kept.
         cut = batch["done"].clone()
         cut[:, -1] = True
-        next_value = value.roll(-1, 1)
-        next_value[cut] = self._value(self._read(batch[cut], "next_observation"))
-        return value, next_value
+        following = now.roll(-1, 1)
+        following[cut] = read(self._read(batch[cut], "next_observation"))
+        return now, following
 
     def score(self, batch: TensorDict) -> TensorDict:
         inputs = self._read(batch, "observation")
@@ -109,7 +115,9 @@ class TorchRLAgent(Agent):
             log_ratio = batch["log_prob"] - batch["old_log_prob"]
             batch["kl"] = log_ratio.expm1() - log_ratio
         if "old_value" in batch.keys():
-            batch["value"] = self._value(inputs)
+            batch["value"], features = self._criticize(inputs)
+            if self.critic_feature_count is not None:
+                batch["critic_features"] = features
         return batch
 
     def critic_parameters(self) -> Iterator[nn.Parameter]:
@@ -136,11 +144,18 @@ class TorchRLAgent(Agent):
         outputs = self.policy.get_dist_params(inputs.copy()).select(*self.policy.dist_params_keys)
         return outputs.apply(lambda value: value.float() if value.is_floating_point() else value)
 
-    def _value(self, inputs: TensorDict) -> Tensor:
+    def _criticize(self, inputs: TensorDict) -> tuple[Tensor, Tensor | None]:
+        """The value, and what the critic's last linear layer read, which streams read too."""
         assert self.critic is not None
-        outputs = self.critic(inputs.copy())
+        read: list[Tensor] = []
+        with ExitStack() as undo:
+            for layer in self.critic.modules():
+                if isinstance(layer, nn.Linear):
+                    undo.enter_context(layer.register_forward_pre_hook(lambda _, x: read.extend(x)))
+            outputs = self.critic(inputs.copy())
         key = "state_value" if "state_value" in outputs.keys() else self.critic.out_keys[-1]
-        return outputs[key].reshape(inputs.batch_size).float()
+        is_flat = bool(read) and read[-1].shape[:-1] == inputs.batch_size
+        return outputs[key].reshape(inputs.batch_size).float(), read[-1] if is_flat else None
 
     def _for_environment(self, action: Tensor) -> Tensor:
         low, high = (torch.tensor(self.entry.low), torch.tensor(self.entry.high))
@@ -168,14 +183,14 @@ class TorchRLAgent(Agent):
             _require_inputs("critic", self.critic, inputs)
         try:
             distribution = self.policy.build_dist_from_params(self._parameters_of(inputs))
-            if self.uses_critic:
-                self._value(inputs)
+            features = self._criticize(inputs)[1] if self.uses_critic else None
         except Exception as error:
             cause = first_line(error.__cause__ or error)
             raise SettingError(
                 f"TorchRLAgent's modules fail where it {spaces}: {cause}; "
                 "check their in_keys and sizes"
             ) from error
+        self.critic_feature_count = None if features is None else features.shape[-1]
         with randomness.drawing_from(torch.Generator(device)):
             self.one_hot = _is_one_hot(distribution, self.entry)
 

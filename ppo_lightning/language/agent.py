@@ -20,6 +20,7 @@ from ppo_lightning.language.frozen import leave_frozen_weights_out
 from ppo_lightning.language.text_model import TextModel
 from ppo_lightning.language.tokens import TOKEN_SPACES, per_step, prompts_and_responses
 from ppo_lightning.spaces import Spaces
+from ppo_lightning.streams import Stream
 
 
 class LanguageAgent(Agent):
@@ -57,6 +58,12 @@ class LanguageAgent(Agent):
         value = self._in_passes(self._value, batch)
         return value, pad(value[:, 1:], (0, 1))  # every response ends its episode
 
+    def features_for_values(self, batch: TensorDict) -> tuple[Tensor, Tensor]:
+        features = self._in_passes(
+            lambda piece: _for_each_step(self._critic_features(piece), piece), batch
+        )
+        return features, features.roll(-1, 1)
+
     def score(self, batch: TensorDict) -> TensorDict:
         valued = self.value_head is not None and "old_value" in batch.keys()
         log_prob, entropy, features = self.policy.score(*prompts_and_responses(batch))
@@ -64,7 +71,10 @@ class LanguageAgent(Agent):
         log_ratio = torch.where(batch["valid"], batch["log_prob"] - batch["old_log_prob"], 0)
         batch["kl"] = log_ratio.expm1() - log_ratio
         if valued:
-            batch["value"] = self._value(batch, features)
+            features = self._critic_features(batch, features)
+            batch["value"] = self._read_value(features, batch)
+            if self._serves_streams:
+                batch["critic_features"] = _for_each_step(features, batch)
         return batch
 
     def score_policy(self, batch: TensorDict) -> TensorDict:
@@ -126,7 +136,7 @@ class LanguageAgent(Agent):
         self.chat_template = chat_template
         self.responses_per_pass = responses_per_pass
         self.gradient_checkpointing = gradient_checkpointing
-        self._reference_is_read = True
+        self._reference_is_read, self._serves_streams = True, False
         self._digests: dict[str, str] = {}
 
     def build(self, spaces: Spaces, *, critic: bool) -> None:
@@ -141,6 +151,7 @@ class LanguageAgent(Agent):
         if critic and not self.shared:
             self.critic, width = self._critic_trunk()
         self.value_head = pretrained.FullPrecisionLinear(width, 1) if critic else None
+        self.critic_feature_count = width if critic else None
         if self.value_head is not None:
             for parameter in self.value_head.parameters():
                 nn.init.zeros_(parameter)
@@ -151,6 +162,7 @@ class LanguageAgent(Agent):
 
     def serve(self, readers: Sequence[object]) -> None:
         self._reference_is_read = any(map(_may_read_reference, readers))
+        self._serves_streams = any(isinstance(reader, Stream) for reader in readers)
         if self.built_for is not None:
             self._frozen.follow_thawing(self)
 
@@ -242,14 +254,18 @@ class LanguageAgent(Agent):
         self._make_trainable(model, source, "the critic's" if has_own else None)
         return layers, width
 
-    def _value(self, batch: TensorDict, features: Tensor | None = None) -> Tensor:
+    def _value(self, batch: TensorDict) -> Tensor:
+        return self._read_value(self._critic_features(batch), batch)
+
+    def _read_value(self, features: Tensor, batch: TensorDict) -> Tensor:
         assert self.value_head is not None
+        return per_step(self.value_head(features).squeeze(-1), batch)
+
+    def _critic_features(self, batch: TensorDict, of_actor: Tensor | None = None) -> Tensor:
         if self.critic is not None:
             texts = prompts_and_responses(batch)
-            features = self.policy.features_of(self.critic, self._critic_shares_prompts, *texts)
-        elif features is None:
-            features = self.policy.features(*prompts_and_responses(batch))
-        return per_step(self.value_head(features).squeeze(-1), batch)
+            return self.policy.features_of(self.critic, self._critic_shares_prompts, *texts)
+        return self.policy.features(*prompts_and_responses(batch)) if of_actor is None else of_actor
 
     def _reference_log_prob(self, batch: TensorDict) -> Tensor:
         adapters = self._adapters.as_at_first() if self._adapters else nullcontext()
@@ -260,6 +276,11 @@ class LanguageAgent(Agent):
     def _in_passes(self, function: Any, batch: TensorDict) -> Tensor:
         """So that activations never exist for the whole rollout."""
         return in_pieces(function, batch, self.responses_per_pass * batch.shape[1])
+
+
+def _for_each_step(features: Tensor, batch: TensorDict) -> Tensor:
+    """From the responses' ``[B, n, width]`` to the batch's ``[B, T, width]``."""
+    return pad(features.float(), (0, 0, 0, batch.shape[1] - features.shape[1]))
 
 
 def _may_read_reference(part: object) -> bool:

@@ -89,7 +89,7 @@ class Stream(Objective):
         if self.feature_count is None:
             raise SettingError(
                 f"the stream '{self.name}' reads its value from the critic's features, and this "
-                "agent has none; use an ActorCritic with a value_loss"
+                "agent has none; give the model a value_loss, or the agent a critic_feature_count"
             )
         self.value_head.build(self.feature_count)
 
