@@ -32,6 +32,7 @@ plugins:
 
 nav:
   - index.md
+  - Tutorial: tutorial.md
   - Using:
       - configuration.md
       - environments.md
@@ -54,3 +55,4 @@ nav:
       - performance.md
       - results.md
   - Changelog: CHANGELOG.md
+  - Contributing: CONTRIBUTING.md

@@ -1,5 +1,5 @@
 """Copy the site's pages into build/docs. They link as they lie in the repository, so this brings
-the README, the changelog and the examples along."""
+the README, the changelog, the contributors' guide and the examples along."""
 
 import re
 import shutil
@@ -17,8 +17,9 @@ def write(name: str, text: str) -> None:
 if __name__ == "__main__":
     shutil.rmtree(PAGES, ignore_errors=True)
     shutil.copytree(ROOT / "docs/plots", PAGES / "plots")
-    for name, source in (("index.md", "README.md"), ("CHANGELOG.md", "CHANGELOG.md")):
-        write(name, (ROOT / source).read_text("utf-8").replace("](docs/", "]("))
+    for name in ("README.md", "CHANGELOG.md", "CONTRIBUTING.md"):
+        text = (ROOT / name).read_text("utf-8").replace("](docs/", "](")
+        write(name.replace("README", "index"), text)
     for page in ROOT.glob("docs/*.md"):
         text = page.read_text("utf-8")
         write(page.name, re.sub(r"\]\(\.\./(examples/[^)]+\.py)\)", r"](\1.md)", text))
