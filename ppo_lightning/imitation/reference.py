@@ -18,15 +18,19 @@ class ReferencePolicy(Transform):
 
     agent: Agent
     needs_agent = True
+    awaits_start = False
 
     def build(self, spaces: Spaces) -> None:
         self.reference = copy.deepcopy(self.agent).requires_grad_(False)
 
     def before_training(self, env_steps: int) -> None:
-        if env_steps == 0:  # a warm start, or cloning, has set the weights since build
-            self.reference.load_state_dict(self.agent.state_dict())
+        # A warm start has set the weights since build, and a later transform may yet pretrain them.
+        self.awaits_start = env_steps == 0
 
     def forward(self, batch: TensorDict, gamma: float) -> TensorDict:
+        if self.awaits_start:
+            self.awaits_start = False
+            self.reference.load_state_dict(self.agent.state_dict())
         keys = "observation", "action", "is_init", "done", "valid", MASK
         steps, reference = batch.select(*keys, strict=False), self.reference.eval()
         steps = replay(reference, steps, self.local_state).exclude("old_value").update(steps)

@@ -61,3 +61,10 @@ def test_two_clonings_each_have_their_own_recordings_and_weight():
     assert row["cloning/loss"] == pytest.approx(-row["cloning/log_prob"])
     assert row["cloning_1/loss"] == pytest.approx(-3 * row["cloning_1/log_prob"])
     assert len(set(model.source_digests(model.data).values())) == 2
+
+
+def test_the_reference_is_the_pretrained_policy_wherever_it_is_listed():
+    write_recall_episodes("recall.npz")
+    model = small_ppo(transforms=[ReferencePolicy(), Cloning("recall.npz", pretrain_steps=5)])
+    (batch,) = batches(model, small_data(Recall, 1))
+    assert_close(batch["reference_log_prob"], batch["old_log_prob"])
