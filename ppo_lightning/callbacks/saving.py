@@ -144,7 +144,8 @@ class RunCheckpoints(Checkpoint):
             self.stopped_by = max(received)
             trainer.should_stop = True
             trainer.fit_loop.min_epochs = trainer.fit_loop.epoch_loop.min_steps = None
-        if any(dues) or trainer.should_stop:
+        # By on_train_end, WeightAveraging has written over the weights that a resume needs.
+        if any(dues) or trainer.should_stop or _is_at_limit(trainer):
             self._save(trainer, pl_module)
 
     def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
@@ -229,6 +230,12 @@ def requeue_signal(trainer: Trainer) -> int | None:
     if isinstance(environment, SLURMEnvironment):
         return environment.requeue_signal if environment.auto_requeue else None
     return slurm.warning_signal()
+
+
+def _is_at_limit(trainer: Trainer) -> bool:
+    """Whether ``max_epochs`` or ``max_steps`` ends the fit after this rollout."""
+    is_last_epoch = trainer.current_epoch + 1 == trainer.max_epochs
+    return is_last_epoch or 0 <= trainer.max_steps <= trainer.global_step
 
 
 def _averaged(trainer: Any) -> dict[str, Any] | None:
