@@ -65,6 +65,9 @@ class CompiledGradient(Update):
         return [part.view(p.shape) for part, p in zip(parts, self.parameters, strict=True)]
 
     def refresh(self) -> None:
+        self.find_weights()
+
+    def find_weights(self) -> None:
         if self.addresses != [parameter.data_ptr() for parameter in self.parameters]:
             self.gather_weights()
             if self.graph is not None:

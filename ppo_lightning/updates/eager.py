@@ -47,6 +47,9 @@ class Update:
     def refresh(self) -> None:
         """The contents of the parameters or of the optimiser's state may have been replaced."""
 
+    def find_weights(self) -> None:
+        """Since the last epoch, another learner may have moved them in memory."""
+
     def run_epoch(self, samples: TensorDict, minibatches: Sequence[Tensor]) -> None:
         """Take one optimiser step on each group of indices."""
         self.epochs.append([])

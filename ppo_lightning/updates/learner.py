@@ -99,6 +99,7 @@ class Learner(Component):
         if not guard.update.epochs or not guard.trains_the_same():
             guard.follow(self.plan())
             self._is_hooked = self.engine.is_hooked_between_steps(guard.plan.optimizer)
+        guard.update.find_weights()
         with torch.enable_grad(), self.engine.precision():
             if not self._is_hooked:
                 guard.update.run_epoch(samples, minibatches)
