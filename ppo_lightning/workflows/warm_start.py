@@ -1,7 +1,6 @@
 """Starting a new run from another's weights and normalisers."""
 
 import os
-import re
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ import torch
 from ppo_lightning.agents.value_heads import NormalizedValue, ValueHead
 from ppo_lightning.algorithms import building
 from ppo_lightning.algorithms.on_policy import OnPolicy
+from ppo_lightning.component import Component
 from ppo_lightning.errors import SettingError, warn
 from ppo_lightning.rollouts.base import Rollouts
 from ppo_lightning.spaces import Spaces
@@ -66,7 +66,7 @@ def warm_start(
                     "agent's settings as they were in that run, or reset a critic that differs"
                 )
             loaded[name] = weights[name]
-        elif fits and (getattr(own, "requires_grad", False) or _is_statistic(name, own)):
+        elif fits and (getattr(own, "requires_grad", False) or _is_statistic(model, name, own)):
             loaded[name] = weights[name]
     # A normaliser's units are in a state dict only once they differ from 1.
     units = {
@@ -122,8 +122,11 @@ def _of_the_critic(model: OnPolicy) -> set[int]:
     return set(map(id, [*model.agent.critic_parameters(), *held]))
 
 
-def _is_statistic(name: str, value: Any) -> bool:
-    """A transform's or a stream's buffer, unless it is its own scalar, and so a coefficient."""
-    own = re.search(r"(^|\.)((own_)?streams\.[^.]+(\.value_loss)?|transforms\.\d+)\.[^.]+$", name)
-    coefficient = own is not None and getattr(value, "ndim", None) == 0
-    return name.startswith(("transforms.", "streams.")) and not coefficient
+def _is_statistic(model: OnPolicy, name: str, value: Any) -> bool:
+    """A buffer of a component's layer, or one that a transform or a stream keeps itself."""
+    place = name.rpartition(".")[0]
+    owner = dict(model.named_modules(remove_duplicate=False)).get(place)
+    if not isinstance(owner, Component):
+        return bool(place)
+    is_coefficient = getattr(value, "ndim", None) == 0
+    return name.startswith(("transforms.", "streams.")) and not is_coefficient
