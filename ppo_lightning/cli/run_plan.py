@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from jsonargparse import Namespace
 from lightning.pytorch.utilities import rank_zero_info
 
 from ppo_lightning.cli.parsing import as_meant
@@ -184,9 +185,15 @@ def drop_repeated_appends(inherited: Any, config: Any) -> None:
     """A command that appends to a list is run again on a resume, over the list that it made."""
     for key, before in inherited.items():
         now = config.get(key)
-        grew = isinstance(before, list) and isinstance(now, list) and len(now) > len(before)
-        if grew and now == before + before[len(before) - len(now) :]:
-            config[key] = before
+        if isinstance(before, list) and isinstance(now, list) and len(now) > len(before):
+            added = now[len(before) :]
+            kept = before[: -len(added)] + added  # which may give a secret again
+            if now[: len(before)] == before and not changes(_plain(before), _plain(kept)):
+                config[key] = kept
+
+
+def _plain(items: list[Any]) -> dict[str, Any]:
+    return {"items": [each.as_dict() if isinstance(each, Namespace) else each for each in items]}
 
 
 def report_edits(plan: RunPlan, config: dict[str, Any]) -> None:
