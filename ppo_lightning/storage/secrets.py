@@ -40,6 +40,8 @@ _OF_TEXT = re.compile(
 _NAMED_VALUE = re.compile(
     r"""(?<![\w.-])([\w.-]+(?==)|[\w-]+)(['"]?[=:] ?)(?=("[^"]*"?|'[^']*'?|[^\s,{}\[\]]+))"""
 )
+_URL = re.compile(r"[\w+]+://\S+$")
+_PARAMETER = re.compile(r"[?&;]([\w.-]+)=[^&;]")
 _URL_WITH_PASSWORD = re.compile(r"[\w+]+://[^\s/:@]*:[^\s/@]+@")
 #: The steps of a path that a config and a checkpoint do not have in common.
 _WRAPPING = ("init_args", "items", "model", "data", "agent")
@@ -60,6 +62,12 @@ def is_secret_name(name: object) -> bool:
     if _SECRET.search(words):
         return not _ABOUT.search(words)
     return words.rpartition(" ")[2] == "token" and not _OF_TEXT.search(words)
+
+
+def is_secret_address(text: str) -> bool:
+    """Whether it is a URL with a password, or with a secret among its parameters."""
+    names = _PARAMETER.findall(text) if _URL.match(text) else ()
+    return bool(_URL_WITH_PASSWORD.match(text)) or any(map(is_secret_name, names))
 
 
 def is_reference(value: object) -> bool:
@@ -197,8 +205,8 @@ def _mapped(
     if type(value) in (list, tuple):
         items = enumerate(value)
         return type(value)(_mapped(item, change, (*place, at), named_so) for at, item in items)
-    holds_password = isinstance(value, str) and bool(_URL_WITH_PASSWORD.match(value))
-    return change(place, value, named_so or holds_password)
+    holds_secret = isinstance(value, str) and is_secret_address(value)
+    return change(place, value, named_so or holds_secret)
 
 
 def _opened(value: Any) -> Any:

@@ -15,7 +15,6 @@ SHORTEST, SHORTEST_INSIDE, SHORTEST_IN_BYTES = 4, 6, 8
 #: A shorter word may be a piece of a game, as the secret of a guessing game is.
 LONG = 12
 VARIABLE, LATER = "$", "later "
-_URL_WITH_PASSWORD = re.compile(r"\w+://[^\s/:@]*:[^\s/@]+@")
 is_secret_name = functools.lru_cache(10_000)(settings.is_secret_name)
 
 
@@ -60,7 +59,7 @@ def in_variables() -> dict[str, str | None]:
     return {
         VARIABLE + name: value
         for name, value in os.environ.items()
-        if len(value) >= SHORTEST and (is_secret_name(name) or _URL_WITH_PASSWORD.match(value))
+        if len(value) >= SHORTEST and (is_secret_name(name) or settings.is_secret_address(value))
     }
 
 
@@ -73,7 +72,7 @@ def in_objects(objects: Iterable[tuple[str, Any]], later: bool = False) -> dict[
         found |= {f"{path}/{key}": text for key, text in in_items(items, later)}
         for key, item in items.items():
             is_text = type(item) is str and len(item) >= SHORTEST
-            if is_text and (item in known or _URL_WITH_PASSWORD.match(item)):
+            if is_text and (item in known or settings.is_secret_address(item)):
                 found[f"{path}/{key}"] = item
             elif item is None and type(key) is str and is_secret_name(key):
                 found[f"{path}/{key}"] = None

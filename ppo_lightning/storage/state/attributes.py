@@ -1,10 +1,8 @@
 """A component's state is what has changed in its plain attributes since it was built."""
 
-import dis
 import functools
 import inspect
-import itertools
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -14,14 +12,7 @@ from ppo_lightning.errors import SettingError
 from ppo_lightning.runtime import private
 from ppo_lightning.storage.state import arguments, trees
 from ppo_lightning.storage.state.kinds import CannotRestore
-
-#: Their classes save their own state.
-LIBRARIES = {"builtins", "lightning", "peft", "ppo_lightning", "tensordict", "torch", "torchrl"}
-LIBRARIES |= {"transformers"}
-START = "_as_built"
-#: What torch, W&B and this library put on a component from outside.
-FROM_OUTSIDE = {START, *vars(nn.Module()), "_wandb_hook_names", "local_state"}
-FROM_OUTSIDE |= {"_arguments", "_kept_as_given", "built_for"}
+from ppo_lightning.storage.state.owners import START, assigned, is_users, of_class, set_by_libraries
 
 
 class Start(NamedTuple):
@@ -49,7 +40,7 @@ class Attributes:
         for name, part in components.items():
             if START not in vars(part):
                 start = vars(part)[START] = Start(arguments.digests_of(part), _layout(part))
-                if _is_users(type(part)):
+                if is_users(type(part)):
                     vars(part)[START] = start._replace(attributes=self._read(name)[0])
 
     @classmethod
@@ -84,8 +75,9 @@ class Attributes:
             if vars(part)[START].attributes is not None:
                 held = self._read(name)[0].inner.items()
                 keys = {key for key, node in held if node.kind not in trees.IMMUTABLE}
-                for base in filter(_is_users, type(part).__mro__):
-                    keys |= _assigned(base, but=("__init__", "build")) - _registered(part).keys()
+                keys -= of_class(type(part)).keys()  # mostly constants, such as metadata
+                for base in filter(is_users, type(part).__mro__):
+                    keys |= assigned(base, but=("__init__", "build")) - _registered(part).keys()
                 found += [f"{type(part).__name__}.{key}" for key in sorted(keys)]
         return found
 
@@ -131,8 +123,9 @@ class Attributes:
         """A component's attributes, and all that they may refer to."""
         part = self.components[name]
         cls: type = type(part)
-        theirs, late = _set_by_libraries(cls), _late(part)
-        own = {key: value for key, value in (vars(part) | late).items() if key not in theirs}
+        theirs, late = set_by_libraries(cls), _late(part)
+        held = of_class(cls) | vars(part) | late
+        own = {key: value for key, value in held.items() if key not in theirs}
         inside = tuple(f"{name}.{key}." for key in late.keys() - theirs)
         known = {key: each for key, each in self._known.items() if not f"{key}.".startswith(inside)}
         return trees.read(own, known), known
@@ -185,38 +178,7 @@ def _registered(part: Any) -> dict[str, Any]:
     return dict([*part.named_children(), *tensors])
 
 
-def _is_users(cls: type) -> bool:
-    return cls.__module__.partition(".")[0] not in LIBRARIES
-
-
 def _own_arguments(cls: type) -> set[str]:
     """Those that the user's constructors name, and so may have put into an attribute."""
-    constructors = [vars(base).get("__init__") for base in cls.__mro__ if _is_users(base)]
+    constructors = [vars(base).get("__init__") for base in cls.__mro__ if is_users(base)]
     return {name for each in constructors if each for name in inspect.signature(each).parameters}
-
-
-@functools.cache
-def _set_by_libraries(cls: type) -> set[str]:
-    """The attributes that its bases from a library assign, and its own code does not."""
-    users = {name for base in cls.__mro__ if _is_users(base) for name in _assigned(base)}
-    theirs = {name for base in cls.__mro__ if not _is_users(base) for name in _assigned(base)}
-    return FROM_OUTSIDE | (theirs - users)
-
-
-def _assigned(cls: type, but: Container[str] = ()) -> set[str]:
-    """As Python 3.13's ``__static_attributes__``, with cached properties too."""
-    names = set()
-    for name, member in vars(cls).items():
-        if isinstance(member, functools.cached_property):
-            names.add(name)
-        function = member.fset if isinstance(member, property) else member
-        if inspect.isfunction(function) and name not in but:
-            steps = list(dis.get_instructions(inspect.unwrap(function)))
-            pairs = itertools.pairwise(steps)
-            names |= {b.argval for a, b in pairs if b.opname == "STORE_ATTR" and _is_self(a)}
-    return names
-
-
-def _is_self(step: dis.Instruction) -> bool:
-    loaded = step.argval if isinstance(step.argval, tuple) else (step.argval,)
-    return "self" in loaded[-1:] or step.opname == "SWAP"  # the latter, in self.count += 1

@@ -6,11 +6,12 @@ an optimiser. So a checkpoint cannot run code through it.
 
 import collections
 import enum
+import functools
 import pathlib
 import random
 import types
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -19,12 +20,20 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ppo_lightning.storage.recipes import class_path
+from ppo_lightning.storage.state.owners import is_users, own_attributes
 
 SCALARS = (bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device)
 SEQUENCES = (list, tuple, set, frozenset, collections.deque)
 MAPPINGS = (dict, collections.OrderedDict, collections.Counter, collections.defaultdict)
 #: What a new defaultdict may make its values with.
 FACTORIES = {class_path(cls): cls for cls in (int, float, list, dict, set)}
+GENERATOR_TYPES = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+GLOBAL_GENERATORS = (
+    torch.default_generator,
+    *(cast(Any, seed).__self__ for seed in (np.random.get_state, random.getstate)),
+)
+#: Among a network's tensors, the key of its layers' plain attributes.
+ATTRIBUTES = ""
 Items = dict[Any, Any]
 
 
@@ -116,9 +125,14 @@ def _join_sequence(data: Any, inner: Items, target: Any) -> Any:
 
 
 def _split_mapping(mapping: Any) -> tuple[Any, Items]:
-    by_key, factory = all(map(is_plain, mapping)), getattr(mapping, "default_factory", None)
-    data = type(mapping).__name__, by_key, class_path(factory) if type(factory) is type else None
-    return data, dict(mapping) if by_key else _by_place(mapping.items())
+    (name, _, factory), _ = by_pair = split_by_pair(mapping)
+    return ((name, True, factory), dict(mapping)) if all(map(is_plain, mapping)) else by_pair
+
+
+def split_by_pair(mapping: Any) -> tuple[Any, Items]:
+    factory = getattr(mapping, "default_factory", None)
+    data = type(mapping).__name__, False, class_path(factory) if type(factory) is type else None
+    return data, _by_place(mapping.items())
 
 
 def _join_mapping(data: Any, inner: Items, target: Any) -> Any:
@@ -170,6 +184,27 @@ def _join_random(state: Any, _: Items, target: Any) -> random.Random:
     return target
 
 
+def _generators_in(function: Any) -> Items:
+    """Those that it draws from, as ``generator.normal`` does. The global ones are the run's."""
+    held = []
+    if isinstance(function, functools.partial):
+        inner = _generators_in(function.func).values()
+        held = [*inner, *function.args, *function.keywords.values()]
+    elif isinstance(function, types.FunctionType):
+        cells = (cell for cell in function.__closure__ or () if cell != types.CellType())
+        held = [*(cell.cell_contents for cell in cells), *(function.__defaults__ or ())]
+    elif isinstance(function, types.MethodType | types.BuiltinMethodType):
+        held = [function.__self__]
+    generators = (each for each in held if type(each) in GENERATOR_TYPES)
+    return _by_place(each for each in generators if each not in GLOBAL_GENERATORS)
+
+
+def _join_sampler(_: Any, generators: Items, target: Any) -> Any:
+    if target is None or _generators_in(target) != generators:
+        raise CannotRestore("is a function with a generator that cannot be put back")
+    return target
+
+
 def _split_optimizer(optimizer: Optimizer) -> tuple[Any, Items]:
     groups = [group["params"] for group in optimizer.param_groups]
     return class_path(type(optimizer)), {"groups": groups, "state": optimizer.state_dict()}
@@ -187,12 +222,17 @@ def _join_optimizer(path: str, inner: Items, target: Any) -> Optimizer:
 def _split_network(network: nn.Module) -> tuple[Any, Items]:
     tensors: Items = dict(network.named_parameters(remove_duplicate=False))
     tensors |= dict(network.named_buffers(remove_duplicate=False))
+    layers = network.named_modules()
+    if users := {name: own_attributes(each) for name, each in layers if is_users(type(each))}:
+        tensors[ATTRIBUTES] = users
     return (class_path(type(network)), network.training), tensors
 
 
 def _join_network(data: Any, tensors: Items, target: nn.Module | None) -> nn.Module:
     if target is None:
         raise CannotRestore("is a network that was made after build; make it there")
+    for name, attributes in tensors.pop(ATTRIBUTES, {}).items():
+        vars(target.get_submodule(name)).update(attributes)
     for name, tensor in tensors.items():
         path, _, own = name.rpartition(".")
         setattr(target.get_submodule(path), own, tensor)
@@ -274,6 +314,11 @@ KINDS = {
         _join_random_state,
     ),
     "random": Kind(_is_of(random.Random), lambda each: (each.getstate(), {}), _join_random),
+    "sampler": Kind(
+        lambda value: bool(_generators_in(value)),
+        lambda function: (None, _generators_in(function)),
+        _join_sampler,
+    ),
     "optimizer": Kind(lambda each: isinstance(each, Optimizer), _split_optimizer, _join_optimizer),
     "network": Kind(lambda value: isinstance(value, nn.Module), _split_network, _join_network),
     "object": Kind(

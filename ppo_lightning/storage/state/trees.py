@@ -26,9 +26,12 @@ from ppo_lightning.storage.state.kinds import (
     CannotRestore,
     is_plain,
     split_by_item,
+    split_by_pair,
 )
 
 DEEPEST = 32
+#: Shorter text under a secret's name may be an ordinary word, which other text holds by chance.
+LONG = 12
 #: Unchanged tensors and generators are stored up to this size: they may have been drawn at random.
 CONSTANT_BYTES = 2**20
 #: These hold nothing that training depends on.
@@ -39,7 +42,7 @@ STATELESS = (
 )
 GENERATORS = ("torch generator", "numpy generator", "random state", "random")
 #: Others hold these too, so they are written into wherever the new process has made one.
-SHARED = ("optimizer", "network", *GENERATORS)
+SHARED = ("optimizer", "network", "sampler", *GENERATORS)
 IMMUTABLE = ("plain", "size", "path", "choice", "alias", "secret", "opaque")
 Path = tuple[Any, ...]
 
@@ -70,32 +73,49 @@ class Node:
 
 def read(value: Any, known: Mapping[str, Any]) -> Node:
     """``known`` names objects that are saved elsewhere, such as the model's parameters."""
+    secrets = _secret_values()
+    tree = _read(value, known, secrets)
+    # What it keeps under a secret's name, it may keep under another name too.
+    named = {os.fsdecode(node.value) for _, node in tree.walk() if node.kind == "secret"}
+    if new := {text for text in named if len(text) >= LONG and not _holds(text, secrets)}:
+        return _read(value, known, [*secrets, *new])
+    return tree
+
+
+def _read(value: Any, known: Mapping[str, Any], secrets: list[str]) -> Node:
     places: dict[int, Path | str] = {id(each): name for name, each in known.items()}
     places.pop(id(None), None)
-    secret_values = _secret_values()
-
-    def has_secret(value: Any) -> bool:
-        if type(value) in SEQUENCES:
-            return any(has_secret(each) for each in value if type(each) in (str, tuple))
-        return isinstance(value, str) and any(secret in value for secret in secret_values)
 
     def node(value: Any, path: Path) -> Node:
-        if isinstance(value, str) and (has_secret(value) or any(map(is_secret_name, path))):
+        may_be_secret = isinstance(value, str | bytes) or type(value) in SEQUENCES
+        is_secret = may_be_secret and (_holds(value, secrets) or any(map(is_secret_name, path)))
+        if is_secret and isinstance(value, str | bytes):
             return Node(value, "secret")
         if id(value) in places:
             return Node(value, "alias", places[id(value)])
         name = next((name for name, kind in KINDS.items() if kind.takes(value)), None)
-        if name is None or isinstance(value, STATELESS) or len(path) > DEEPEST:
+        is_stateless = isinstance(value, STATELESS) and name != "sampler"
+        if name is None or is_stateless or len(path) > DEEPEST:
             return _unreadable(value)
         if not is_plain(value):
             places[id(value)] = path
-        if type(value) in SEQUENCES and (has_secret(value) or any(map(is_secret_name, path))):
+        if is_secret:
             name, (data, inner) = "sequence", split_by_item(value)
+        elif name == "mapping" and _holds(list(value), secrets):
+            data, inner = split_by_pair(value)
         else:
             data, inner = KINDS[name].split(value)
         return Node(value, name, data, {k: node(each, (*path, k)) for k, each in inner.items()})
 
     return node(value, ())
+
+
+def _holds(value: Any, secrets: list[str]) -> bool:
+    if type(value) in SEQUENCES:
+        return any(_holds(each, secrets) for each in value if type(each) in (str, bytes, tuple))
+    if isinstance(value, bytes):
+        return any(os.fsencode(secret) in value for secret in secrets)
+    return isinstance(value, str) and any(secret in value for secret in secrets)
 
 
 def _secret_values() -> list[str]:
