@@ -22,8 +22,8 @@ class Coefficients:
         part, buffer = self._owners[name]
         return part.get_buffer(buffer)
 
-    def follow(self, parts: Iterable[tuple[str, nn.Module]], scheduled: Iterable[str]) -> None:
-        """Note the values of parts that are new, and refuse a schedule that has nothing to set."""
+    def follow(self, parts: Iterable[tuple[str, nn.Module]]) -> None:
+        """Note the values of parts that are new."""
         known = self._owners
         self._owners = {
             f"{prefix}/{name}": (part, name)
@@ -35,9 +35,13 @@ class Coefficients:
             name: self.configured[name] if known.get(name) == owner else float(self[name])
             for name, owner in self._owners.items()
         }
+
+    def require_known(self, scheduled: Iterable[str], is_built: bool) -> None:
+        """Refuse a schedule that has nothing to set."""
         allowed = [LEARNING_RATE, *self.configured]
         for name in scheduled:
-            if name not in allowed:
+            may_come = "/" in name and not is_built  # from a subclass's constructor, or a build
+            if name not in allowed and not may_come:
                 raise SettingError(f"schedules names '{name}'; it can name {allowed}")
 
     def compare(self, saved: Mapping[str, Any]) -> None:

@@ -407,7 +407,8 @@ class OnPolicy(LightningModule, metaclass=Recorded):
         building.require_critic(self)
         self.find_components()
         streaming.require_unscheduled(self.components.streams, self.schedules)
-        self.coefficients.follow(self.components, self.schedules)
+        self.coefficients.follow(self.components)
+        self.coefficients.require_known(self.schedules, is_built=self.spaces is not None)
         if self.spaces is not None:
             continuing.attributes_of(self)  # which notes how each new part starts
 
@@ -467,6 +468,7 @@ class OnPolicy(LightningModule, metaclass=Recorded):
         if stage == "fit":
             self.agent.train()  # a pretrained model comes in eval mode, which Lightning warns about
             self.evaluation_seed, self._changes = None, Changes()
+            starting.require_learners_in_sight(self)
             starting.warn_of_surprises(self)
             for learner in self.components.learners.values():
                 learner.restart()

@@ -7,9 +7,11 @@ from lightning.pytorch.utilities import rank_zero_info
 
 from ppo_lightning.algorithms import building, hyperparameters
 from ppo_lightning.callbacks import evaluation
-from ppo_lightning.errors import warn
+from ppo_lightning.errors import SettingError, warn
 from ppo_lightning.runtime import processes, randomness
 from ppo_lightning.spaces import Spaces
+from ppo_lightning.storage.state.owners import own_attributes
+from ppo_lightning.updates import Learner
 
 if TYPE_CHECKING:
     from ppo_lightning.algorithms.on_policy import OnPolicy
@@ -37,6 +39,20 @@ def warn_of_surprises(module: "OnPolicy") -> None:
                 f"{type(transform).__name__} has weights and no loss, so PPO's optimiser does not "
                 "train them. Write loss(minibatch), give them to a Learner, or freeze them."
             )
+
+
+def require_learners_in_sight(module: "OnPolicy") -> None:
+    """One in a plain container would go without the run's precision, processes and checkpoints."""
+    known = module.components.learners.values()
+    for layer in module.modules():
+        for name, value in own_attributes(layer).items():
+            items = list(value.values()) if isinstance(value, dict) else value
+            held = items if isinstance(items, list | tuple) else ()
+            if any(isinstance(each, Learner) and each not in known for each in held):
+                raise SettingError(
+                    f"{type(layer).__name__}.{name} keeps a Learner in a {type(value).__name__}, "
+                    "where the run does not find it; use an nn.ModuleList or an nn.ModuleDict"
+                )
 
 
 def announce_masks(spaces: Spaces) -> None:
