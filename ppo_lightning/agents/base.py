@@ -10,15 +10,13 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 
 from ppo_lightning.acting import Actor, Decision
+from ppo_lightning.agents.pieces import steps_per_piece
 from ppo_lightning.agents.torch_actor import TorchActor
 from ppo_lightning.batch import require_keys
 from ppo_lightning.errors import ContractError, SettingError
 from ppo_lightning.runtime.recorded import Recorded
 from ppo_lightning.spaces import Spaces
 from ppo_lightning.storage.state.attributes import forget_start
-
-# About how many observed numbers go through a network at once when it reads a whole rollout.
-NUMBERS_PER_PIECE = 4_000_000
 
 
 class Agent(nn.Module, metaclass=Recorded):
@@ -143,6 +141,10 @@ class Agent(nn.Module, metaclass=Recorded):
     def source_digests(self) -> dict[str, str]:
         """A digest of each file that it was built from, such as a pretrained model, by name."""
         return {}
+
+    def steps_per_pass(self, spaces: Spaces, samples: TensorDict) -> int:
+        """About how many of a rollout's steps to score at once, outside the update."""
+        return steps_per_piece(spaces.observation)
 
     def gains_from_compiling(self) -> bool:
         """Whether its update is mostly Python overhead, which is what compiling removes."""

@@ -2,8 +2,10 @@
 
 from collections.abc import Iterable
 
-from ppo_lightning.agents.base import NUMBERS_PER_PIECE
 from ppo_lightning.spaces import Entry
+
+# About how many observed numbers go through a network at once when it reads a whole rollout.
+NUMBERS_PER_PIECE = 4_000_000
 
 
 def steps_per_piece(entries: Iterable[Entry]) -> int:

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from ppo_lightning.advantages import AdvantageEstimator
 from ppo_lightning.agents.base import Agent, run_pass
-from ppo_lightning.agents.pieces import steps_per_piece
 from ppo_lightning.batch import by_team, require_keys, unpack, valid_rows, valid_steps
 from ppo_lightning.runtime.moments import pooled_moments
 from ppo_lightning.spaces import Spaces
@@ -54,7 +53,7 @@ def with_earlier_values(fresh: TensorDict, first: TensorDict, streams: Iterable[
 
 
 def log_ratios(agent: Agent, spaces: Spaces, samples: TensorDict) -> Tensor:
-    return run_pass(_log_ratio, agent, samples, steps_per_piece(spaces.observation))
+    return run_pass(_log_ratio, agent, samples, agent.steps_per_pass(spaces, samples))
 
 
 def finish_advantages(batch: TensorDict, normalize: bool) -> TensorDict:
@@ -71,7 +70,7 @@ def finish_advantages(batch: TensorDict, normalize: bool) -> TensorDict:
 
 def diagnostics(agent: Agent, spaces: Spaces, samples: TensorDict) -> dict[str, float]:
     """How far the update moved the policy, and how well the critic had predicted."""
-    both = run_pass(_kl_and_entropy, agent, samples, steps_per_piece(spaces.observation))
+    both = run_pass(_kl_and_entropy, agent, samples, agent.steps_per_pass(spaces, samples))
     steps, (kl, entropy), _ = pooled_moments(valid_rows(both, samples))
     if not steps:
         return {}

@@ -273,9 +273,12 @@ class LanguageAgent(Agent):
             log_prob, _, _ = (self.reference or self.policy).score(*prompts_and_responses(batch))
         return per_step(log_prob, batch)
 
+    def steps_per_pass(self, spaces: Spaces, samples: TensorDict) -> int:
+        return self.responses_per_pass * samples.shape[1]
+
     def _in_passes(self, function: Any, batch: TensorDict) -> Tensor:
         """So that activations never exist for the whole rollout."""
-        return in_pieces(function, batch, self.responses_per_pass * batch.shape[1])
+        return in_pieces(function, batch, self.steps_per_pass(TOKEN_SPACES, batch))
 
 
 def _for_each_step(features: Tensor, batch: TensorDict) -> Tensor:

@@ -47,6 +47,20 @@ def test_accumulation_takes_the_steps_of_whole_minibatches():
     torch.testing.assert_close(*weights)
 
 
+def test_outside_the_update_responses_are_scored_as_many_at_once_as_is_set(monkeypatch):
+    agent, sizes = small_agent(responses_per_pass=3), []
+    score = agent.score
+
+    def noting(batch):
+        if not torch.is_grad_enabled():
+            sizes.append(len(batch))
+        return score(batch)
+
+    monkeypatch.setattr(agent, "score", noting)
+    fit(small_ppo(agent=agent), small_prompts(), max_epochs=1)
+    assert sizes == [3, 3, 2]
+
+
 def test_mixed_precision_trains_over_frozen_weights_in_bf16():
     model = small_ppo(agent=small_agent(lora_rank=2, frozen_dtype="bfloat16"), learning_rate=0.01)
     history = fit(model, small_prompts(), precision="bf16-mixed")
