@@ -48,6 +48,7 @@ class Parts:
         self.globals = surroundings.Globals(envs)
         classes = {cls for env in envs for cls in type(env.unwrapped).__mro__}
         modules = {"__main__", *(getattr(each, "__module__", "") for each in (*classes, *makers))}
+        modules.discard("typing")  # every Env is a Generic, and it lists each library's overloads
         program: list[tuple[str, Any]] = []
         for module in sorted(modules & sys.modules.keys()):
             program.append((module, vars(sys.modules[module])))
