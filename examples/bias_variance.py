@@ -50,7 +50,9 @@ def episodes(critic: Tensor) -> TensorDict:
 
 def measure(estimator: AdvantageEstimator, batch: TensorDict) -> tuple[float, float]:
     """Squared bias and variance, averaged over cells and actions."""
-    estimates = estimator(batch.copy())["advantage"][:, 0].reshape(CELLS, 2, EPISODES)
+    # Pieces that stay in the CPU's cache are several times as fast.
+    firsts = [estimator(piece)["advantage"][:, 0].clone() for piece in batch.split(1_000)]
+    estimates = torch.cat(firsts).reshape(CELLS, 2, EPISODES)
     error = estimates.mean(-1) - exact_advantages()
     # An error that both actions share is a baseline, and does not bias the policy gradient.
     bias = error - error.mean(1, keepdim=True)

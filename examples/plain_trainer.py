@@ -12,7 +12,7 @@ if __name__ == "__main__":
     folder = f"runs/plain-{time.strftime('%Y%m%d-%H%M%S')}"
     model = PPO(estimator=GAE(gamma=0.98, gae_lambda=0.8))
     trainer = Trainer(devices=1, **run_folder(folder))
-    trainer.fit(model, GymRollouts("CartPole-v1", total_steps=10_000))
+    trainer.fit(model, GymRollouts("CartPole-v1", total_steps=5_000))
 
     policy, env = load_policy(folder), gym.make("CartPole-v1")
     observation, _ = env.reset(seed=0)

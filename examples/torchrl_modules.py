@@ -27,7 +27,7 @@ class Critic(ValueOperator):
 if __name__ == "__main__":
     # Instances train too. Classes let the checkpoint rebuild them.
     model = PPO(agent=TorchRLAgent(Actor, Critic))
-    Trainer(**run_folder("runs/torchrl")).fit(model, GymRollouts("CartPole-v1", total_steps=8192))
+    Trainer(**run_folder("runs/torchrl")).fit(model, GymRollouts("CartPole-v1", total_steps=5_000))
 
     env = GymEnv("CartPole-v1")
     episode = env.rollout(500, load_policy("runs/torchrl").to_torchrl(env))
