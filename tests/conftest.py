@@ -1,4 +1,7 @@
+import gc
 import os
+from functools import cache
+from importlib.metadata import entry_points
 
 import pytest
 import torch
@@ -8,6 +11,36 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 os.environ["WANDB_ERROR_REPORTING"] = "false"
 os.environ["HF_HUB_OFFLINE"] = "1"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Imports make millions of objects, which the garbage collector would walk again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.set_threshold(20_000)
+        gc.enable()
+
+
+def pytest_runtest_logfinish():
+    """No test meets another's garbage, or walks what another has imported."""
+    gc.collect()
+    gc.freeze()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or extensions report their frozen objects as leaks
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _entry_points_are_read_once():
+    """Each Trainer would read every installed package's."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("lightning.fabric.utilities.registry.entry_points", cache(entry_points))
+        yield
 
 
 @pytest.fixture(autouse=True)
