@@ -3,16 +3,19 @@
 It calls itself MPS, the strictest of the real ones. It cannot see Triton, cuDNN, NCCL or autocast.
 """
 
-import traceback
+import sys
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import SUPPORTED_NODES, tree_leaves
 
 DEVICE, CPU = torch.device("mps", 0), torch.device("cpu")
 READS = {"item", "tolist", "__bool__", "__float__", "__int__", "__index__", "nonzero", "equal"}
-MAY_MIX = {"copy_", "__set__", "_has_compatible_shallow_copy_type", "_parse_to"}
+MAY_MIX = {"copy_", "__set__", "_has_compatible_shallow_copy_type"}
+ANSWERS = {"device": DEVICE, "is_cpu": False, "is_mps": True}
+SAME_ON_ANY_DEVICE = {"shape", "ndim", "dtype", "requires_grad", "size", "dim", "numel", "__len__"}
+SAME_ON_ANY_DEVICE |= {"__hash__", "is_floating_point", "_set_grad_enabled", "_parse_to"}
 RealGenerator = torch.Generator
 
 
@@ -28,7 +31,16 @@ def is_tagged(tensor):
 
 
 def tensors_in(*values):
-    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
+    """``tree_leaves`` alone is too slow for each call into torch."""
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, (tuple, list)):
+            found += tensors_in(*value)
+        elif type(value) in SUPPORTED_NODES:  # such as a dict or a TensorDict
+            found += tensors_in(*tree_leaves(value))
+    return found
 
 
 def names_device(value):
@@ -57,27 +69,28 @@ class PretendDevice(TorchFunctionMode):
         self.faults, self.reads = [], []
 
     def note(self, notes, what):
-        frames = [
-            frame for frame in traceback.extract_stack() if "ppo_lightning/" in frame.filename
-        ]
-        notes.append(f"{what} at {frames[-1].filename}:{frames[-1].lineno}" if frames else what)
+        frame = sys._getframe()
+        while frame and "ppo_lightning/" not in frame.f_code.co_filename:
+            frame = frame.f_back
+        notes.append(f"{what} at {frame.f_code.co_filename}:{frame.f_lineno}" if frame else what)
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         kwargs, name = dict(kwargs or {}), getattr(function, "__name__", "")
-        if name == "__get__" and is_tagged(args[0]):
-            answers = {"device": DEVICE, "is_cpu": False, "is_mps": True}
-            if (attribute := getattr(function.__self__, "__name__", "")) in answers:
-                return answers[attribute]
+        if name == "__get__":
+            name = getattr(function.__self__, "__name__", "")
+            if name in ANSWERS and is_tagged(args[0]):
+                return ANSWERS[name]
+        if name in SAME_ON_ANY_DEVICE:
+            return function(*args, **kwargs)
         if name in ("to", "cpu"):
             return self.move(args[0], [CPU] if name == "cpu" else list(args[1:]), kwargs)
-        if name == "_parse_to":
-            return function(*args, **kwargs)
 
-        inputs = tensors_in(args, kwargs)
+        inputs = tensors_in(*args, *kwargs.values())
         on_device = any(map(is_tagged, inputs))
+        if on_device:
+            self.check(name, args, inputs)
         if name in ("copy_", "__set__"):
             on_device = False
-        self.check(name, args, inputs)
         placed = kwargs.get("device") is not None
         if placed:
             on_device, kwargs["device"] = names_device(kwargs["device"]), CPU
@@ -93,8 +106,6 @@ class PretendDevice(TorchFunctionMode):
         return result
 
     def check(self, name, args, inputs):
-        if not any(map(is_tagged, inputs)):
-            return
         indexing = name in ("__getitem__", "__setitem__")
         indices = tensors_in(args[1]) if indexing else []
         fills = name == "__setitem__" and not tensors_in(
@@ -106,7 +117,8 @@ class PretendDevice(TorchFunctionMode):
             self.note(self.faults, "numpy of a tensor on the device")
         if indexing and is_tagged(args[0]):  # indices may stay on the CPU
             inputs = [args[0], *tensors_in(args[2:])]
-        if name not in MAY_MIX and any(each.ndim and not is_tagged(each) for each in inputs):
+        may_mix = name in MAY_MIX or len(inputs) == 1
+        if not may_mix and any(each.ndim and not is_tagged(each) for each in inputs):
             self.note(self.faults, f"{name} mixes devices")
 
     def move(self, tensor, args, kwargs):
