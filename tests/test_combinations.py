@@ -5,6 +5,7 @@ Each pair of features is in a run of its own, and then all of them at once meet 
 
 import logging
 import random
+from functools import cache
 from itertools import combinations
 from pathlib import Path
 
@@ -61,12 +62,20 @@ model:
 """
 
 
-@pytest.fixture(autouse=True)
-def _sources():
+@cache
+def sources():
     write_recall_episodes("recall.npz")
     teacher = small_ppo(agent=ActorCritic(memory="gru", hidden_sizes=[4]), update_epochs=1)
     fit(teacher, small_data(CostlyRecall, rollouts=1))
     teacher.trainer.save_checkpoint("teacher.ckpt")
+    return {path: path.read_bytes() for path in map(Path, ("recall.npz", "teacher.ckpt"))}
+
+
+@pytest.fixture(autouse=True)
+def _sources():
+    for path, contents in sources().items():
+        path.write_bytes(contents)
+    torch.manual_seed(0)  # whether or not this test has trained the teacher
 
 
 class KeepsItsOwn(Transform):
@@ -113,10 +122,14 @@ def model_with(features, **settings):
 
 
 def run(model, rollouts, name, path=None, callbacks=(), **settings):
-    save = LambdaCallback(on_train_epoch_end=lambda trainer, _: trainer.save_checkpoint(name))
+    """The weights that were saved last, and the metrics. Each rollout is saved as name-number."""
+
+    def save(trainer, _):
+        trainer.save_checkpoint(f"{name}-{trainer.current_epoch + 1}.ckpt")
+
     data = small_data(CostlyRecall, rollouts, rollout_steps=8, signals=["cost"])
-    rows = fit(model, data, [*callbacks, save], path, **settings)
-    return torch.load(name, weights_only=True)["state_dict"], rows
+    rows = fit(model, data, [*callbacks, LambdaCallback(on_train_epoch_end=save)], path, **settings)
+    return torch.load(f"{name}-{rollouts}.ckpt", weights_only=True)["state_dict"], rows
 
 
 PAIRS = [pair for pair in combinations(FEATURES, 2) if pair != ("attention", "lstm")]
@@ -124,19 +137,18 @@ PAIRS = [pair for pair in combinations(FEATURES, 2) if pair != ("attention", "ls
 
 @pytest.mark.parametrize("pair", PAIRS, ids="+".join)
 def test_each_pair_scores_as_it_acted_and_resumes_exactly(pair):
-    whole, rows = run(model_with(pair), 2, "whole.ckpt")
+    whole, rows = run(model_with(pair), 2, "whole")
     assert max(row["policy/first_ratio_error"] for row in rows) < 1e-4
-    run(model_with(pair), 1, "half.ckpt")
-    resumed, last = run(model_with(pair), 2, "end.ckpt", "half.ckpt")
+    resumed, last = run(model_with(pair), 2, "end", "whole-1.ckpt")
     assert_close(resumed, whole, rtol=0, atol=0)
     assert last[0]["episode/cost"] == rows[1]["episode/cost"]
 
 
 def test_all_at_once_compile_and_equal_the_eager_update(traced_only):
     compiled = model_with(ALL, compile=True)
-    weights, rows = run(compiled, 2, "compiled.ckpt")
+    weights, rows = run(compiled, 2, "compiled")
     assert compiled.update.description == "compiled step"
-    expected, eager_rows = run(model_with(ALL, compile=False), 2, "eager.ckpt")
+    expected, eager_rows = run(model_with(ALL, compile=False), 2, "eager")
     assert_close(weights, expected, rtol=1e-3, atol=1e-4)
     for name in ("cost/value_loss", "novelty/value_loss", "rnd", "cloning", "distillation"):
         assert rows[1][f"{name}/loss"] == pytest.approx(eager_rows[1][f"{name}/loss"], rel=1e-3)
@@ -213,9 +225,9 @@ def test_changes_just_before_a_checkpoint_take_effect_and_survive_a_resume(featu
         hook = LambdaCallback(on_train_batch_end=lambda t, *_: t.current_epoch or change(model))
         return run(model, rollouts, name, path, [hook])
 
-    whole, rows = train(3, "whole.ckpt")
-    train(1, "half.ckpt")
-    assert_close(train(3, "end.ckpt", "half.ckpt")[0], whole, rtol=0, atol=0)
+    whole, rows = train(3, "whole")
+    train(1, "half")
+    assert_close(train(3, "end", "half-1.ckpt")[0], whole, rtol=0, atol=0)
     if change is add_parts:
         assert whole["streams.other.value_head.layer.weight"].any() and "cloning/loss" in rows[1]
     else:
@@ -223,14 +235,14 @@ def test_changes_just_before_a_checkpoint_take_effect_and_survive_a_resume(featu
 
 
 def test_a_warm_start_takes_what_was_learned_and_keeps_the_new_settings():
-    trained, _ = run(model_with(["constraint", "cloning", "rnd"]), 1, "old.ckpt")
+    trained, _ = run(model_with(["constraint", "cloning", "rnd"]), 1, "old")
     model = model_with(["cloning", "rnd"], learning_rate=0)
     model.agent = ActorCritic(hidden_sizes=[8], value_head=ValueHead())
     model.streams["cost"] = Constraint(1, value_loss=ValueLoss(weight=5))
     data = small_data(CostlyRecall, 1, rollout_steps=8, signals=["cost"])
     with pytest.raises(PPOError, match="reset a critic"):
-        warm_start(model, data, "old.ckpt")
-    warm_start(model, data, "old.ckpt", reset_critic=True)
+        warm_start(model, data, "old-1.ckpt")
+    warm_start(model, data, "old-1.ckpt", reset_critic=True)
     assert model.streams["cost"].value_loss.weight == 5
     assert not model.streams["cost"].value_head.started
     fit(model, data)
@@ -248,9 +260,9 @@ def test_a_warm_start_finds_each_part_by_its_class_wherever_it_stands():
         return small_ppo(agent=agent, transforms=transforms, streams={"cost": cost})
 
     old = with_transforms(ScaleRewards())
-    trained, _ = run(old, 1, "old.ckpt")
+    trained, _ = run(old, 1, "old")
     model = with_transforms(Twin(), ScaleRewards())
-    warm_start(model, small_data(CostlyRecall, signals=["cost"]), "old.ckpt")
+    warm_start(model, small_data(CostlyRecall, signals=["cost"]), "old-1.ckpt")
     for prefix, (twin, scale) in (
         ("", model.transforms),
         ("streams.cost.", model.streams["cost"].transforms),

@@ -123,7 +123,9 @@ def test_rnd_explores_where_the_reward_gives_no_hint():
     def depth(transforms):
         agent = ppo_lightning.ActorCritic(value_head=ppo_lightning.ValueHead())
         model = small_ppo(agent=agent, transforms=transforms, minibatch_size=96, learning_rate=2e-3)
-        found = fit(model, small_data(Corridor, 24, rollout_steps=96, signals=["depth"]))
+        found = fit(
+            model, small_data(Corridor, 24, num_envs=16, rollout_steps=12, signals=["depth"])
+        )
         return max(row["episode/depth"] for row in found[5:])
 
     # A policy that tosses a coin has a depth of about 1 on each of 12 steps.

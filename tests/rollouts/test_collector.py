@@ -112,7 +112,8 @@ def test_info_entries_ride_along_and_scalars_are_logged():
         ("hang", "worker 0 .*no answer in 1 s"),
     ],
 )
-def test_a_failing_worker_is_named_and_no_child_is_left(fault, message):
+def test_a_failing_worker_is_named_and_no_child_is_left(fault, message, monkeypatch):
+    monkeypatch.setattr("ppo_lightning.rollouts.backends.workers.CLOSING_SECONDS", 0.1)
     data = small_data(
         Counter, backend="async", num_workers=2, worker_timeout=1, env_kwargs={"fault": fault}
     )

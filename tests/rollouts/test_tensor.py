@@ -83,7 +83,7 @@ def rollouts(env, compile, between=lambda collector: None, **settings):
     return torch.cat([first, next(iter(collector))], 1).to_dict(), collector.graph is not None
 
 
-def test_compiled_equals_eager_with_nested_spaces_masks_and_memory():
+def test_compiled_equals_eager_with_nested_spaces_masks_and_memory(traced_only):
     settings = {"memory": "gru", "memory_size": 4, "continuous_head": "beta"}
     (eager, _), (compiled, traced) = (rollouts(Doors(), flag, **settings) for flag in (False, True))
     assert traced and eager["done"].any() and eager["reward"].min() > -1

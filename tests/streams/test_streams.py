@@ -146,7 +146,8 @@ def test_the_multiplier_is_never_negative_and_moves_toward_the_limit(costs, last
 def test_a_constraint_holds_the_cost_near_its_limit_from_a_start_that_is_too_low(pay, start):
     cost = Constraint(0.3, multiplier=start)
     model = small_ppo(streams={"cost": cost}, minibatch_size=128, learning_rate=3e-3)
-    rows = fit(model, small_data(partial(Risky, pay), 90, rollout_steps=64, signals=["cost"]))
+    data = small_data(partial(Risky, pay), 90, num_envs=32, rollout_steps=4, signals=["cost"])
+    rows = fit(model, data)
     assert np.mean([row["episode/cost"] for row in rows[45:]]) == pytest.approx(0.27, abs=0.1)
 
 

@@ -1,6 +1,7 @@
 """Changes in mid-run: both forms of the update obey each, and stay equal."""
 
 import logging
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -110,12 +111,17 @@ def assert_equal_forms(*changes, rollouts=4):
     return eager, compiled
 
 
+@cache
+def unchanged():
+    return weights(train(False))
+
+
 @pytest.mark.parametrize("name", CHANGES)
 def test_a_change_takes_effect_in_both_forms(name, caplog):
     with caplog.at_level(logging.INFO):
         eager, compiled = assert_equal_forms(CHANGES[name])
     with pytest.raises(AssertionError):
-        assert_close(weights(eager), weights(train(False)), atol=5e-4, rtol=0)
+        assert_close(weights(eager), unchanged(), atol=5e-4, rtol=0)
     said = [line for line in caplog.messages if "again" in line or "eagerly" in line]
     followed = name in ("shrink", "flip", "clear the state", "betas", "eps", "rate", "limit")
     assert len(said) == (0 if followed else 1)

@@ -16,12 +16,13 @@ from user_parts import Returns
 
 from ppo_lightning import AdaptiveKLLoss, Linear, Objective
 from ppo_lightning.algorithms import on_policy
+from ppo_lightning.envs import Pendulum
 from ppo_lightning.errors import SettingError
 
 
-def train(compile, env="CartPole-v1", callbacks=(), precision="32-true", **settings):
+def train(compile, data=None, callbacks=(), **settings):
     model = small_ppo(compile=compile, **settings)
-    return model, fit(model, small_data(env, rollouts=3), callbacks, precision=precision)
+    return model, fit(model, data or small_data(rollouts=3), callbacks)
 
 
 def assert_same_training(first, second):
@@ -34,20 +35,24 @@ def assert_same_training(first, second):
         assert_close(*({k: v for k, v in row.items() if "time/" not in k} for row in rows), **close)
 
 
-def test_the_compiled_step_equals_eager_with_users_parts():
+def test_the_compiled_step_equals_eager_with_users_parts(caplog):
+    """It goes all the way to C++, for the rollout too. Other tests only trace."""
+
     def run(compile):
         return train(
             compile,
-            "Pendulum-v1",
+            small_data(Pendulum, 3, rollout_steps=15),  # an even number would be unrolled
             agent=RewardPredictingAgent(),
             estimator=BoundedGAE(),
             policy_loss=AdaptiveKLLoss(),
             extra_objectives={"reward": RewardPrediction(), "drift": QuadraticPenalty()},
             schedules={"learning_rate": Linear(), "value_loss/weight": Linear()},
-            critic_warmup_steps=32,
+            critic_warmup_steps=30,
         )
 
-    compiled = run(True)
+    with caplog.at_level(logging.INFO):
+        compiled = run(True)
+    assert "Compiling the rollout" in caplog.text and "eagerly" not in caplog.text
     assert compiled[0].update.description == "compiled step"
     assert_same_training(compiled, run(False))
     assert compiled[0].extra_objectives["reward"].log_weight < 0
@@ -67,7 +72,7 @@ class Norms(Callback):
 
 
 @pytest.mark.parametrize("reason", ["optimiser", "hook"])
-def test_another_optimiser_or_a_hook_selects_the_compiled_gradient(reason):
+def test_another_optimiser_or_a_hook_selects_the_compiled_gradient(reason, traced_only):
     norms = Norms()
     settings = (
         {"optimizer": torch.optim.RMSprop} if reason == "optimiser" else {"callbacks": [norms]}
@@ -78,7 +83,7 @@ def test_another_optimiser_or_a_hook_selects_the_compiled_gradient(reason):
     assert_same_training(compiled, train(False, agent=LinearAgent(), **settings))
 
 
-def test_stock_callbacks_work_on_the_compiled_step():
+def test_stock_callbacks_work_on_the_compiled_step(traced_only):
     saving = ModelCheckpoint("kept", monitor="env_steps", mode="max", save_top_k=-1)
     stopping = EarlyStopping("episode/return", mode="max", stopping_threshold=1)
     model = small_ppo(compile=True)
@@ -154,7 +159,7 @@ class Fading(Objective):
         self.strength = -1.0
 
 
-def test_a_python_attribute_changed_between_updates_reaches_the_compiled_step():
+def test_a_python_attribute_changed_between_updates_reaches_the_compiled_step(traced_only):
     def run(compile):
         settings = {"agent": LinearAgent(), "entropy": None, "recompute_advantages": True}
         return train(compile, policy_loss=Fading(), **settings)
