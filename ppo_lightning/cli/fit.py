@@ -139,7 +139,8 @@ class FitCLI(LightningCLI):
 
     def before_instantiate_classes(self) -> None:
         """Whatever is wrong with the settings as a whole is refused before a part is made."""
-        dumped = parse_yaml(self.parser.dump(self.config, skip_none=False))
+        # Parsing has validated them.
+        dumped = parse_yaml(self.parser.dump(self.config, skip_none=False, skip_validation=True))
         given = {key: value for key, value in dumped.items() if key not in (*PLACEMENT, *START)}
         #: What config.yaml holds, and the variables with which another process can start from it.
         self.settings = secrets.without_secrets(given) | start_of(

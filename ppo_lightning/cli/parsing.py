@@ -68,8 +68,16 @@ REWORDED = {
 class Parser(LightningArgumentParser):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **{**kwargs, "parser_mode": MODE})
+        self._known_defaults: tuple[list[Any], Any] | None = None
 
     def get_defaults(self, *args: Any, **kwargs: Any) -> Any:
+        """Worked out once, since jsonargparse asks a part's parser again for each flag."""
+        declared, known = [action.default for action in self._actions], self._known_defaults
+        if known is None or list(map(id, known[0])) != list(map(id, declared)):
+            known = self._known_defaults = declared, self._bare_defaults(*args, **kwargs)
+        return known[1].clone()
+
+    def _bare_defaults(self, *args: Any, **kwargs: Any) -> Any:
         # A slot's default class comes with its own defaults filled in, and another class would
         # inherit them: AdamW would get Adam's weight_decay. Parsing fills them in later anyway.
         defaults = super().get_defaults(*args, **kwargs)

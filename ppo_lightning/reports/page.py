@@ -21,18 +21,16 @@ DIAGNOSTICS = (
     "policy_loss/beta",
     "value/explained_variance",
 )
+TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader(__package__, ""), autoescape=True, undefined=jinja2.StrictUndefined
+)
 
 
 def write_report(runs: Sequence[Run], path: Path, title: str, metric: Metric | None = None) -> None:
     metric = metric or usual_metric(runs)
     palette = figures.colors(runs)
     envs = list(dict.fromkeys(run.env_id for run in runs))
-    templates = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__, ""),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-    )
-    page = templates.get_template("page.html").stream(
+    page = TEMPLATES.get_template("page.html").stream(
         title=title,
         runs=runs,
         palette=palette,

@@ -3,6 +3,8 @@
 import math
 import re
 from collections.abc import Hashable
+from copy import deepcopy
+from functools import lru_cache
 from itertools import pairwise
 from typing import Any, ClassVar
 
@@ -140,6 +142,12 @@ Dumper.add_multi_representer(str, Dumper.represent_text)
 
 def parse_yaml(source: str | bytes, loader: type[Loader] = Loader) -> Any:
     """Raises ``yaml.YAMLError``, which quotes no line, since a line may hold a secret."""
+    return deepcopy(_parsed(source, loader))
+
+
+# The reader is pure Python, and a fit reads its config five times and each value dozens of times.
+@lru_cache(maxsize=256, typed=True)
+def _parsed(source: str | bytes, loader: type[Loader]) -> Any:
     parser = YAML(typ="safe", pure=True)
     parser.Constructor, parser.Resolver, parser.max_depth = loader, Resolver, MAX_DEPTH + 1
     try:
