@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 import torch
-from forked import Forked
+from forked import FRESH_CHILDREN, Logged
 from lightning.pytorch import Callback, Trainer, seed_everything
 from lightning.pytorch.callbacks import LambdaCallback
 
@@ -17,7 +17,7 @@ from ppo_lightning.cli import main
 
 ROOT = Path(__file__).parents[1]
 SMALL = ["--data.num_envs=2", "--data.rollout_steps=16", "--model.update_epochs=2"]
-SMALL += ["--model.minibatch_size=16", "--seed_everything=1"]
+SMALL += ["--model.minibatch_size=16", "--seed_everything=1", "--report=false"]
 
 
 class History(Callback):
@@ -78,20 +78,30 @@ def cli(*args):
     return 0
 
 
-def start(*args, launcher=(), fresh=False, **variables):
-    """Run the command in a process of its own; with ``fresh``, imports and exit are its own too."""
+def python(*args, fresh=False, fresh_children=False, **variables):
+    """Start Python, forked with the library imported, as are the library's processes under it.
+
+    With ``fresh`` or ``fresh_children``, it or they are new interpreters, as a user's are.
+    """
     paths = os.pathsep.join(str(ROOT / name) for name in ("", "tests", "examples"))
     inherited = {key: value for key, value in os.environ.items() if not key.startswith("PL_")}
     variables = inherited | {"PYTHONPATH": paths} | variables
-    if not (fresh or launcher):
-        return Forked(list(map(str, args)), variables)
+    if fresh_children:
+        variables[FRESH_CHILDREN] = "1"
+    if not fresh:
+        return Logged(list(map(str, args)), variables)
     return subprocess.Popen(
-        [sys.executable, *launcher, "-m", "ppo_lightning", *map(str, args)],
+        [sys.executable, *map(str, args)],
         env=variables,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
     )
+
+
+def start(*args, launcher=(), **settings):
+    """Run the command in a process of its own."""
+    return python(*launcher, "-m", "ppo_lightning", *args, **settings)
 
 
 def finish(process, status=0):

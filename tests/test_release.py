@@ -5,6 +5,7 @@ import logging
 import shutil
 from pathlib import Path
 
+import forked
 import pytest
 import torch
 from helpers import ROOT, checkpoint, cli, rows
@@ -61,7 +62,9 @@ def test_a_stored_run_acts_resumes_and_repeats_as_it_did(name, stored, caplog):
     returns = evaluate(name, episodes=2, sample=True, **short)["returns"]
     assert returns == pytest.approx(expected(name)["evaluated"], rel=1e-3)
 
-    assert cli("fit", f"--config={name}/config.yaml", "--run_dir=again", WHOLE) == 0
+    assert (
+        cli("fit", f"--config={name}/config.yaml", "--run_dir=again", "--report=false", WHOLE) == 0
+    )
     assert_ends_as_released("again", name)
 
     with caplog.at_level(logging.INFO):
@@ -126,7 +129,8 @@ def test_a_script_that_says_only_ppo_resumes_under_the_old_defaults_again_and_ag
     assert type(load_policy("defaults").agent.critic_output) is torch.nn.Linear
 
 
-def test_a_stored_study_does_only_what_is_missing(stored, capsys):
+def test_a_stored_study_does_only_what_is_missing(stored, capsys, monkeypatch):
+    monkeypatch.setattr("subprocess.Popen", forked.Popen)
     assert cli("study", "study/study.yaml", "--run_dir=study") == 0
     assert "1 done already, 1 to go" in capsys.readouterr().out
     (run,) = Path("study").glob("runs/*/*/seed-1")

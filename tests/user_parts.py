@@ -10,6 +10,7 @@ from lightning.pytorch import Callback
 from torch import nn
 
 from ppo_lightning import ActorCritic, GymRollouts, Objective
+from ppo_lightning.runtime.graph import Graph
 
 
 class NoisyLayers(ActorCritic):
@@ -53,6 +54,16 @@ class Slow(Callback):
 
     def on_train_batch_end(self, *_):
         time.sleep(0.1)
+
+
+class TracedOnly(Callback):
+    """As the fixture ``traced_only``, for a run in a process of its own."""
+
+    def setup(self, *_, **__):
+        self.compile, Graph.compile = Graph.compile, lambda _, graph, __: graph.forward
+
+    def teardown(self, *_, **__):
+        Graph.compile = self.compile
 
 
 class EndOfTime(Callback):

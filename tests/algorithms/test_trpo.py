@@ -11,7 +11,7 @@ from ppo_lightning import TRPO, ActorCritic
 from ppo_lightning.updates.trust_region import conjugate_gradient
 
 SHORT = ["fit", "--config=trpo", "--seed_everything=1", "--data.num_envs=2"]
-SHORT += ["--data.rollout_steps=16", "--model.minibatch_size=16"]
+SHORT += ["--data.rollout_steps=16", "--model.minibatch_size=16", "--report=false"]
 
 
 @given(st.integers(1, 6), st.integers(0, 1000))

@@ -58,7 +58,8 @@ def test_a_run_on_an_environment_class_can_be_evaluated(capsys):
     assert "Mean return 2.50" in capsys.readouterr().out
 
 
-def test_a_second_process_cannot_train_in_the_same_folder():
+def test_a_second_process_cannot_train_in_the_same_folder(monkeypatch):
+    monkeypatch.setattr("ppo_lightning.storage.claim.PATIENCE_SECONDS", 0)
     with filelock.FileLock(Path("run/.lock")), pytest.raises(SettingError, match="another process"):
         Trainer(accelerator="cpu", **run_folder("run")).fit(small_ppo(), small_data())
 

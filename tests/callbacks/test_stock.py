@@ -2,14 +2,12 @@
 
 import csv
 import inspect
-import subprocess
-import sys
 from datetime import timedelta
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, checkpoint, finish, fit, small_data, small_ppo
+from helpers import ROOT, checkpoint, finish, fit, python, small_data, small_ppo
 from lightning.pytorch import Callback, Trainer, callbacks, loggers, profilers, strategies
 from lightning.pytorch.tuner import Tuner
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -212,6 +210,5 @@ if __name__ == "__main__":
 @pytest.mark.parametrize("strategy", ["ddp_spawn", "ddp_notebook"])
 def test_spawned_processes_give_back_the_trained_model(strategy):
     Path("script.py").write_text(SPAWNING)
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    finish(subprocess.Popen([sys.executable, "script.py", strategy], **pipes))
+    finish(python("script.py", strategy))
     assert len(checkpoint("run")["ppo_lightning"]["processes"]) == 2

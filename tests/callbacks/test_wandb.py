@@ -110,7 +110,7 @@ def test_a_server_that_goes_down_does_not_stop_training(server, when):
 
 def test_each_row_arrives_once_though_signals_reach_the_run_and_the_service():
     command = ["fit", *SMALL, "--data.total_steps=384", "--run_dir=run", "--resume=auto"]
-    command += ["--report=false", "--trainer.callbacks=user_parts.Slow"]
+    command += ["--trainer.callbacks=user_parts.Slow"]
     variables = {"WANDB_MODE": "offline", "HOME": str(Path.cwd())}
     for count, number, to_service in ((3, signal.SIGTERM, True), (8, signal.SIGKILL, False)):
         process = start(*command, **variables)

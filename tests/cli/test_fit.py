@@ -156,7 +156,7 @@ def test_a_missing_extra_gives_the_install_command(package, flag, extra, monkeyp
 
 
 def test_a_folder_that_holds_a_run_is_refused_untouched(capsys):
-    assert cli("fit", *SHORT, "--run_dir=a run é") == 0
+    assert cli("fit", *SHORT, "--run_dir=a run é", "--report=true") == 0
     before = {path: path.read_bytes() for path in Path("a run é").rglob("*") if path.is_file()}
     assert cli("fit", *SHORT, "--run_dir=a run é") == 2
     assert "--run_dir 'a run é' --resume=auto" in capsys.readouterr().err

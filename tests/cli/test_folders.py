@@ -24,7 +24,7 @@ LONGER = [*RESUME, "--data.total_steps=128"]
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory):
     folder = tmp_path_factory.mktemp("finished") / "run"
-    quiet = ["--trainer.logger=false", "--report=false", "--data.total_steps=96"]
+    quiet = ["--trainer.logger=false", "--data.total_steps=96"]
     assert cli("fit", *SMALL, *quiet, f"--run_dir={folder}") == 0
     return folder
 

@@ -38,6 +38,7 @@ def free_port():
 def stop_and_resume(compile):
     """Returns the folder of the unbroken run, which the resumed one equals."""
     command = [*TWO, "--data.total_steps=640", f"--model.compile={compile}", "--resume=auto"]
+    command += ["--trainer.callbacks+=user_parts.TracedOnly", "--model.agent.hidden_sizes=[8]"]
     broken, whole = f"broken-{compile}", f"whole-{compile}"
     process = start(*command, f"--run_dir={broken}")
     wait_for_rows(process, broken, 2)
@@ -110,16 +111,14 @@ def test_under_torchrun_statistics_and_decisions_are_shared():
 def test_two_nodes_on_loopback():
     address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
     flags = ["--trainer.num_nodes=2", "--data.total_steps=128", "--run_dir=run"]
-    for process in [
-        start(*RUN, *flags, fresh=True, NODE_RANK=str(node), **address) for node in (0, 1)
-    ]:
+    for process in [start(*RUN, *flags, NODE_RANK=str(node), **address) for node in (0, 1)]:
         finish(process)
     assert [row["env_steps"] for row in rows("run")] == ["64", "128"]
     shared_weights("run")
 
 
 def test_when_one_process_dies_the_other_exits_and_the_checkpoint_loads():
-    process = start(*TWO, "--run_dir=run")
+    process = start(*TWO, "--run_dir=run", fresh_children=True)
     wait_for_rows(process, "run", 2)
     (other,) = (
         child for child in psutil.Process(process.pid).children() if "fit" in child.cmdline()

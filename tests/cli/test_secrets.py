@@ -15,6 +15,7 @@ from ppo_lightning import PPO, GymRollouts, ScaleRewards, run_folder
 
 KEY = "sk-0123456789"
 TASK = [*SMALL, "--data.total_steps=32", "--data.env_id=guarded.Guarded", "--run_dir=run"]
+TASK += ["--report=true"]
 LONGER = ["fit", "--run_dir=run", "--resume=auto", "--data.total_steps=64"]
 GUARDED = """
 from gymnasium.envs.classic_control import CartPoleEnv

@@ -4,6 +4,7 @@ import os
 import signal
 from pathlib import Path
 
+import forked
 import pytest
 from helpers import SMALL, checkpoint, cli, rows, small_data, small_ppo
 from lightning.pytorch import Trainer
@@ -47,6 +48,7 @@ def test_a_script_saves_and_requeues_too():
 
 
 def test_a_study_in_a_job_of_four_tasks_runs_and_requeues(monkeypatch):
+    monkeypatch.setattr("subprocess.Popen", forked.Popen)
     os.environ.update(TASK, SLURM_NTASKS="4")
     start, threads = Launcher.start, []
 
@@ -80,5 +82,5 @@ def test_a_lone_run_as_the_second_task_logs():
     os.environ.update(TASK, SLURM_NTASKS="4", SLURM_PROCID="1", SLURM_LOCALID="1")
     rank_zero_only.rank = 1  # as Lightning sets it on import
     logger = "--trainer.logger={class_path: CSVLogger, init_args: {save_dir: mine}}"
-    assert cli("fit", *SMALL, "--data.total_steps=32", "--report=false", logger) == 0
+    assert cli("fit", *SMALL, "--data.total_steps=32", logger) == 0
     assert len(rows("mine/lightning_logs/version_0")) == 1

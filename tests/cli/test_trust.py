@@ -42,7 +42,7 @@ def project(tmp_path_factory):
     """The user's own folder, with their code and runs/ in it."""
     folder = tmp_path_factory.mktemp("project")
     (folder / "planted.py").write_text(PARTS)
-    quiet = ["--trainer.logger=false", "--report=false", "--data.total_steps=32"]
+    quiet = ["--trainer.logger=false", "--data.total_steps=32"]
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
         patch.setattr(sys, "path", list(sys.path))
@@ -62,9 +62,11 @@ def _in_the_download(project, _isolated, monkeypatch):
 
 
 def forget_modules():
-    for name in ("planted", "download", "download.planted"):
-        sys.modules.pop(name, None)
-    gc.collect()  # or the parser finds their classes, and imports them again
+    imported = sys.modules.keys() & {"planted", "download", "download.planted"}
+    for name in imported:
+        del sys.modules[name]
+    if imported:
+        gc.collect()  # or the parser finds their classes, and imports them again
 
 
 def rewrite(agent="ppo_lightning.ActorCritic", **data):

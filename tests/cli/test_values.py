@@ -4,6 +4,7 @@ import json
 import math
 from pathlib import Path
 
+import forked
 import pytest
 import yaml
 from helpers import ROOT, SMALL, cli, rows
@@ -34,7 +35,7 @@ VALUES = st.recursive(
 WRITTEN = '{pay: {0: 5}, top: .inf, odd: .nan, code: "1e3", word: "None", none: null, n: 1e3}'
 MEANT = {"pay": {0: 5}, "top": math.inf, "odd": math.nan, "code": "1e3", "word": "None"}
 MEANT |= {"none": None, "n": 1000}
-KEEPS = [*SMALL, "--data.env_id=toy_envs:Keeps-v0", "--report=false"]
+KEEPS = [*SMALL, "--data.env_id=toy_envs:Keeps-v0"]
 
 
 def made(*args):
@@ -79,6 +80,7 @@ def test_a_run_its_repeat_and_its_resume_give_the_environment_the_same_values():
 
 
 def test_a_studys_run_gets_its_name_and_values_as_typed(monkeypatch):
+    monkeypatch.setattr("subprocess.Popen", forked.Popen)
     sizes = "num_envs: 2, rollout_steps: 16, total_steps: 32, env_id: 'toy_envs:Keeps-v0'"
     Path("study.yaml").write_text(
         f"variants:\n  1e-3: {{data: {{{sizes}, env_kwargs: {WRITTEN}}}}}"

@@ -1,14 +1,12 @@
 """The workspace and the sweep, as far as they go without W&B's server."""
 
 import json
-import os
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import yaml
-from helpers import SMALL, cli, rows
+from helpers import SMALL, cli, finish, python, rows
 from wandb.sdk.launch.sweeps.utils import create_sweep_command_args
 from wandb.sdk.lib.config_util import save_config_file_from_dict
 from wandb_files import logged_records
@@ -52,8 +50,8 @@ def test_a_sweeps_trial_takes_its_id_and_reports_how_it_ended(rate, status):
     command = [word for item in sweep["command"] for word in macros.get(item[2:-1], [item])]
     variables = {"WANDB_SWEEP_ID": "s1", "WANDB_RUN_ID": "trial7", "WANDB_MODE": "offline"}
     variables["WANDB_SWEEP_PARAM_PATH"] = "wandb/trial.yaml"
-    ended = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
-    assert ended.returncode == status, ended.stderr
+    assert command[:2] == ["env", sys.executable]
+    finish(python(*command[2:], **variables), status)
     (folder,) = Path("runs").glob("*-trial7")
     logged = logged_records(folder)
     assert {(r.run.run_id, r.run.sweep_id) for r in logged if r.HasField("run")} == {

@@ -112,7 +112,7 @@ def test_a_killed_study_leaves_no_orphan_and_resumes_and_shards_share_the_runs()
         "  first: &slow {data: {total_steps: 1280}, trainer: {callbacks: [user_parts.Slow]}}\n"
         "  twin: *slow\n"
     )
-    process = start(*command, "--shard=0/2")
+    process = start(*command, "--shard=0/2", fresh_children=True)
     while not Path("out/study.json").exists() and process.poll() is None:
         time.sleep(0.1)
     wait_for_rows(process, folders()[0], 2)
