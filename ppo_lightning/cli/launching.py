@@ -37,6 +37,9 @@ def _import_library() -> bool:
 
 
 def _run(args: list[str], variables: dict[str, str], log: str) -> None:
+    from ppo_lightning.runtime import private  # torch's import is left to import_command
+
+    private.renew_wandb_media_folder()
     with Path(log).open("ab") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)

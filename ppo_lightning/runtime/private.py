@@ -3,6 +3,7 @@
 Lightning is imported inside functions, so that loading a policy does not pay for it.
 """
 
+import tempfile
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self
 
@@ -179,3 +180,10 @@ def load_like_lightning(source: Any, map_location: Any, weights_only: bool | Non
 def wandb_hooks(module: nn.Module) -> list[str] | None:
     """What ``wandb.watch`` found to watch in a module; None if it was never given it."""
     return getattr(module, "_wandb_hook_names", None)
+
+
+def renew_wandb_media_folder() -> None:
+    """W&B makes it on import, and the first forked process to exit deletes it for all."""
+    from wandb.sdk.data_types._private import MEDIA_TMP
+
+    tempfile.TemporaryDirectory.__init__(MEDIA_TMP, "wandb-media")

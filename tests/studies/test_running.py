@@ -34,6 +34,13 @@ class Gate(CartPoleEnv):
 
 gymnasium.register("Gate-v0", Gate, max_episode_steps=9)
 """
+TABLES = """
+import lightning, wandb
+
+class Table(lightning.Callback):
+    def on_train_start(self, trainer, pl_module):
+        trainer.logger.experiment.log({"table": wandb.Table(["a"], [[1]])})
+"""
 #: Stands in for a run, since a real one takes ten seconds of imports. It presses Ctrl-C itself.
 CTRL_C = """
 import os, pathlib, signal, sys, time
@@ -104,6 +111,14 @@ def test_secrets_reach_each_run_and_no_file(capsys):
         assert b"hunter2" not in (path.read_bytes() if path.is_file() else b"") + bytes(path), path
     assert cli(*command, "--data.env_kwargs.password=hunter2-flag") == 0
     assert "2 done already" in capsys.readouterr().out
+
+
+def test_each_run_of_a_launcher_can_give_wandb_a_table(monkeypatch):
+    Path("own_table.py").write_text(TABLES)
+    command = write_study("seeds: [0, 1]\nvariants: {a: {trainer: {callbacks: [own_table.Table]}}}")
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    assert cli(*command, "--jobs=1") == 0
+    assert [any(run.rglob("*.table.json")) for run in folders()] == [True, True]
 
 
 def test_a_killed_study_leaves_no_orphan_and_resumes_and_shards_share_the_runs():
