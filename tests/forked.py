@@ -18,13 +18,15 @@ import tempfile
 import threading
 from contextlib import suppress
 from functools import cache
+from pathlib import Path
 from subprocess import PIPE
 from subprocess import Popen as Fresh
 
 SERVER = "TESTS_FORK_SERVER"
 #: Where this is set, a forked process starts its own children as a user's would.
 FRESH_CHILDREN = "TESTS_FRESH_CHILDREN"
-UNTOUCHED = dict(os.environ, OMP_NUM_THREADS="1")
+#: Taken before any test has changed them, so that the server is the same whichever starts it.
+SERVER_VARIABLES = dict(os.environ, OMP_NUM_THREADS="1", PYTHONPATH=str(Path(__file__).parents[1]))
 
 
 class Popen(Fresh):
@@ -57,7 +59,7 @@ class Forked:
         for stream in streams:
             os.close(stream)
         variables = dict(os.environ if env is None else env, **{SERVER: self.line.getpeername()})
-        request = {"args": list(args), "variables": variables, "folder": os.getcwd()}  # noqa: PTH109
+        request = {"args": list(args), "variables": variables, "folder": str(Path.cwd())}
         self.line.sendall(f"{json.dumps(request)}\n".encode())
         self.pid = self._number()
 
@@ -103,7 +105,7 @@ class Logged(Forked):
 
     def __init__(self, args, env):
         self.log = tempfile.TemporaryFile("ab+")  # noqa: SIM115
-        with open(os.devnull) as nothing:  # noqa: PTH123
+        with Path(os.devnull).open() as nothing:
             super().__init__(args, env, nothing, self.log, self.log)
 
     def communicate(self, timeout=None):
@@ -127,7 +129,7 @@ def server_address():
     address = f"{folder.name}/socket"
     with socket.create_server(address, family=socket.AF_UNIX) as listener:
         command = [sys.executable, "-u", __file__, str(listener.fileno())]
-        server = Fresh(command, stdin=PIPE, env=UNTOUCHED, pass_fds=[listener.fileno()])
+        server = Fresh(command, stdin=PIPE, env=SERVER_VARIABLES, pass_fds=[listener.fileno()])
     atexit.register(folder.cleanup)
     atexit.register(server.stdin.close)
     return address
@@ -168,6 +170,9 @@ def _report(child, line, streams):
 def run(args, variables, folder):
     from lightning.pytorch.utilities import rank_zero_only
 
+    from ppo_lightning.runtime import private
+
+    private.renew_wandb_media_folder()
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(variables)
@@ -205,7 +210,7 @@ def main():
         run(**serve(socket.socket(fileno=int(sys.argv[1]))))
         status = 0
     except SystemExit as ended:
-        status = 0 if ended.code is None else ended.code if isinstance(ended.code, int) else 1
+        status = 1 if isinstance(ended.code, str) else ended.code or 0
         raise
 
 

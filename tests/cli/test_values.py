@@ -180,5 +180,10 @@ def test_a_users_new_key_is_a_change_and_a_new_default_is_not(key, before, after
     assert list(found)[:1] == ([] if changed is None else [f"data.{key}{changed}"])
 
 
+def test_what_was_read_is_the_callers_to_change():
+    parse_yaml("a: [1]")["a"].append(2)
+    assert parse_yaml("a: [1]") == {"a": [1]}
+
+
 def test_an_emoji_that_json_has_cut_in_two_is_one_letter():
     assert parse_yaml(json.dumps({"variant": "🚀"})) == {"variant": "🚀"}
