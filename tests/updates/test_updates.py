@@ -48,6 +48,7 @@ def test_the_compiled_step_equals_eager_with_users_parts(caplog):
             extra_objectives={"reward": RewardPrediction(), "drift": QuadraticPenalty()},
             schedules={"learning_rate": Linear(), "value_loss/weight": Linear()},
             critic_warmup_steps=30,
+            minibatch_size=15,
         )
 
     with caplog.at_level(logging.INFO):
