@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 from lightning.pytorch import Trainer, seed_everything
-from lightning.pytorch.callbacks import EMAWeightAveraging
+from lightning.pytorch.callbacks import EMAWeightAveraging, WeightAveraging
 from torch import nn
 from torch.testing import assert_close
 
@@ -79,6 +79,17 @@ def test_an_averaged_run_that_a_limit_has_stopped_resumes_exactly(limit):
 
     train("run", **limit)
     assert_close(train("run", LAST), train(), rtol=0, atol=0)
+
+
+def test_weight_averaging_takes_the_default_critic_and_a_constraint():
+    class Keeping(WeightAveraging):
+        def on_train_batch_end(self, trainer, model, *args):
+            biases.append(model.agent.actor_output.bias.detach().clone())
+            super().on_train_batch_end(trainer, model, *args)
+
+    biases, model = [], PPO(streams={"cost": Constraint(0.1)}, **SMALL)
+    fit(model, coins(signals=["cost"]), callbacks=[Keeping()])
+    assert_close(model.agent.actor_output.bias, torch.stack(biases).mean(0))
 
 
 class Refitting(PPO):

@@ -72,7 +72,7 @@ class NormalizedValue(ValueHead):
         super().build(features)
         self.register_buffer("mean", torch.tensor(0.0))
         self.register_buffer("std", torch.tensor(1.0))
-        self.register_buffer("started", torch.tensor(False))
+        self.register_buffer("started", torch.tensor(0.0))  # WeightAveraging cannot take a bool
 
     def forward(self, features: Tensor) -> Tensor:
         return self.mean + self.std * super().forward(features)
@@ -94,7 +94,7 @@ class NormalizedValue(ValueHead):
         self.layer.bias.mul_(old_std / std).add_((old_mean - mean) / std)
         self.mean.fill_(mean)
         self.std.fill_(std)
-        self.started.fill_(True)
+        self.started.fill_(1)
 
     def follow(self, batch: TensorDict) -> None:
         both = valid_rows(torch.stack([batch["value_target"], batch["old_value"]], -1), batch)

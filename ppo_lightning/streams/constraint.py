@@ -75,7 +75,7 @@ class Constraint(Stream):
         self.rate = rate
         self.reaction = reaction
         self.register_buffer("level", torch.tensor(float(multiplier)))
-        self.register_buffer("has_seen_cost", torch.tensor([False]))
+        self.register_buffer("has_seen_cost", torch.zeros(1))  # WeightAveraging cannot take a bool
         self._ended, self._drowning = 0, False
 
     @property
@@ -98,7 +98,8 @@ class Constraint(Stream):
     def adapt(self, metrics: Mapping[str, float]) -> None:
         ended, drowning = zip(*processes.gather((self._ended, self._drowning)), strict=True)
         cost = metrics.get(f"episode/{self.name}", 0)
-        self.has_seen_cost |= cost != 0
+        if cost != 0:
+            self.has_seen_cost.fill_(1)
         excess = min(max((cost - self.limit) / max(abs(self.limit), 1e-30), -1), 3)
         if excess < 0:
             excess = excess / 2 if self.has_seen_cost else 0
