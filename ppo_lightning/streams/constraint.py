@@ -1,5 +1,6 @@
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from tensordict import TensorDict
@@ -15,7 +16,7 @@ from ppo_lightning.runtime.recorded import own_copy
 from ppo_lightning.streams.stream import Stream
 from ppo_lightning.transforms import Transform
 
-#: The level rises from here, and below it is 0.
+#: In its unit, the level rises from here, and below it is 0.
 SMALLEST, LARGEST = 1e-3, 1e9
 #: How many times the size of the other advantages its own may grow to.
 DROWNS = 10
@@ -29,9 +30,10 @@ class Constraint(Stream):
     The excess is ``cost / limit - 1``: at most 3, and halved if negative, so that the cost settles
     below. ``reaction`` damps its swings, as in PID Lagrangian (Stooke et al., arXiv 2007.03964).
 
-    Moving by factors, the multiplier finds its size whatever the rewards' scale. It starts high,
-    and waits for the first cost, since a policy far past the limit may find no way back. It stops
-    rising once the cost's advantages drown the reward's, since more would change no update.
+    The multiplier starts high, and waits for the first cost, since a policy far past the limit may
+    find no way back. If rewards and costs then differ widely in scale, a multiplier of 1 jumps to
+    their ratio. It stops rising once the cost's advantages drown the reward's, since more would
+    change no update.
 
     Args:
         limit: The most that ``episode/NAME`` should be.
@@ -46,6 +48,8 @@ class Constraint(Stream):
 
     level: Tensor
     has_seen_cost: Tensor
+    #: The size that the multiplier was found to need at first; 0 until then.
+    unit: Tensor
 
     def __init__(
         self,
@@ -76,7 +80,9 @@ class Constraint(Stream):
         self.reaction = reaction
         self.register_buffer("level", torch.tensor(float(multiplier)))
         self.register_buffer("has_seen_cost", torch.zeros(1))  # WeightAveraging cannot take a bool
-        self._ended, self._drowning = 0, False
+        self.register_buffer("unit", torch.tensor(0.0))
+        self.register_load_state_dict_pre_hook(_keep_a_unit_of_one)
+        self._ended, self._own, self._others = 0, 0.0, 0.0
 
     @property
     def multiplier(self) -> float:
@@ -91,24 +97,41 @@ class Constraint(Stream):
     def weighted_advantage(self, batch: TensorDict) -> Tensor:
         weighted = super().weighted_advantage(batch)
         own, others = (valid_rows(each, batch).norm() for each in (weighted, batch["advantage"]))
-        self._drowning = bool(own > DROWNS * others)
+        self._own, self._others = float(own), float(others)
         self._ended = int(batch["episode_length"].count_nonzero())
         return weighted
 
     def adapt(self, metrics: Mapping[str, float]) -> None:
-        ended, drowning = zip(*processes.gather((self._ended, self._drowning)), strict=True)
+        shares = processes.gather((self._ended, self._own, self._others))
+        ended, own, others = zip(*shares, strict=True)
+        drowning = all(cost > DROWNS * rest for _, cost, rest in shares)
         cost = metrics.get(f"episode/{self.name}", 0)
         if cost != 0:
             self.has_seen_cost.fill_(1)
         excess = min(max((cost - self.limit) / max(abs(self.limit), 1e-30), -1), 3)
         if excess < 0:
             excess = excess / 2 if self.has_seen_cost else 0
+        if not self.unit and any(own) and any(others):
+            self._find_unit(math.hypot(*others) / math.hypot(*own), excess)
+        smallest = SMALLEST * (float(self.unit) or 1)
         # A mean that few episodes have renewed is mostly old news, to which it has reacted.
         step = self.rate * math.sqrt(min(1, sum(ended) / WINDOW)) * excess
-        if not (step > 0 and all(drowning)):
-            level = min(max(float(self.level), SMALLEST) * math.exp(step), LARGEST)
-            self.level.fill_(level if level > SMALLEST else 0)
+        if not (step > 0 and drowning):
+            level = min(max(float(self.level), smallest) * math.exp(step), LARGEST)
+            self.level.fill_(level if level > smallest else 0)
         self.weight.fill_(-float(self.level) * math.exp(self.reaction * excess))
+
+    def _find_unit(self, ratio: float, excess: float) -> None:
+        """By factors it would come too late. Rare first costs are small, and no reason to rise."""
+        is_far_off = ratio < 1 / DROWNS or (ratio > DROWNS**2 and excess > 0)
+        self.unit.fill_(ratio if is_far_off and self.level == 1 else 1)
+        self.level *= float(self.unit)
 
     def metrics(self) -> dict[str, float]:
         return super().metrics() | {"multiplier": self.multiplier}
+
+
+def _keep_a_unit_of_one(_: Constraint, state: dict[str, Any], prefix: str, *__: Any) -> None:
+    """Earlier releases had none."""
+    if f"{prefix}level" in state:
+        state.setdefault(f"{prefix}unit", torch.tensor(1.0))

@@ -118,6 +118,7 @@ def test_a_stream_is_the_same_with_padding_between_episodes(episodic):
 def multiplier_after(costs, ended=100, reward=1e9, **settings):
     constraint = Constraint(**{"limit": 10, "reaction": 0} | settings)
     constraint.name, ones = "cost", torch.ones(1, ended)
+    constraint.unit.fill_(1)
     for cost in costs:
         steps = {"advantage": reward * ones, "cost": {"advantage": ones}, "episode_length": ones}
         constraint.weighted_advantage(TensorDict(steps, [1, ended]))
@@ -142,8 +143,8 @@ def test_the_multiplier_is_never_negative_and_moves_toward_the_limit(costs, last
     assert after >= 0 and (after - before) * (last - limit) >= 0
 
 
-@pytest.mark.parametrize(("pay", "start"), [(1, 0), (10, 1)])
-def test_a_constraint_holds_the_cost_near_its_limit_from_a_start_that_is_too_low(pay, start):
+@pytest.mark.parametrize(("pay", "start"), [(1, 0), (10, 1), (1e-3, 1), (1e3, 1)])
+def test_a_constraint_holds_the_cost_near_its_limit_from_a_start_that_is_far_off(pay, start):
     cost = Constraint(0.3, multiplier=start)
     model = small_ppo(streams={"cost": cost}, minibatch_size=128, learning_rate=3e-3)
     data = small_data(partial(Risky, pay), 90, num_envs=32, rollout_steps=4, signals=["cost"])
