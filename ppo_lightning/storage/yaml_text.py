@@ -142,7 +142,7 @@ Dumper.add_multi_representer(str, Dumper.represent_text)
 
 def parse_yaml(source: str | bytes, loader: type[Loader] = Loader) -> Any:
     """Raises ``yaml.YAMLError``, which quotes no line, since a line may hold a secret."""
-    return deepcopy(_parsed(source, loader))
+    return deepcopy(_parsed(source, loader))  # type: ignore[arg-type]  # a class is hashable
 
 
 # The reader is pure Python, and a fit reads its config five times and each value dozens of times.
