@@ -126,6 +126,9 @@ class OnPolicy(LightningModule, metaclass=Recorded):
         self._learner: list[Learner] = []
         #: The rollout that Lightning's hooks get, and what estimating has made of it.
         self._batches: list[TensorDict] = []
+        #: What ``components`` was last found from, which is looked at several times a rollout.
+        self._made_of: list[object] = []
+        self._made_for: Spaces | None = None
         self._begun: list[Component] = []
         self._changes, self._losses = Changes(), LatestLosses()
         self._hyperparameters = hyperparameters.Hyperparameters()
@@ -371,17 +374,18 @@ class OnPolicy(LightningModule, metaclass=Recorded):
 
     def find_components(self) -> None:
         """Find the ``components`` as they are now, and build those that are new."""
-        others = {k: v for k, v in self.named_children() if k not in ("agent", *slots.MODULE_SLOTS)}
-        self.components = Components(
-            self.agent,
-            self.transforms,
-            self.estimator,
-            self.objectives.copy(),
-            self.streams,
-            others,
-        )
-        if self.spaces is not None:
-            self.components.build(self.spaces, self.device)
+        held = {name: each for name, each in self.named_children() if name != "agent"}
+        layers = [layer for name, each in held.items() for layer in each.named_modules(prefix=name)]
+        slotted = self.objectives.copy()
+        made_of = [layers, slotted, self.agent, self.agent.critic_feature_count]
+        if made_of != self._made_of or self.spaces is not self._made_for:
+            others = {name: each for name, each in held.items() if name not in slots.MODULE_SLOTS}
+            self.components = Components(
+                self.agent, self.transforms, self.estimator, slotted, self.streams, others
+            )
+            if self.spaces is not None:
+                self.components.build(self.spaces, self.device)
+            self._made_of, self._made_for = made_of, self.spaces
         self.agent.serve([self, *(component for _, component in self.components)])
 
     def build(self, data: Rollouts) -> None:
