@@ -45,7 +45,7 @@ def noting(kind, method, notes):
         notes.add(torch.is_autocast_enabled("cpu"))
         return getattr(kind, method)(self, *arguments)
 
-    return type(kind.__name__, (kind,), {method: noted})
+    return type(f"Noted{kind.__name__}", (kind,), {method: noted})
 
 
 @pytest.mark.parametrize("is_game", [False, True])
