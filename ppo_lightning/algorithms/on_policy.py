@@ -19,6 +19,7 @@ from ppo_lightning.algorithms import (
     estimating,
     hyperparameters,
     loading,
+    planning,
     slots,
     starting,
     streaming,
@@ -32,7 +33,6 @@ from ppo_lightning.algorithms.run_state import FinishResume, RunState
 from ppo_lightning.batch import as_samples, require_keys
 from ppo_lightning.callbacks import evaluation
 from ppo_lightning.callbacks.attaching import attach_callbacks
-from ppo_lightning.callbacks.stock import steps_per_update
 from ppo_lightning.component import Component
 from ppo_lightning.errors import SettingError, require_range, warn
 from ppo_lightning.objectives import Objective
@@ -46,13 +46,8 @@ from ppo_lightning.storage.trust import reading_runs
 from ppo_lightning.streams import Stream
 from ppo_lightning.transforms import Transform
 from ppo_lightning.updates import Learner, Losses, optimizers
-from ppo_lightning.updates.engines import TrainerEngine
-from ppo_lightning.updates.learner import PlannedLearner, require_settings
+from ppo_lightning.updates.learner import require_settings
 from ppo_lightning.updates.losses import LatestLosses
-from ppo_lightning.updates.plan import Plan
-
-# Compiling takes tens of seconds, and saves about a millisecond on each optimiser step.
-STEPS_THAT_REPAY_COMPILING = 20_000
 
 
 class OnPolicy(LightningModule, metaclass=Recorded):
@@ -262,9 +257,7 @@ class OnPolicy(LightningModule, metaclass=Recorded):
     def update(self) -> Learner:
         """Takes the optimiser's steps: ``run_epoch`` for each epoch, and then ``finish``."""
         if not self._learner:
-            steered = LEARNING_RATE in self.schedules or self.critic_warmup_steps > 0
-            optimizers.require_usable_optimizer(self.trainer, steered)
-            self._learner = [PlannedLearner(self._engine(), self._plan)]
+            self._learner = [planning.own_learner(self)]
         return self._learner[0]
 
     @torch.no_grad()
@@ -423,25 +416,8 @@ class OnPolicy(LightningModule, metaclass=Recorded):
     def _begin_components(self) -> None:
         for learner in self.components.learners.values():
             if learner not in self._begun:
-                learner.engine = self._engine()
+                learner.engine = planning.engine_of(self)
         self.components.before_training(self.env_steps, self._begun)
-
-    def _engine(self) -> TrainerEngine:
-        return TrainerEngine(self, self.shuffling, self._compiles())
-
-    def _compiles(self) -> bool:
-        wish = getattr(self, "compile_update", False)
-        if wish != "auto":
-            return bool(wish)
-        steps = self.data.rows * self.data.rollout_steps * self.trainer.world_size
-        planned = self.data.total_steps // steps * steps_per_update(self)
-        return planned >= STEPS_THAT_REPAY_COMPILING and self.agent.gains_from_compiling()
-
-    def _plan(self) -> Plan:
-        self.find_components()  # a hook between two steps may have replaced a component
-        settings = self.max_grad_norm, self.accumulation, self._compiles()
-        losses, optimizer = self.optimized()[0], self.trainer.optimizers[0]
-        return Plan(self.update.engine, losses, optimizer, *settings, self.compile_update is True)
 
     def _live_settings(self) -> dict[str, Any]:
         return hyperparameters.current_settings(self)

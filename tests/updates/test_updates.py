@@ -15,7 +15,7 @@ from torch.testing import assert_close
 from user_parts import Returns
 
 from ppo_lightning import AdaptiveKLLoss, Linear, Objective
-from ppo_lightning.algorithms import on_policy
+from ppo_lightning.algorithms import planning
 from ppo_lightning.envs import Pendulum
 from ppo_lightning.errors import SettingError
 
@@ -106,7 +106,7 @@ def untraceable():
 
 
 def test_auto_falls_back_in_one_line_when_a_part_does_not_trace(monkeypatch, caplog):
-    monkeypatch.setattr(on_policy, "STEPS_THAT_REPAY_COMPILING", 1)
+    monkeypatch.setattr(planning, "STEPS_THAT_REPAY_COMPILING", 1)
     with caplog.at_level(logging.INFO):
         fallen = train("auto", policy_loss=untraceable())
     (line,) = (message for message in caplog.messages if "runs eagerly" in message)
@@ -117,7 +117,7 @@ def test_auto_falls_back_in_one_line_when_a_part_does_not_trace(monkeypatch, cap
 
 
 def test_auto_falls_back_without_a_compiler(monkeypatch):
-    monkeypatch.setattr(on_policy, "STEPS_THAT_REPAY_COMPILING", 1)
+    monkeypatch.setattr(planning, "STEPS_THAT_REPAY_COMPILING", 1)
     with torch._inductor.config.patch({"cpp.cxx": ("no-such-compiler",)}):
         fallen = train("auto", agent=LinearAgent(), entropy=None)
     assert fallen[0].update.description == "eager"

@@ -1,0 +1,44 @@
+"""From an algorithm's settings to what its learners do, and whether they are compiled."""
+
+from functools import partial
+from typing import TYPE_CHECKING
+
+from ppo_lightning.algorithms.coefficients import LEARNING_RATE
+from ppo_lightning.callbacks.stock import steps_per_update
+from ppo_lightning.updates import Learner, optimizers
+from ppo_lightning.updates.engines import TrainerEngine
+from ppo_lightning.updates.learner import PlannedLearner
+from ppo_lightning.updates.plan import Plan
+
+if TYPE_CHECKING:
+    from ppo_lightning.algorithms.on_policy import OnPolicy
+
+# Compiling takes tens of seconds, and saves about a millisecond on each optimiser step.
+STEPS_THAT_REPAY_COMPILING = 20_000
+
+
+def own_learner(module: "OnPolicy") -> Learner:
+    """The one that steps the Trainer's optimiser."""
+    steered = LEARNING_RATE in module.schedules or module.critic_warmup_steps > 0
+    optimizers.require_usable_optimizer(module.trainer, steered)
+    return PlannedLearner(engine_of(module), partial(_plan, module))
+
+
+def engine_of(module: "OnPolicy") -> TrainerEngine:
+    return TrainerEngine(module, module.shuffling, _compiles(module))
+
+
+def _plan(module: "OnPolicy") -> Plan:
+    module.find_components()  # a hook between two steps may have replaced a component
+    settings = module.max_grad_norm, module.accumulation, _compiles(module)
+    losses, optimizer = module.optimized()[0], module.trainer.optimizers[0]
+    return Plan(module.update.engine, losses, optimizer, *settings, module.compile_update is True)
+
+
+def _compiles(module: "OnPolicy") -> bool:
+    wish = getattr(module, "compile_update", False)
+    if wish != "auto":
+        return bool(wish)
+    steps = module.data.rows * module.data.rollout_steps * module.trainer.world_size
+    planned = module.data.total_steps // steps * steps_per_update(module)
+    return planned >= STEPS_THAT_REPAY_COMPILING and module.agent.gains_from_compiling()
