@@ -69,6 +69,7 @@ class KLTarget(Schedule):
     """A learning rate that is steered, after each update, so that ``policy/kl`` meets a target.
 
     One rate moves the policy too far on one task and too little on another; one KL does not.
+    The rate starts at its configured value. The critic shares it.
 
     Args:
         target: The KL of an update at the start of the run.

@@ -9,6 +9,9 @@ from ppo_lightning.errors import require_range
 class AdvantageEstimator(Component, ABC):
     """Turns rewards and values into ``advantage`` and ``value_target``.
 
+    Keep no state in ``forward``: with ``recompute_advantages`` it runs again before each later
+    epoch. Any other keys that it adds are refreshed then too.
+
     Args:
         gamma: The discount. A reward ``1 / (1 - gamma)`` steps away counts about a third.
     """

@@ -11,6 +11,8 @@ class LengthAdaptiveGAE(AdvantageEstimator):
     """GAE with one lambda for the critic, and another for the policy (VAPO, arXiv 2504.05118).
 
     The policy's is ``max(0, 1 - 1 / (alpha * length))``, by the length of the step's episode.
+    With the paper's ``alpha`` of 0.05, a response of up to 20 tokens gets lambda 0, and its
+    advantages lean wholly on the critic. Raise ``alpha`` for short responses.
 
     Args:
         gamma: The discount.

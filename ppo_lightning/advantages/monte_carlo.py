@@ -10,11 +10,16 @@ from ppo_lightning.batch import episode_ends, valid_steps
 class MonteCarlo(AdvantageEstimator):
     """The discounted return, less the critic's value if there is a baseline.
 
+    The baseline adds no bias, since it depends on the state alone.
+
+    Without one this is REINFORCE's return, and ``value_loss`` may be None. Nothing is then
+    bootstrapped, so a truncated episode counts as finished. Steps whose episode outlives the
+    rollout are left out through ``valid``. That favours short episodes, so use rollouts much longer
+    than an episode.
+
     Args:
         gamma: The discount.
         baseline: Subtract ``old_value``, and bootstrap where an episode or the rollout is cut.
-            Without it (REINFORCE) no value is read: a truncated episode counts as finished, and
-            steps whose episode outlives the rollout are left out through ``valid``.
         reward_to_go: Count rewards from the step on. Otherwise every step gets the return of its
             episode's first step in this rollout.
     """

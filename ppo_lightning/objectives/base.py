@@ -10,7 +10,14 @@ from ppo_lightning.objectives.means import Mean, average, require_mean
 
 
 class Objective(Component, ABC):
-    """One term of the loss. Its parameters train; its buffers are saved and can be scheduled."""
+    """One term of the loss. Its parameters train; its buffers are saved and can be scheduled.
+
+    It is compiled with the rest of the update. The update runs eagerly instead if ``forward``
+    branches on a tensor's value, calls ``item`` or changes state.
+
+    A scalar loss gets the scores of the whole minibatch at once, however that is split. Under
+    ``accumulation`` this costs one more forward pass.
+    """
 
     #: How its per-step terms are averaged: over ``tokens`` (valid steps), ``responses``, or by a
     #: ``constant``.

@@ -32,7 +32,7 @@ class AdaptiveKLLoss(FixedKLLoss):
         target_kl: Beta halves below ``target_kl / 1.5`` and doubles above ``target_kl * 1.5``.
         beta: The first weight of the penalty.
         min_beta: The least that beta becomes.
-        max_beta: The most that beta becomes.
+        max_beta: The most that beta becomes. Reaching it gives one warning.
     """
 
     def __init__(

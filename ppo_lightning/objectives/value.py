@@ -13,7 +13,9 @@ class ValueLoss(Objective):
 
     Args:
         weight: The critic's share of the gradient. Usually 0.25 to 1.
-        clip: If set, the value earns nothing by moving further than this from ``old_value``.
+        clip: If set, the value earns nothing by moving further than this from ``old_value``. The
+            loss takes the larger of two errors: the value's, and the clamped value's. It is in the
+            rewards' units, whatever the value head.
     """
 
     weight: Tensor
