@@ -18,14 +18,13 @@ from workloads import WORKLOADS
 
 from ppo_lightning import PPO, GymRollouts
 from ppo_lightning.callbacks import HealthChecks
-from ppo_lightning.rollouts.collector import RolloutCollector
+from ppo_lightning.rollouts import checks
 from ppo_lightning.spaces import reading
 from ppo_lightning.updates.guard import Guard
 
 PAIRS = {"cartpole": 500, "paper": 100}
 CHECKS = [
-    (RolloutCollector, "require_in_space"),
-    (RolloutCollector, "require_finite"),
+    (checks, "check_steps"),
     (Guard, "follow"),
     (HealthChecks, "on_train_epoch_end"),
     (PPO, "_check_parts"),

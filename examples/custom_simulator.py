@@ -23,18 +23,17 @@ class Points(Environments):
 
     def start_episodes(self):
         self.observation["observation"][:] = self.random.uniform(-1, 1, (self.num_envs, 1))
-        self.steps, self.returns = 0, np.zeros(self.num_envs)
+        self.steps = 0
 
     def step(self, actions):
         places = self.observation["observation"]
         places += 0.1 * actions["action"]
         self.reward[:] = -np.abs(places[:, 0])
-        self.steps, self.returns = self.steps + 1, self.returns + self.reward
+        self.steps += 1
         if self.steps < LENGTH:
             return []
         endings = [
-            Ending(row, False, {"observation": places[row].copy()}, (self.returns[row], LENGTH))
-            for row in range(self.num_envs)
+            Ending(row, False, {"observation": places[row].copy()}) for row in range(self.num_envs)
         ]
         self.start_episodes()
         return endings

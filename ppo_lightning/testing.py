@@ -19,12 +19,13 @@ from ppo_lightning.algorithms.estimating import add_next_images
 from ppo_lightning.batch import as_samples, require_keys, valid_rows
 from ppo_lightning.errors import ContractError, SimulatorError
 from ppo_lightning.objectives.base import Objective, reduce_terms
-from ppo_lightning.rollouts.backends.tensor import TensorCollector
+from ppo_lightning.rollouts.backends.tensor import Functional
 from ppo_lightning.rollouts.backends.tensor_making import spaces_of
 from ppo_lightning.rollouts.base import Rollouts
-from ppo_lightning.rollouts.batched.values import each, nest_actions
+from ppo_lightning.rollouts.fused import FusedCollector
 from ppo_lightning.rollouts.tensor_env import TensorEnv
 from ppo_lightning.runtime import randomness
+from ppo_lightning.spaces.tensors import each, nest_actions
 from ppo_lightning.transforms import Transform
 
 SCORED = ("log_prob", "entropy", "value", "log_ratio", "kl")
@@ -219,8 +220,9 @@ def check_tensor_env(env: TensorEnv, num_envs: int = 5, compile: bool = False) -
     """
     name, spaces, agent = type(env).__name__, spaces_of(env), ActorCritic()
 
-    def collector(compile: bool = False) -> TensorCollector:
-        made = TensorCollector(copy.deepcopy(env), spaces, agent, num_envs, 16, compile=compile)
+    def collector(compile: bool = False) -> FusedCollector:
+        envs = Functional(copy.deepcopy(env), spaces, num_envs)
+        made = FusedCollector(envs, agent, 16, compile=compile)
         made.set_seed(0)
         return made
 
@@ -244,13 +246,12 @@ def check_tensor_env(env: TensorEnv, num_envs: int = 5, compile: bool = False) -
             _require(_alike(result, expected), f"{name} gives another rollout when compiled")
 
 
-def _check_step(collector: TensorCollector) -> None:
-    env, now, name = collector.env, collector.now, type(collector.env).__name__
-    seen, generator = now["seen"], collector.generator
+def _check_step(collector: FusedCollector) -> None:
+    envs, env, name = collector.envs, collector.envs.env, collector.envs.name
     decision = collector.agent.act(
-        seen["entries"], seen.get("action_mask"), now["memory"], generator
+        envs.observation, envs.mask, collector.state, collector.generator
     )
-    inputs = now["state"], nest_actions(collector.spaces, decision.action)
+    inputs = envs.now["state"], nest_actions(envs.spaces, decision.action)
 
     def step(given: Any) -> Any:
         with randomness.drawing_from(torch.Generator(env.device).manual_seed(0)):

@@ -55,7 +55,6 @@ def following(collector):
 def saved(env, **settings):
     """The state after two rollouts, as a checkpoint gives it back; and the next observations."""
     with collecting(env, **settings) as collector:
-        collector.needs_trial = True
         following(collector), following(collector)
         file = io.BytesIO()
         torch.save(collector.state_dict(), file)

@@ -205,7 +205,7 @@ def test_tensors_stay_on_the_device_from_the_simulator_to_the_optimiser(simulato
 
     def note_reads(*_):
         # One flag for each check of the rollout may be read, but nothing as the steps are taken.
-        reads.append([read for read in pretend.reads if "batched/collector.py" not in read])
+        reads.append([read for read in pretend.reads if "rollouts/checks.py" not in read])
 
     watch = LambdaCallback(
         on_train_epoch_start=lambda *_: pretend.reads.clear(), on_train_batch_start=note_reads

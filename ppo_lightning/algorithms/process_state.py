@@ -9,8 +9,8 @@ import torch
 from ppo_lightning.algorithms import continuing
 from ppo_lightning.algorithms.components import Components
 from ppo_lightning.algorithms.continuing import attributes_of
-from ppo_lightning.rollouts import snapshots
 from ppo_lightning.rollouts.environments import CannotSnapshot, PartlyRestored
+from ppo_lightning.rollouts.snapshots.trust import trusted
 from ppo_lightning.runtime import processes, randomness
 from ppo_lightning.storage import digests
 from ppo_lightning.transforms import Transform
@@ -83,7 +83,7 @@ def restore(module: "OnPolicy", states: list[dict[str, Any]], changes: list[str]
         module.load_state_dict(module.state_dict() | weights)
     module.shuffling.set_state(own["shuffling"])
     assert module.data.collector is not None
-    collector: Any = snapshots.trusted(own["collector"]) if module.trust else own["collector"]
+    collector: Any = trusted(own["collector"]) if module.trust else own["collector"]
     try:
         module.data.collector.load_state_dict(collector)
     except PartlyRestored as reason:

@@ -77,7 +77,7 @@ class HealthChecks(Callback):
                 "--data.env_kwargs.max_episode_steps=1000, or a game's own, such as max_cycles.",
             )
         if data.collector is not None and (finished or len(pl_module.episodes.latest) >= 20):
-            for name in sorted(data.collector.signals.unreported):
+            for name in sorted(data.collector.totals.unreported):
                 self._warn(name, f"signals names '{name}', but no step's info has had it so far.")
         if finished and "episode/return" in metrics:
             for key in getattr(data, "info_keys", ()):

@@ -17,13 +17,13 @@ from torchrl.envs import EnvBase, StepCounter, TransformedEnv
 from ppo_lightning.errors import SettingError, SimulatorError, missing_extra
 from ppo_lightning.games.making import Declared, TeamPatterns, spaces_of
 from ppo_lightning.games.scores import Episode, Outcome
+from ppo_lightning.rollouts.backends import attributes
 from ppo_lightning.rollouts.backends.torchrl_specs import as_space
-from ppo_lightning.rollouts.batched import attributes, values
-from ppo_lightning.rollouts.batched.stepping import Batched
-from ppo_lightning.rollouts.batched.values import Tensors
+from ppo_lightning.rollouts.environments import BatchedEnvironments
 from ppo_lightning.rollouts.making import EnvMaker, naming_failures
 from ppo_lightning.spaces import MASK, Spaces
 from ppo_lightning.spaces.teams import TEAM, seats, with_identity
+from ppo_lightning.spaces.tensors import Tensors, read_observation
 
 VMAS = "vmas:"
 
@@ -114,15 +114,13 @@ def finished(rollout: TensorDict, games: int) -> tuple[list[Episode], list[Outco
     return episodes, [Outcome(episodes[at].move, totals[at : at + size]) for at in starts]
 
 
-class BatchedGames(Batched):
+class BatchedGames(BatchedEnvironments):
     """Every agent of every game acts on each step, and a game's agents end together."""
 
-    kind = "batched games"
-
     def __init__(self, env: Any, spaces: Spaces, info_keys: Sequence[str] = ()) -> None:
-        self.env, self.spaces, self.info_keys = env, spaces, info_keys
         self.games, self.seats = env.batch_size[0], seats(spaces)
-        self.num_envs, self.randomness = self.games * len(self.seats), OwnRandomness()
+        super().__init__(spaces, self.games * len(self.seats), info_keys)
+        self.env, self.randomness = env, OwnRandomness()
         #: Each agent's group, and its place in it.
         self.found = {
             str(a): (g, at) for g, agents in env.group_map.items() for at, a in enumerate(agents)
@@ -132,8 +130,7 @@ class BatchedGames(Batched):
         with self.randomness.in_place():
             self.env.set_seed(seed)
             self.current = self.env.reset()
-        self.is_init = torch.ones_like(self._for_all(self.current["done"]))
-        self.ended_alone = ~self.is_init
+        self.ended_alone = torch.zeros_like(self._for_all(self.current["done"]))
         self.observation, self.mask = self._observe(self.current), self._mask(self.current)
 
     def step(self, actions: Tensors) -> dict[str, Any]:
@@ -152,9 +149,9 @@ class BatchedGames(Batched):
         with self.randomness.in_place():
             stepped, self.current = self.env.step_and_maybe_reset(self.current)
         after = stepped["next"]
-        self.is_init = self._for_all(after["done"])
+        done = self._for_all(after["done"])
         if (own := self._rows(after, "done")) is not None:
-            self.ended_alone = self.ended_alone | (own.flatten() & ~self.is_init)
+            self.ended_alone = self.ended_alone | (own.flatten() & ~done)
         self.observation, self.mask = self._observe(self.current), self._mask(self.current)
         reward = self._rows(after, "reward")
         info = {key: self._rows(after, "info", key) for key in self.info_keys}
@@ -163,12 +160,12 @@ class BatchedGames(Batched):
                 self._for_all(after["reward"]) if reward is None else reward.flatten()
             ).float(),
             "terminated": self._for_all(after["terminated"]),
-            "done": self.is_init,
+            "done": done,
             "next_observation": self._observe(after),
             "info": {key: found for key, found in info.items() if found is not None},
         }
 
-    def after_rollout(self) -> None:
+    def check(self, steps: dict[str, Any]) -> None:
         if self.ended_alone.any():
             raise SimulatorError(
                 "an agent was done before its game, and a batched game's agents must end "
@@ -190,7 +187,7 @@ class BatchedGames(Batched):
         for agent, (place, index) in self.seats.items():
             group, at = self.found[agent]
             seen = with_identity(step[group, "observation"][:, at], zero + index, state)
-            own = place.named(values.read_observation(place.spaces, seen, self.games))
+            own = place.named(read_observation(place.spaces, seen, self.games))
             each.append({TEAM: zero + place.number} | own if place.prefix else own)
         rows = {}
         for entry in self.spaces.observation:

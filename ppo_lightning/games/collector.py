@@ -1,7 +1,7 @@
 """The collector for games in which agents move at different times."""
 
 from collections import OrderedDict
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
 from typing import Any
 
@@ -10,17 +10,19 @@ import torch
 from tensordict import TensorDict
 
 from ppo_lightning.acting import Acting
-from ppo_lightning.batch import pack, unpack
+from ppo_lightning.batch import unpack
 from ppo_lightning.games.league import League
 from ppo_lightning.games.scores import Episode, Outcome
 from ppo_lightning.games.seating import Seating
 from ppo_lightning.games.tables import MOVING, RESULT, TURN, UNPLAYED
 from ppo_lightning.games.tape import Tape
-from ppo_lightning.rollouts.collector import ArrayCollector, entry_key
+from ppo_lightning.rollouts.checks import require_choices
+from ppo_lightning.rollouts.collector import ArrayCollector
 from ppo_lightning.rollouts.environments import CannotSnapshot, Ending, Environments, PartlyRestored
-from ppo_lightning.rollouts.snapshots import trial
+from ppo_lightning.rollouts.infos import require_one_number
 from ppo_lightning.spaces import MASK, Arrays
 from ppo_lightning.spaces.teams import seats
+from ppo_lightning.spaces.tensors import bare, each
 
 
 class GameCollector(ArrayCollector):
@@ -30,6 +32,8 @@ class GameCollector(ArrayCollector):
     keeps the distribution that drew it, so its ratio corrects for the update in between.
     """
 
+    envs: Environments
+
     def __init__(
         self,
         envs: Environments,
@@ -37,9 +41,10 @@ class GameCollector(ArrayCollector):
         steps: int,
         league: League | None,
         greedy: bool = False,
+        signals: Sequence[str] = (),
     ) -> None:
-        super().__init__(envs, agent, steps, greedy)
-        self.info, self.size = {}, len(seats(envs.spaces))
+        super().__init__(envs, agent, steps, greedy, signals)
+        self.size = len(seats(envs.spaces))
         self.seating = Seating(league, self.num_envs // self.size, self.size)
         #: Enough for each row to fill, where agents move one at a time and sit half the games out.
         self.most_moves = 2 * steps * self.size
@@ -67,12 +72,11 @@ class GameCollector(ArrayCollector):
                 yield from range(first, min(first + self.announced_moves, self.most_moves))
 
     def rollout(self) -> TensorDict:
-        envs, tape = self.envs, Tape(self.envs, self.steps, self.signals.names)
-        tried = trial.Trial(envs, self.steps) if self.needs_trial else None
+        envs, tape = self.envs, Tape(self.envs, self.steps, self.totals.signals)
         self.outcomes, self.episodes = [], []
         self._reopen(tape)
         turn = self._turn()
-        with closing(self._moves()) as moves:
+        with closing(self._moves()) as moves, self.snapshots.stepping(self.steps) as take_step:
             for move in moves:
                 learner = self.seating.players == 0
                 full = (turn & learner & (tape.count == self.steps)).reshape(-1, self.size).any(1)
@@ -81,14 +85,13 @@ class GameCollector(ArrayCollector):
                     break
                 self._require_playable(moving, move)
                 actions, record = self._act(moving, moving & learner)
-                tape.open(moving & learner, record, envs.observation, envs.mask, self.is_init)
-                self.is_init = self.is_init & ~moving
-                stepped: Any = tried if tried and tried.first_step <= move < self.steps else envs
-                self._note(tape, stepped.step(actions), move)
+                tape.open(
+                    moving & learner, record, envs.observation, envs.mask, self.is_init.numpy()
+                )
+                self.is_init = self.is_init & torch.from_numpy(~moving)
+                self._note(tape, take_step(actions), move)
                 turn = self._turn()
                 tape.close(turn)
-        if tried:
-            self.trial_record, self.needs_trial = tried.record(), False
         return self._batch(tape)
 
     def _turn(self) -> np.ndarray:
@@ -99,11 +102,9 @@ class GameCollector(ArrayCollector):
         envs, device = self.envs, self.state.device
         observation = {name: torch.tensor(v, device=device) for name, v in envs.observation.items()}
         mask = None if envs.mask is None else torch.tensor(envs.mask, device=device)
-        is_init, moves = (torch.tensor(flags, device=device) for flags in (self.is_init, learning))
+        is_init, moves = self.is_init.to(device), torch.tensor(learning, device=device)
         state = torch.where(is_init[:, None], self.agent.initial_state(self.num_envs), self.state)
-        actions, record, after = self.agent.act(
-            observation, mask, state, None if self.greedy else self.generator
-        )
+        actions, record, after = self.agent.act(observation, mask, state, self.sampling)
         self.before = torch.where(moves[:, None], state, self.before)
         self.state = torch.where(moves[:, None], after, self.state)
         self.seating.act(moving, is_init, observation, mask, actions, self.generator, self.greedy)
@@ -116,11 +117,12 @@ class GameCollector(ArrayCollector):
         for row, info in enumerate(self.envs.info):
             if UNPLAYED in info and learner[row]:
                 self.episodes.append(Episode(move, row, info[UNPLAYED], has_steps=False))
-            for name in self.signals.names:
+            for name in self.totals.signals:
                 if name in info:
-                    value = self.signals.read(name, info[name])
+                    require_one_number(name, np.shape(info[name]))
+                    self.totals.unreported.discard(name)
                     if tape.is_open[row]:
-                        tape.info[name][row, tape.count[row] - 1] = value
+                        tape.info[name][row, tape.count[row] - 1] = info[name].item()
             if RESULT in info:
                 self.outcomes.append(self.seating.conclude(row // self.size, info[RESULT], move))
         for ending in endings:
@@ -131,7 +133,9 @@ class GameCollector(ArrayCollector):
 
     def _require_playable(self, moving: np.ndarray, move: int) -> None:
         if self.envs.mask is not None:
-            self.require_choices(self.envs.spaces, self.envs.mask | ~moving[:, None], move)
+            require_choices(
+                self.envs.spaces, self.envs.mask | ~moving[:, None], self.steps_taken + move
+            )
 
     def _reopen(self, tape: Tape) -> None:
         """Its memory and its value are the new weights', as they will be when it is scored."""
@@ -150,22 +154,18 @@ class GameCollector(ArrayCollector):
 
     def _batch(self, tape: Tape) -> TensorDict:
         tape.cut()
-        for key, arrays in (
-            ("observation", tape.observation),
-            ("next_observation", tape.following),
-        ):
-            for entry in self.envs.spaces.observation:
-                unused = ~tape.arrays["valid"] | tape.arrays["terminated"]
-                self.require_in_space(entry_key(key, entry.name), entry, arrays[entry.name], unused)
-        self.require_finite("reward", tape.arrays["reward"])
-        device = self.state.device
-        batch = tape.gather_records()
-        drawn = [key for key in batch.keys(True, True) if not _is_value(key)]
-        batch.update(self._tensors(tape.arrays))
-        batch["observation"] = pack(self._tensors(tape.observation), "observation", tape.shape)
-        batch["next_observation"] = pack(self._tensors(tape.following), "observation", tape.shape)
-        if tape.info:
-            batch["info"] = TensorDict(self._tensors(tape.info), tape.shape)
+        device, records = self.state.device, tape.gather_records()
+        drawn = [key for key in records.keys(True, True) if not _is_value(key)]
+        arrays = dict(tape.arrays)
+        score = np.stack([arrays.pop("episode_return"), arrays.pop("episode_length")], -1)
+        steps = arrays | {
+            "observation": bare(tape.observation),
+            "next_observation": bare(tape.following),
+            "game_over": arrays["done"] & ~arrays["cut"],
+            "score": score,
+            "info": {k: v for k, v in tape.info.items() if k not in self.totals.unreported},
+        }
+        batch = self.finish(each(torch.from_numpy, steps) | dict(records.items()))
         self.ended_at, self.waiting = torch.from_numpy(tape.ended_at).to(device), None
         if tape.is_open.any():
             latest = torch.from_numpy(np.maximum(tape.count - 1, 0)).to(device)

@@ -9,8 +9,8 @@ from ppo_lightning.games.batched import BatchedGames
 from ppo_lightning.games.collector import GameCollector
 from ppo_lightning.games.league import League, summary
 from ppo_lightning.games.tables import Tables
-from ppo_lightning.rollouts.batched.stepping import SteppingCollector
-from ppo_lightning.rollouts.playing import LONGEST_EVALUATION_EPISODE, play
+from ppo_lightning.rollouts.collector import ArrayCollector
+from ppo_lightning.rollouts.evaluation import LONGEST_EVALUATION_EPISODE, play, returns_by_row
 
 STEPS = 16
 
@@ -38,10 +38,10 @@ def play_games(
 def play_batched(
     envs: BatchedGames, agent: Acting, games: int, seed: int, sample: bool
 ) -> dict[str, Any]:
-    collector, size = SteppingCollector(envs, agent, STEPS, not sample), len(envs.seats)
+    collector, size = ArrayCollector(envs, agent, STEPS, not sample), len(envs.seats)
     try:
         collector.set_seed(seed)
-        returns = play(collector, games * size)
+        returns = play(collector, games * size, returns_by_row)
     finally:
         collector.shutdown()
     return {"returns": [fmean(returns[at : at + size]) for at in range(0, len(returns), size)]}

@@ -24,11 +24,11 @@ from ppo_lightning.games.self_play import GAMES, SelfPlay
 from ppo_lightning.games.tables import Tables
 from ppo_lightning.rollouts.backends.workers import Workers
 from ppo_lightning.rollouts.base import Rollouts
-from ppo_lightning.rollouts.batched.stepping import SteppingCollector
-from ppo_lightning.rollouts.collector import RolloutCollector
-from ppo_lightning.rollouts.signals import Signals, signal_names
+from ppo_lightning.rollouts.collector import ArrayCollector, RolloutCollector
+from ppo_lightning.rollouts.evaluation import Request, Results
+from ppo_lightning.rollouts.infos import signal_names
 from ppo_lightning.runtime import processes, randomness
-from ppo_lightning.runtime.capacity import require_memory, usable_cores
+from ppo_lightning.runtime.capacity import require_memory
 from ppo_lightning.spaces import Spaces
 from ppo_lightning.spaces.teams import seats
 
@@ -100,7 +100,13 @@ class PettingZooRollouts(Rollouts):
     @property
     def make_env(self) -> making.GameMaker:
         first = self.trainer.global_rank * self.num_envs if self.trainer else 0
-        return making.GameMaker(self.env_id, self.env_kwargs, first_index=first)
+        return making.GameMaker(
+            self.env_id,
+            self.env_kwargs,
+            first_index=first,
+            num_workers=self.num_workers,
+            worker_timeout=self.worker_timeout,
+        )
 
     @property
     def rows(self) -> int:
@@ -176,8 +182,11 @@ class PettingZooRollouts(Rollouts):
             self.load_state_dict({})  # any earlier games were another model's
         if self.is_batched:
             game = self._make(agent.initial_state(1).device, self.num_envs)
-            collector = SteppingCollector(
-                batched.BatchedGames(game, self.spaces, self.signals), agent, self.rollout_steps
+            collector = ArrayCollector(
+                batched.BatchedGames(game, self.spaces, self.signals),
+                agent,
+                self.rollout_steps,
+                signals=self.signals,
             )
         else:
             saved = self.league.state_dict() if self.league else self._saved.pop("league", None)
@@ -186,13 +195,11 @@ class PettingZooRollouts(Rollouts):
                 self.league.load_state_dict(saved)
             arguments = (self.make_env, self.spaces, self.num_envs, self.signals)
             workers = partial(Workers, local=Tables, rows_each=self.rows // self.num_envs)
-            envs = (
-                Tables(*arguments)
-                if self.backend == "sync"
-                else workers(*arguments, self.num_workers or usable_cores(), self.worker_timeout)
+            envs = Tables(*arguments) if self.backend == "sync" else workers(*arguments)
+            collector = GameCollector(
+                envs, agent, self.rollout_steps, self.league, signals=self.signals
             )
-            collector = GameCollector(envs, agent, self.rollout_steps, self.league)
-        collector.signals, self._noted_at = Signals(self.signals), 0
+        self._noted_at = 0
         return collector
 
     def _league(self, rules: SelfPlay, agent: Acting) -> League:
@@ -267,6 +274,14 @@ class PettingZooRollouts(Rollouts):
     ) -> list[float]:
         """Each game's mean return over the agents that ``agent`` plays. See ``match``."""
         return self.match(agent, episodes, seed, sample)["returns"]
+
+    def evaluate_request(self, agent: Acting, request: Request) -> list[float]:
+        request.allow_only("against", "video")
+        video = request.video and str(request.video)
+        details = self.match(
+            agent, request.episodes, request.seed, request.sample, request.against, video
+        )
+        return Results(details.pop("returns"), **details)
 
     def match(
         self,

@@ -8,9 +8,7 @@ import numpy as np
 from ppo_lightning.errors import SettingError, first_line, warn
 from ppo_lightning.games.making import is_turn_based
 from ppo_lightning.games.turns import Parallel, Report, TurnBased
-from ppo_lightning.rollouts import snapshots
 from ppo_lightning.rollouts.environments import (
-    CannotSnapshot,
     Ending,
     Environments,
     failure,
@@ -18,6 +16,8 @@ from ppo_lightning.rollouts.environments import (
     one_each,
 )
 from ppo_lightning.rollouts.making import EnvMaker
+from ppo_lightning.rollouts.snapshots import loading, pickling
+from ppo_lightning.rollouts.snapshots.parts import Parts
 from ppo_lightning.spaces import MASK, Arrays, Spaces, reading
 from ppo_lightning.spaces.teams import STATE, TEAM, seats, with_identity
 
@@ -47,7 +47,7 @@ class Tables(Environments):
         self.envs: list[Any] = [make(first + number) for number in range(games)]
         if len({id(env.unwrapped) for env in self.envs}) < games:
             raise SettingError(f"{make.name} gave the same game twice; make a new one in each call")
-        self.parts = snapshots.Parts(self.envs, [make.env_id], make)
+        self.parts = Parts(self.envs, [make.env_id], make)
         kind = TurnBased if is_turn_based(self.envs[0], make.name) else Parallel
         self.games: list[Any] = [kind(env) for env in self.envs]
         self.readers = [
@@ -191,12 +191,10 @@ class Tables(Environments):
             self.episodes,
             self.results,
         )
-        return snapshots.dump(self.envs, own, self.parts)
+        return pickling.dump(self.envs, own, self.parts)
 
     def restore(self, snapshot: Any) -> None:
-        if not isinstance(snapshot, dict):
-            raise CannotSnapshot("the checkpoint was saved by another back end")
-        self.envs, own = snapshots.load(snapshot, self.envs, self.parts)
+        self.envs, own = loading.load(snapshot, self.envs, self.parts)
         self.games, observation, mask, self.info, self.movers, self.episodes, self.results = own
         for name, values in observation.items():
             self.observation[name][:] = values

@@ -123,9 +123,7 @@ class TokenCollector(RolloutCollector):
         encoded = [self.encoded[index] for index in chosen for _ in range(size)]
         padded = pad_left(encoded).to(self.state.device)
         with self.autocast.entered():
-            tokens, log_probs = self.policy.generate(
-                padded, self.steps, None if self.greedy else self.generator
-            )
+            tokens, log_probs = self.policy.generate(padded, self.steps, self.sampling)
         finished = self.policy.has_ended(padded, tokens).tolist()
         lengths = (tokens != PADDING).sum(1).tolist()
         texts = list(map(self.policy.decode, encoded, tokens.tolist()))

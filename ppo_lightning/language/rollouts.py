@@ -21,6 +21,7 @@ from ppo_lightning.language.tokens import TOKEN_SPACES
 from ppo_lightning.language.weighted_rewards import WeightedRewards
 from ppo_lightning.rollouts.base import Rollouts
 from ppo_lightning.rollouts.collector import RolloutCollector
+from ppo_lightning.rollouts.evaluation import Request, Results, details_of
 from ppo_lightning.runtime import processes
 from ppo_lightning.spaces import Spaces
 
@@ -172,7 +173,17 @@ class TokenRollouts(Rollouts):
         is_shared = self._share[1] > 1
         if not (any(processes.gather(bool(own))) if is_shared else own):
             raise all_declined()
-        return own
+        return Results(own, **details_of(samples))
+
+    def evaluate_request(self, agent: Acting, request: Request) -> list[float]:
+        request.allow_only("prompts", "pass_at")
+        if request.prompts is not None:
+            self.eval_prompts = request.prompts
+        if request.pass_at is None:
+            return self.evaluate(agent, request.episodes, request.seed, request.sample)
+        passing = Passing(request.pass_at, request.pass_score, request.pass_reward)
+        returns, details = self.assess(agent, request.episodes, request.seed, passing=passing)
+        return Results(returns, **details)
 
     def evaluate_share(
         self, agent: Acting, episodes: int, seeds: Sequence[int], rank: int
@@ -201,15 +212,18 @@ class TokenRollouts(Rollouts):
         returns = [each.score for each in flattened(groups) if each.score is not None]
         if not returns:
             raise all_declined()
-        details = summarize(groups) | {"training_prompts": self._has_no_other_prompts}
-        return returns, details | (pass_rates(groups, passing) if passing else {})
+        return returns, self._details(groups) | (pass_rates(groups, passing) if passing else {})
+
+    def _details(self, groups: Sequence[Group]) -> dict[str, Any]:
+        return summarize(groups) | {"training_prompts": self._has_no_other_prompts}
 
     def respond(
         self, agent: Acting, count: int, seed: int, sample: bool = False
     ) -> list[dict[str, Any]]:
         """``prompt``, ``response`` and ``reward`` for ``count`` of the evaluation prompts."""
         groups = self.respond_in_groups(agent, count, 1, seed, sample)
-        return [response.as_sample() for response in flattened(groups)]
+        samples = [response.as_sample() for response in flattened(groups)]
+        return Results(samples, **self._details(groups)) if groups else samples
 
     def respond_in_groups(
         self, agent: Acting, count: int, size: int, seed: int, sample: bool = False

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from functools import cached_property
 from typing import Any, Self
 
@@ -13,8 +14,9 @@ from tensordict import TensorDict
 from ppo_lightning.acting import Acting
 from ppo_lightning.batch import WINDOW
 from ppo_lightning.errors import SettingError, require_range, warn
-from ppo_lightning.rollouts.collector import ArrayCollector, RolloutCollector
+from ppo_lightning.rollouts.collector import RolloutCollector
 from ppo_lightning.rollouts.environments import Environments
+from ppo_lightning.rollouts.evaluation import Request
 from ppo_lightning.rollouts.precision import Autocast
 from ppo_lightning.rollouts.tensor_env import TensorEnv
 from ppo_lightning.runtime.recorded import Recorded
@@ -65,6 +67,11 @@ class Rollouts(LightningDataModule, metaclass=Recorded):
         self, agent: Acting, episodes: int, seed: int, sample: bool = False
     ) -> list[float]:
         """The raw returns of whole episodes, played apart from the training environments."""
+
+    def evaluate_request(self, agent: Acting, request: Request) -> list[float]:
+        """``evaluate`` for the command of that name, whose options a subclass may take up."""
+        request.allow_only()
+        return self.evaluate(agent, request.episodes, request.seed, request.sample)
 
     def evaluate_share(
         self, agent: Acting, episodes: int, seeds: Sequence[int], rank: int
@@ -164,12 +171,9 @@ class Rollouts(LightningDataModule, metaclass=Recorded):
         self.collector = self.make_collector(agent)
         self._set_waiting()
         self.collector.set_seed(seed)
-        if isinstance(self.collector, ArrayCollector):
-            self.collector.needs_trial = True
-        if self.trainer is not None:
-            # Acting in the update's precision keeps the first ratio at 1.
-            with self.trainer.precision_plugin.forward_context():
-                self.collector.act_under(Autocast.current(self.collector.autocast.device))
+        with self.trainer.precision_plugin.forward_context() if self.trainer else nullcontext():
+            autocast = Autocast.current(self.collector.autocast.device)
+        self.collector.prepare_to_train(autocast)
         return self.collector
 
     def stop(self) -> None:

@@ -49,6 +49,10 @@ class Scorekeeper(gym.Wrapper[Any, Any, Any, Any]):
         return self.env.reset(seed=seed, options=options)
 
 
+def _ignore(flaw: str) -> None:
+    """Evaluation goes on with any flaw."""
+
+
 @dataclass(frozen=True)
 class EnvMaker:
     """Makes one environment, here or in a worker, from the data module's settings."""
@@ -64,6 +68,13 @@ class EnvMaker:
     first_index: int = 0
     #: What reading the spaces has found that would spoil a run, each with its remedy.
     flaws: list[str] = field(default_factory=list)
+    #: Is told of those that show only once the environments run.
+    report_flaw: Callable[[str], None] = _ignore
+    #: The data module's settings of these names.
+    num_envs: int = 1
+    info_keys: Sequence[str] = ()
+    num_workers: int | None = None
+    worker_timeout: float = 60.0
 
     @property
     def name(self) -> str:

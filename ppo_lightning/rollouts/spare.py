@@ -16,10 +16,10 @@ class Spare:
         self.index = 0
         weakref.finalize(self, _close, self.envs)
 
-    def keep(self, make: EnvMaker, env: Any) -> Env:
-        self.envs[:], self.settings = [env], _settings(make)
+    def keep(self, make: EnvMaker) -> None:
+        """Whatever reading the spaces has left in ``make.spare``."""
+        self.envs[:], self.settings = make.spare, _settings(make)
         self.index = make.first_index
-        return self.envs[0]
 
     def offered_to(self, make: EnvMaker) -> EnvMaker:
         renumbered = make.first_index != self.index and takes_index(make.env_id)

@@ -1,7 +1,7 @@
 """An environment's two spaces, as flat lists of entries."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
@@ -75,6 +75,20 @@ class Spaces:
     def nest_action(self, actions: Arrays, index: int | slice) -> Any:
         """Row ``index`` of a batch of actions, as ``env.step`` takes it."""
         return _fill(self.action_layout, actions, index)
+
+    def given_mask(
+        self, observation: Any, info: Mapping[str, Any], method: Callable[[], Any] | None = None
+    ) -> Any:
+        """The action mask as the environment gives it, from where its first reset had one."""
+        if self.mask_source in (None, "method"):
+            return self.mask_source and method and method()
+        holder = info if self.mask_source == "info" else observation
+        if MASK not in holder:
+            raise ValueError(
+                f"the first reset gave {self.mask_source}['{MASK}'], and this call gave none; give "
+                "one until the episode ends, or set use_masks=false"
+            )
+        return holder[MASK]
 
     def flatten_mask(self, mask: Any) -> np.ndarray:
         """A mask that is flat already, or nested as the action space is, as one flat array."""

@@ -1,6 +1,6 @@
 """From what an environment gives to what its space declared, losing nothing on the way."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -38,12 +38,7 @@ def read_value(entry: Entry, value: Any, rows: int | None = None) -> np.ndarray:
         array = np.array(array.tolist())
     if array.dtype.kind not in "biuf":
         raise ValueError(f"{value!r:.60} is not real numbers, as ({entry}) is; convert it")
-    shape = entry.shape if rows is None else (rows, *entry.shape)
-    if array.squeeze().shape != tuple(side for side in shape if side != 1):
-        raise ValueError(
-            f"shape {list(array.shape)} does not fit ({entry}); reshape it, or declare that shape"
-        )
-    array = array.reshape(shape)
+    array = array.reshape(fitting_shape(entry, array.shape, rows))
     if entry.dtype.kind != "f":
         with np.errstate(invalid="ignore"):
             changed = array.astype(entry.dtype) != array
@@ -53,6 +48,17 @@ def read_value(entry: Entry, value: Any, rows: int | None = None) -> np.ndarray:
                 "convert the value, or declare a Box of floats"
             )
     return array
+
+
+def fitting_shape(entry: Entry, given: Sequence[int], rows: int | None) -> tuple[int, ...]:
+    """The declared shape, from which the given one may differ only in sides of 1."""
+    shape = entry.shape if rows is None else (rows, *entry.shape)
+    if [side for side in given if side != 1] != [side for side in shape if side != 1]:
+        declared = f"({entry})" if rows is None else f"{rows} rows of ({entry})"
+        raise ValueError(
+            f"shape {list(given)} does not fit {declared}; reshape it, or declare that shape"
+        )
+    return shape
 
 
 def reader(entry: Entry) -> Callable[[Any], Any]:
@@ -73,13 +79,6 @@ def reader(entry: Entry) -> Callable[[Any], Any]:
         return value if origin is None else value - origin
 
     return read
-
-
-def as_stored(entry: Entry, value: torch.Tensor) -> torch.Tensor:
-    """As ``reader`` converts, for tensors ``[..., *entry.shape]``."""
-    if entry.origin is not None:
-        value = value - torch.as_tensor(entry.origin, device=value.device)
-    return value.to(entry.stored_type)
 
 
 def read_reward(reward: Any) -> float:

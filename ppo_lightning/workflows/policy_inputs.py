@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from ppo_lightning.errors import SettingError, first_line
-from ppo_lightning.rollouts.batched.values import read_mask
 from ppo_lightning.spaces import MASK, Entry, Spaces
 from ppo_lightning.spaces.reading import as_array, outside_choices, read_value, reader
+from ppo_lightning.spaces.tensors import read_mask
 
 
 def one(entry: Entry, observation: Any) -> Tensor:

@@ -199,8 +199,7 @@ def test_a_rollout_must_fit_in_its_container(own, limits, monkeypatch):
 
 
 def test_an_evaluation_episode_that_is_cut_short_is_reported(monkeypatch):
-    for module in ("playing", "gym_rollouts"):
-        monkeypatch.setattr(f"ppo_lightning.rollouts.{module}.LONGEST_EVALUATION_EPISODE", 50)
+    monkeypatch.setattr("ppo_lightning.rollouts.evaluation.LONGEST_EVALUATION_EPISODE", 50)
     data, agent = small_data(Counter, env_kwargs={"lengths": [99]}), ActorCritic()
     agent.build(data.spaces, critic=False)
     with pytest.warns(PPOWarning, match="ended after 50 steps"):

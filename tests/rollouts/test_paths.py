@@ -294,6 +294,13 @@ def test_a_compiled_rollout_gives_them_too(traced_only, caplog):
     assert "Compiling the rollout" in caplog.text and "rollout runs eagerly" not in caplog.text
 
 
+@pytest.mark.parametrize("path", [path for path in PATHS if path not in (*GAMES, "NextStep")])
+def test_info_keys_keep_the_latest_value_on_each_back_end(path):
+    task = {"env_kwargs": {"lengths": [3, 9], "limit": 4}, "info_keys": ["cost"]}
+    batch = collect(GymRollouts(**PATHS[path], **task, num_envs=ROWS, rollout_steps=2), rollouts=2)
+    assert batch["info", "cost"].tolist() == [[0, 0.5, 1.5, 0], [0, 0.5, 1.5, 2.5]]
+
+
 class OnlyDone(InTorchRL):
     def _step(self, step):
         return super()._step(step).exclude("truncated").rename_key_("terminated", "done")

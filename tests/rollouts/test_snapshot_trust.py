@@ -27,8 +27,10 @@ from gymnasium.spaces import Box, Dict
 from helpers import fit, small_data, small_ppo
 from snapshotting import Walker, collecting, continued, following, saved
 
-from ppo_lightning.rollouts import snapshots
 from ppo_lightning.rollouts.environments import CannotSnapshot
+from ppo_lightning.rollouts.snapshots.loading import load
+from ppo_lightning.rollouts.snapshots.parts import Parts
+from ppo_lightning.rollouts.snapshots.trust import trusted
 from ppo_lightning.runtime import randomness
 
 MARK = Path("mark")
@@ -125,7 +127,7 @@ def test_a_planted_pickle_is_refused_and_not_run(kind, place, honest, monkeypatc
     assert not MARK.exists()
     if place == "snapshot":  # which shows that it would have run
         with pytest.raises(CannotSnapshot):
-            continued(snapshots.trusted(state), Walker)
+            continued(trusted(state), Walker)
         sys.modules.pop("planted_module", None)
         assert MARK.exists()
 
@@ -221,7 +223,7 @@ def test_a_setstate_that_runs_its_state_is_not_given_the_files(env, change):
     with pytest.raises(CannotSnapshot, match="--trust"):
         continued(state, env)
     assert not MARK.exists()
-    continued(snapshots.trusted(state), env)
+    continued(trusted(state), env)
     assert MARK.exists()
 
 
@@ -348,5 +350,5 @@ def test_the_first_releases_copies_of_a_scripts_classes_give_way_to_the_scripts_
     FirstRelease(file).dump(([env], [simulator], generators, None))
 
     (phase, body), fresh = script(), [Walker()]
-    snapshots.load(zlib.compress(file.getvalue()), fresh, snapshots.Parts(fresh))
+    load(zlib.compress(file.getvalue()), fresh, Parts(fresh))
     assert fresh[0].phase is phase.DOWN and type(fresh[0].body) is body and fresh[0].steps == 3

@@ -24,8 +24,9 @@ from torch.testing import assert_close
 from ppo_lightning import ActorCritic, load_policy
 from ppo_lightning.envs import CartPole, Pendulum
 from ppo_lightning.errors import ContractError, SettingError, SimulatorError
-from ppo_lightning.rollouts.backends.tensor import TensorCollector
+from ppo_lightning.rollouts.backends.tensor import Functional
 from ppo_lightning.rollouts.backends.tensor_making import spaces_of
+from ppo_lightning.rollouts.fused import FusedCollector
 from ppo_lightning.storage.checkpoints import KEY
 from ppo_lightning.testing import check_tensor_env
 
@@ -76,7 +77,7 @@ def rollouts(env, compile, between=lambda collector: None, **settings):
     torch.manual_seed(0)
     agent, spaces = ActorCritic(hidden_sizes=[8], **settings), spaces_of(env)
     agent.build(spaces, critic=True)
-    collector = TensorCollector(env, spaces, agent.eval(), 3, 6, compile=compile)
+    collector = FusedCollector(Functional(env, spaces, 3), agent.eval(), 6, compile=compile)
     collector.set_seed(1)
     first = next(iter(collector))
     between(collector)
@@ -93,7 +94,7 @@ def test_compiled_equals_eager_with_nested_spaces_masks_and_memory(traced_only):
 def test_compiled_code_follows_changed_attributes(traced_only, caplog):
     def change(collector):
         collector.set_attr("bonus", 2)
-        collector.env.pay = 5.0
+        collector.envs.env.pay = 5.0
 
     with caplog.at_level(logging.INFO):
         batch, traced = rollouts(Clock(), True, change)
@@ -253,7 +254,7 @@ def test_a_mask_that_allows_nothing_is_named():
         ({"env": "batched_envs.Clock"}, "backend=tensor"),
         ({"env": "toy_envs.Counter", "backend": "tensor"}, "needs a TensorEnv"),
         ({"env": Clock, "wrappers": ["ClipAction"]}, "subclass a TensorEnv"),
-        ({"env": Clock, "info_keys": ["cost"]}, "has no info"),
+        ({"env": Clock, "info_keys": ["cost"]}, "info_keys names 'cost', so step must"),
     ],
 )
 def test_a_setting_that_does_not_fit_is_named(settings, message):

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from contextlib import closing
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from ppo_lightning.errors import SettingError, first_line, missing_extra
 from ppo_lightning.rollouts.environments import Ending, Environments
 from ppo_lightning.rollouts.making import EnvMaker, with_origins
+from ppo_lightning.runtime.capacity import usable_cores
 from ppo_lightning.spaces import Arrays, Spaces
 
 
@@ -30,28 +32,26 @@ def _make_pool(make: EnvMaker, **settings: Any) -> Any:
     return pool
 
 
-def read_spaces(make: EnvMaker, drop: Sequence[str], use_masks: bool) -> Spaces:
-    pool = _make_pool(make, num_envs=1)
-    try:
-        spaces = Spaces.from_gymnasium(pool.observation_space, pool.action_space, drop=drop)
-        return with_origins(spaces, lambda _: pool.reset()[0], batched=True)
-    finally:
-        pool.close()
-
-
 class EnvPool(Environments):
     def __init__(
-        self,
-        make: EnvMaker,
-        spaces: Spaces,
-        num_envs: int,
-        info_keys: Sequence[str] = (),
-        threads: int = 1,
+        self, make: EnvMaker, spaces: Spaces, num_envs: int, info_keys: Sequence[str] = ()
     ) -> None:
         super().__init__(spaces, num_envs, info_keys)
         self.make = make
-        self.threads = min(threads, num_envs)
+        self.threads = min(make.num_workers or usable_cores(), num_envs)
         self.pool: Any = None
+
+    @classmethod
+    def read_spaces(cls, make: EnvMaker, drop: Sequence[str], use_masks: bool) -> Spaces:
+        with closing(_make_pool(make, num_envs=1)) as pool:
+            spaces = Spaces.from_gymnasium(pool.observation_space, pool.action_space, drop=drop)
+            return with_origins(spaces, lambda _: pool.reset()[0], batched=True)
+
+    @classmethod
+    def open(
+        cls, make: EnvMaker, spaces: Spaces, num_envs: int, info_keys: Sequence[str]
+    ) -> "EnvPool":
+        return cls(make, spaces, num_envs, info_keys)
 
     def reset(self, seed: int) -> None:
         self.close()  # EnvPool takes its seed only when it is made
@@ -59,8 +59,7 @@ class EnvPool(Environments):
             self.make, num_envs=self.num_envs, num_threads=self.threads, seed=seed
         )
         self._observe(self.pool.reset()[0], slice(None))
-        self.returns = np.zeros(self.num_envs)
-        self.lengths = np.zeros(self.num_envs, np.int64)
+        self.atari_score = np.zeros(self.num_envs)
 
     def step(self, actions: Arrays) -> list[Ending]:
         (action,) = actions.values()
@@ -68,20 +67,22 @@ class EnvPool(Environments):
         self._observe(observation, slice(None))
         # Atari reports its unclipped reward, and whether the game and not just a life has ended.
         atari = "lives" in info
-        self.returns += info["reward"] if atari else self.reward
-        self.lengths += 1
+        if atari:
+            self.atari_score += info["reward"]
         if self.info_keys:
             for env in range(self.num_envs):
                 self.info[env] = {key: info[key][env] for key in self.info_keys if key in info}
 
         endings, ended = [], np.flatnonzero(terminated | truncated).astype(np.int32)
         for env in ended.tolist():
-            score = None
-            if not atari or info["terminated"][env] or truncated[env]:
-                score = (float(self.returns[env]), int(self.lengths[env]))
-                self.returns[env], self.lengths[env] = 0, 0
             final = {name: np.array(values[env]) for name, values in self.observation.items()}
-            endings.append(Ending(env, bool(terminated[env]), final, score))
+            ending = Ending(env, bool(terminated[env]), final)
+            if atari and (info["terminated"][env] or truncated[env]):
+                ending = ending._replace(score=(float(self.atari_score[env]), None))
+                self.atari_score[env] = 0
+            elif atari:
+                ending = ending._replace(score=None)
+            endings.append(ending)
         if endings:
             # The step after an end only resets. Taking it now keeps it out of the batch.
             observation, *_, info = self.pool.step(action[ended], ended)

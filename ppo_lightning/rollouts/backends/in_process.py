@@ -1,23 +1,27 @@
 """Gymnasium environments stepped one after another in this process."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ppo_lightning.errors import SettingError, SimulatorError
-from ppo_lightning.rollouts import snapshots
+from ppo_lightning.rollouts import making, video
 from ppo_lightning.rollouts.environments import (
-    CannotSnapshot,
     Ending,
     Environments,
     failure,
     no_attribute,
-    no_mask,
     one_each,
+    require_another,
 )
 from ppo_lightning.rollouts.making import EnvMaker, Scorekeeper, find_wrapper, first_step
-from ppo_lightning.spaces import MASK, Arrays, Spaces, reading
+from ppo_lightning.rollouts.migrations import Counted
+from ppo_lightning.rollouts.snapshots import loading, pickling
+from ppo_lightning.rollouts.snapshots.parts import Parts
+from ppo_lightning.spaces import Arrays, Spaces, reading
 
 
 class InProcess(Environments):
@@ -43,14 +47,35 @@ class InProcess(Environments):
         except BaseException:
             self.close()
             raise
-        self.parts = snapshots.Parts(self.envs, [make.env_id, *make.wrappers], make)
-        self.returns = [0.0] * num_envs
-        self.lengths = [0] * num_envs
+        self.parts = Parts(self.envs, [make.env_id, *make.wrappers], make)
         self.targets = [(reading.reader(e), self.observation[e.name]) for e in spaces.observation]
         # One unnested array of the declared type is common enough to skip the general case.
         entry = spaces.observation[0]
         simple = not entry.path and entry.origin is None and self.mask is None
         self.plain_dtype = entry.dtype if simple else None
+
+    @classmethod
+    def read_spaces(cls, make: EnvMaker, drop: Sequence[str], use_masks: bool) -> Spaces:
+        if make.num_envs > 1:
+            return making.read_spaces(make, drop, use_masks)
+        make.spare.append(make())  # a lone simulator may be one that cannot be opened twice
+        make.flaws.extend(making.flaws(make.spare[0]))
+        return making.spaces_of(make.spare[0], drop, use_masks)
+
+    @classmethod
+    def open(
+        cls, make: EnvMaker, spaces: Spaces, num_envs: int, info_keys: Sequence[str]
+    ) -> "InProcess":
+        return cls(make, spaces, num_envs, info_keys)
+
+    @classmethod
+    def filming(cls, make: EnvMaker, path: Path) -> EnvMaker:
+        arguments = {**make.env_kwargs, "render_mode": "rgb_array"}
+        wrappers = [*make.wrappers, video.record_first_episode(path)]
+        return replace(make, env_kwargs=arguments, wrappers=wrappers)
+
+    def require_evaluable(self, make: EnvMaker) -> None:
+        require_another(make, lambda env: any(env.unwrapped is own.unwrapped for own in self.envs))
 
     def reset(self, seed: int) -> None:
         for index, env in enumerate(self.envs):
@@ -61,13 +86,11 @@ class InProcess(Environments):
                     self._warn_of_rounding(observation)
             except Exception as error:
                 raise self._failure(index, "reset", error) from error
-        self.returns = [0.0] * self.num_envs
-        self.lengths = [0] * self.num_envs
 
     def step(self, actions: Arrays) -> list[Ending]:
         endings, layout, (_, target) = [], self.spaces.action_layout, self.targets[0]
         ndarray, dtype, shape = np.ndarray, self.plain_dtype, target.shape[1:]
-        rewards, returns, lengths = self.reward, self.returns, self.lengths
+        rewards = self.reward
         rows = actions[layout] if isinstance(layout, str) else None
         index = 0
         try:
@@ -77,8 +100,6 @@ class InProcess(Environments):
                 if type(reward) is not float:
                     reward = reading.read_reward(reward)
                 rewards[index] = reward
-                returns[index] += reward
-                lengths[index] += 1
                 if self.info_keys:
                     self.info[index] = {
                         key: reading.as_array(info[key]).copy()
@@ -106,24 +127,21 @@ class InProcess(Environments):
                 target[index] = read(observation)
         final = {name: np.array(values[index]) for name, values in self.observation.items()}
         keeper = find_wrapper(env, Scorekeeper)
-        raw_return, game = (keeper.score, keeper.games) if keeper else (self.returns[index], None)
+        raw_return, game = (keeper.score, keeper.games) if keeper else (None, None)
         self._observe(index, *first_step(env, None))
-        if keeper and keeper.games == game:
-            return Ending(self.first + index, terminated, final, None)
-        score = (raw_return, self.lengths[index])
-        self.returns[index], self.lengths[index] = 0.0, 0
-        return Ending(self.first + index, terminated, final, score)
+        goes_on = keeper and keeper.games == game
+        return Ending(
+            self.first + index, terminated, final, None if goes_on else (raw_return, None)
+        )
 
     def _observe(self, index: int, observation: Any, info: Mapping[str, Any]) -> None:
         for read, target in self.targets:
             target[index] = read(observation)
         if self.mask is not None:
-            if self.spaces.mask_source == "method":
-                mask = self.envs[index].get_wrapper_attr("action_masks")()
-            elif self.spaces.mask_source == "info" and MASK not in info:
-                raise no_mask()
-            else:
-                mask = (info if self.spaces.mask_source == "info" else observation)[MASK]
+            env = self.envs[index]
+            mask = self.spaces.given_mask(
+                observation, info, lambda: env.get_wrapper_attr("action_masks")()
+            )
             self.mask[index] = self.spaces.flatten_mask(mask)
 
     def _warn_of_rounding(self, observation: Any) -> None:
@@ -139,9 +157,6 @@ class InProcess(Environments):
                 "One written for the older Gym, with a single done, needs the shimmy package"
             )
         return failure(failed, error)
-
-    def holds(self, env: Any) -> bool:
-        return any(env.unwrapped is own.unwrapped for own in self.envs)
 
     def call(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         self._require_attribute(name)
@@ -164,19 +179,15 @@ class InProcess(Environments):
             raise no_attribute(name)
 
     def snapshot(self) -> dict[str, Any]:
-        own = (self.observation, self.mask, self.returns, self.lengths)
-        return snapshots.dump(self.envs, own, self.parts)
+        return pickling.dump(self.envs, (self.observation, self.mask), self.parts)
 
-    def restore(self, snapshot: Any) -> None:
-        if not isinstance(snapshot, bytes | dict):
-            raise CannotSnapshot("the checkpoint was saved by another back end")
-        self.envs, (observation, mask, self.returns, self.lengths) = snapshots.load(
-            snapshot, self.envs, self.parts
-        )
+    def restore(self, snapshot: Any) -> Counted | None:
+        self.envs, (observation, mask, *counted) = loading.load(snapshot, self.envs, self.parts)
         for name, values in observation.items():
             self.observation[name][:] = values
         if self.mask is not None:
             self.mask[:] = mask
+        return Counted(*counted) if counted else None
 
     def close(self) -> None:
         for env in self.envs:

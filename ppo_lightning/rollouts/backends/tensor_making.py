@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from ppo_lightning.errors import SettingError, require_range
-from ppo_lightning.rollouts.batched.values import each
 from ppo_lightning.rollouts.making import EnvMaker, naming_failures, with_origins
 from ppo_lightning.rollouts.tensor_env import State, TensorEnv
 from ppo_lightning.runtime.randomness import drawing_from
 from ppo_lightning.spaces import MASK, Spaces
+from ppo_lightning.spaces.tensors import each
 from ppo_lightning.storage.recipes import import_object
 
 
@@ -36,13 +36,13 @@ def make_tensor_env(make: EnvMaker) -> TensorEnv:
     return env.eval()
 
 
-def read_spaces(make: EnvMaker, drop: Sequence[str], use_masks: bool, num_envs: int) -> Spaces:
+def read_spaces(make: EnvMaker, drop: Sequence[str], use_masks: bool) -> Spaces:
     env = make_tensor_env(make)
 
     @torch.no_grad()
     def first_observation(seed: int) -> Any:
         with drawing_from(torch.Generator(env.device).manual_seed(seed)):
-            return env.observe(env.reset(num_envs))
+            return env.observe(env.reset(make.num_envs))
 
     return with_origins(spaces_of(env, drop, use_masks), first_observation, batched=True)
 

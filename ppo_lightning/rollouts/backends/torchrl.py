@@ -10,22 +10,19 @@ from torch import Tensor
 from torchrl import data
 from torchrl.envs import SerialEnv, TransformedEnv
 
-from ppo_lightning.acting import Acting
 from ppo_lightning.errors import SettingError
+from ppo_lightning.rollouts import infos
+from ppo_lightning.rollouts.backends import attributes
 from ppo_lightning.rollouts.backends import torchrl_specs as specs
-from ppo_lightning.rollouts.batched import attributes
-from ppo_lightning.rollouts.batched.stepping import Batched, SteppingCollector
-from ppo_lightning.rollouts.batched.values import Tensors, by_key, per_row, read_flags
-from ppo_lightning.rollouts.environments import one_each
+from ppo_lightning.rollouts.environments import BatchedEnvironments, one_each, require_another
 from ppo_lightning.rollouts.making import EnvMaker
 from ppo_lightning.spaces import MASK, Entry, Spaces
-from ppo_lightning.spaces.reading import as_array, as_stored, warn_of_rounding
+from ppo_lightning.spaces.reading import as_array, warn_of_rounding
+from ppo_lightning.spaces.tensors import Tensors, per_row, read_entry, read_mask
 
 
-class TorchRL(Batched):
+class TorchRL(BatchedEnvironments):
     """A batched environment is used as it is; ``num_envs=None`` accepts any size."""
-
-    kind = "TorchRL environments"
 
     def __init__(
         self, make: EnvMaker, spaces: Spaces, num_envs: int | None, info_keys: Sequence[str]
@@ -54,18 +51,37 @@ class TorchRL(Batched):
             raise SettingError(
                 f"'{make.name}' is a batch of {env.batch_size[0]}; set num_envs to that"
             )
-        self.env, self.spaces, self.info_keys = env, spaces, info_keys
-        self.num_envs = env.batch_size[0]
+        super().__init__(spaces, env.batch_size[0], info_keys)
+        self.env = env
         self.action_specs = {e.name: env.full_action_spec[_key(e)] for e in spaces.action}
         self.one_hot = {
             entry.name: isinstance(env.full_observation_spec[_key(entry)], data.OneHot)
             for entry in spaces.observation
         }
 
+    @classmethod
+    def read_spaces(cls, make: EnvMaker, drop: Sequence[str], use_masks: bool) -> Spaces:
+        return specs.read_spaces(make, drop, use_masks)
+
+    @classmethod
+    def open(
+        cls, make: EnvMaker, spaces: Spaces, num_envs: int, info_keys: Sequence[str]
+    ) -> "TorchRL":
+        return cls(make, spaces, num_envs, info_keys)
+
+    @classmethod
+    def open_for_evaluation(cls, make: EnvMaker, spaces: Spaces, episodes: int) -> "TorchRL":
+        return cls(make, spaces, None, ())
+
+    def require_evaluable(self, make: EnvMaker) -> None:
+        held = (self.env, *self.copies)
+        require_another(
+            lambda: specs.make_torchrl_env(make), lambda env: any(env is own for own in held)
+        )
+
     def reset(self, seed: int) -> None:
         self.env.set_seed(seed)
         self._observe(self.env.reset())
-        self.is_init = torch.ones_like(self.current["done"]).reshape(self.num_envs)
         for entry in self.spaces.observation:
             warn_of_rounding(entry, as_array(self.current[_key(entry)][:1]))
 
@@ -78,40 +94,41 @@ class TorchRL(Batched):
         stepped, following = self.env.step_and_maybe_reset(self.current)
         after, rows = stepped["next"], self.num_envs
         self._observe(following)
-        self.is_init = per_row("done", after["done"], rows, torch.bool)
+        done = per_row("done", after["done"], rows, torch.bool)
         reported = (key for key in self.info_keys if key in after.keys())
         step = {
             "reward": per_row("the reward", after["reward"], rows, torch.float32),
             "terminated": per_row("terminated", after["terminated"], rows, torch.bool),
-            "done": self.is_init,
+            "done": done,
             "next_observation": self._entries(after),
             "info": {key: _column(after[key]) for key in reported},
         }
-        return step | self._dropped() if self.reporters else step
+        return step | self._dropped(done) if self.reporters else step
 
-    def _dropped(self) -> dict[str, Any]:
+    def _dropped(self, done: Tensor) -> dict[str, Any]:
         """A Gymnasium environment's ``info``, and its score beneath the wrappers."""
-        dropped: dict[str, Any] = {"info": self.reported(by_key([r.info for r in self.reporters]))}
+        info = infos.by_key([reporter.info for reporter in self.reporters])
+        dropped: dict[str, Any] = {
+            "info": infos.read_batched(info, self.info_keys, self.signals, done)
+        }
         if self.reporters[0].keeper is not None:
-            over = self.is_init & torch.tensor([own.is_game_over() for own in self.reporters])
+            over = done & torch.tensor([own.is_game_over() for own in self.reporters])
             dropped["game_over"] = over
             dropped["raw_reward"] = over * torch.tensor([own.score for own in self.reporters])
         return dropped
 
-    def holds(self, env: Any) -> bool:
-        return any(env is own for own in (self.env, *self.copies))
-
     def _observe(self, current: TensorDictBase) -> None:
         self.current, self.observation = current, self._entries(current)
-        self.mask = read_flags(current[MASK], self.num_envs) if self.spaces.mask_source else None
+        masked = self.spaces.mask_source is not None
+        self.mask = read_mask(self.spaces, current[MASK], self.num_envs) if masked else None
 
     def _entries(self, step: TensorDictBase) -> Tensors:
         return {entry.name: self._entry(step, entry) for entry in self.spaces.observation}
 
     def _entry(self, step: TensorDictBase, entry: Entry) -> Tensor:
         value = step[_key(entry)]
-        value = value.long().argmax(-1) if self.one_hot[entry.name] else value.clone()
-        return as_stored(entry, value.reshape(self.num_envs, *entry.shape))
+        value = value.long().argmax(-1) if self.one_hot[entry.name] else value
+        return read_entry(entry, value.reshape(self.num_envs, *entry.shape), self.num_envs)
 
     def call(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         if not self.copies:
@@ -127,22 +144,6 @@ class TorchRL(Batched):
 
     def close(self) -> None:
         self.env.close(raise_if_closed=False)
-
-
-class TorchRLCollector(SteppingCollector):
-    """Flattens TorchRL's nested ``next`` layout into this library's batch."""
-
-    def __init__(
-        self,
-        make: EnvMaker,
-        spaces: Spaces,
-        agent: Acting,
-        num_envs: int | None,
-        steps: int,
-        info_keys: Sequence[str] = (),
-        greedy: bool = False,
-    ) -> None:
-        super().__init__(TorchRL(make, spaces, num_envs, info_keys), agent, steps, greedy)
 
 
 def _key(entry: Entry) -> Any:

@@ -9,35 +9,46 @@ import torch
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from torch import Tensor
 
+from ppo_lightning.errors import SettingError
+from ppo_lightning.rollouts import infos
+from ppo_lightning.rollouts.backends import attributes
 from ppo_lightning.rollouts.backends import vector_groups as groups
 from ppo_lightning.rollouts.backends import vector_making as making
-from ppo_lightning.rollouts.backends.vector_adapters import find, layer_with, setting, wrappers_of
+from ppo_lightning.rollouts.backends.vector_adapters import (
+    find,
+    is_isaac_lab,
+    layer_with,
+    setting,
+    wrappers_of,
+)
 from ppo_lightning.rollouts.backends.vector_checks import (
     FinalObservations,
     InfoTypes,
     ModeGuess,
     Report,
 )
-from ppo_lightning.rollouts.batched import attributes, values
-from ppo_lightning.rollouts.batched.stepping import Batched
-from ppo_lightning.rollouts.batched.values import Tensors, choose, each
-from ppo_lightning.rollouts.environments import no_attribute, no_mask, one_each
-from ppo_lightning.rollouts.making import first_step
-from ppo_lightning.spaces import MASK, Spaces
+from ppo_lightning.rollouts.environments import (
+    BatchedEnvironments,
+    no_attribute,
+    not_evaluable,
+    one_each,
+    require_another,
+)
+from ppo_lightning.rollouts.making import EnvMaker, first_step
+from ppo_lightning.spaces import MASK, Spaces, tensors
 from ppo_lightning.spaces.reading import reader
+from ppo_lightning.spaces.tensors import Tensors, choose, each
 
 FINAL_KEYS = ("final_obs", "final_observation")
 Info = Mapping[str, Any]
 
 
-class Vector(Batched):
-    """With next-step resets, the step after an ending only resets. It is filler, and not valid.
+class Vector(BatchedEnvironments):
+    """With next-step resets, the step after an ending only resets. It is padding, and not valid.
 
     Args:
         report: Is told of each flaw that would spoil training. Evaluation needs none.
     """
-
-    kind = "vector environments"
 
     def __init__(
         self,
@@ -47,8 +58,8 @@ class Vector(Batched):
         owned: bool = True,
         report: Report = lambda flaw: None,
     ) -> None:
-        self.env, self.spaces, self.info_keys, self.owned = env, spaces, info_keys, owned
-        self.num_envs, self.report = find(env, "num_envs"), report
+        super().__init__(spaces, find(env, "num_envs"), info_keys)
+        self.env, self.owned, self.report = env, owned, report
         self.mode = making.autoreset_mode(env)
         self.keeper = layer_with(env, "take_raw_reward")
         self.readers = {entry.name: reader(entry) for entry in spaces.observation}
@@ -62,14 +73,46 @@ class Vector(Batched):
         self.guess: ModeGuess | None = None
         self.types = InfoTypes(info_keys if isinstance(group, AsyncVectorEnv) else (), report)
 
+    @classmethod
+    def read_spaces(cls, make: EnvMaker, drop: Sequence[str], use_masks: bool) -> Spaces:
+        env = making.sized_vector(make)
+        if not making.is_vector(make.env_id):
+            make.spare.append(env)  # some simulators cannot be opened twice
+        make.flaws.extend(making.flaws(env))
+        return making.spaces_of(env, drop, use_masks)
+
+    @classmethod
+    def open(
+        cls, make: EnvMaker, spaces: Spaces, num_envs: int, info_keys: Sequence[str]
+    ) -> "Vector":
+        owned = not making.is_vector(make.env_id)
+        return cls(making.sized_vector(make), spaces, info_keys, owned, make.report_flaw)
+
+    @classmethod
+    def open_for_evaluation(cls, make: EnvMaker, spaces: Spaces, episodes: int) -> "Vector":
+        rows = min(episodes, make.num_envs)
+        env = make.spare.pop() if make.spare else making.make_vector(make, rows)
+        return cls(env, spaces, owned=not making.is_vector(make.env_id))
+
+    def require_evaluable(self, make: EnvMaker) -> None:
+        if is_isaac_lab(self.env):
+            raise SettingError(
+                "Isaac Lab allows one simulator in a process, and evaluation would restart its "
+                "training episodes; leave out eval_every, and call trainer.test after fit"
+            )
+        if not self.owned:
+            raise not_evaluable("pass a function that makes the VectorEnv")
+        own = self.env.unwrapped
+        require_another(lambda: making.make_vector(make, 1), lambda env: env.unwrapped is own)
+
     def reset(self, seed: int) -> None:
         observation, info = first_step(self.env, seed)
         self.observation, self.mask = self._observe(observation, info)
-        values.check_first(self.spaces, observation, self._given_mask(observation, info))
+        tensors.check_first(self.spaces, observation, self._given_mask(observation, info))
         self.takes_tensors = torch.is_tensor(self.spaces.observation[0].pick(observation))
         device = next(iter(self.observation.values())).device
-        self.is_init = torch.ones(self.num_envs, dtype=torch.bool, device=device)
-        self.filler, self.without_final = ~self.is_init, ~self.is_init
+        self.padding = torch.zeros(self.num_envs, dtype=torch.bool, device=device)
+        self.without_final = self.padding.clone()
         suspect = [] if self.lossless else list(self.readers)
         self.finals = FinalObservations(suspect, self.takes_tensors, self.report)
         if self.mode is None:
@@ -97,10 +140,9 @@ class Vector(Batched):
         self.types.follow(info)
         before = self.observation
         self.observation, self.mask = self._observe(observation, info, done)
-        step["next_observation"], step["info"] = self.observation, self.reported(info)
-        self.is_init = done
+        step["next_observation"], step["info"] = self.observation, self._reported(info)
         if self.mode is AutoresetMode.NEXT_STEP:
-            self._leave_out_filler(step, before)
+            self._leave_out_padding(step, before)
         elif self.mode is AutoresetMode.SAME_STEP:
             if self.takes_tensors or done.any():  # a flag on a device is never read
                 self._recover_endings(step, before, info)
@@ -111,25 +153,25 @@ class Vector(Batched):
         return step
 
     def _send(self, actions: Tensors) -> Any:
-        sent = values.nest_actions(self.spaces, actions)
+        sent = tensors.nest_actions(self.spaces, actions)
         sent = sent if self.takes_tensors else each(Tensor.numpy, sent)
         if not self.lossless:
             return self.env.step(sent)
         with setting(self.env.unwrapped, "envs", self.lossless):
             return self.env.step(sent)
 
-    def _leave_out_filler(self, step: dict[str, Any], before: Tensors) -> None:
-        valid = step["valid"] = ~self.filler
+    def _leave_out_padding(self, step: dict[str, Any], before: Tensors) -> None:
+        valid = step["valid"] = ~self.padding
         for key in step.keys() & {"reward", "raw_reward", "terminated", "done"}:
-            step[key] = step[key].masked_fill(self.filler, 0)
-        step["info"] = choose(valid, step["info"], self.blank(step["info"]))
-        self.is_init, self.filler = step["done"] | self.filler, step["done"]
-        # The agent acts on filler too, where a final observation need not allow any action.
+            step[key] = step[key].masked_fill(self.padding, 0)
+        step["info"] = choose(valid, step["info"], infos.blank(step["info"], self.signals))
+        self.padding = step["done"]
+        # The agent acts on padding too, where a final observation need not allow any action.
         if self.mask is not None:
-            self.mask = self.mask | self.filler[:, None]
+            self.mask = self.mask | self.padding[:, None]
         self.observation = dict(self.observation)
         for name in (entry.name for entry in self.spaces.observation if entry.categorical):
-            self.observation[name] = choose(self.filler, before[name], self.observation[name])
+            self.observation[name] = choose(self.padding, before[name], self.observation[name])
 
     def _recover_endings(self, step: dict[str, Any], before: Tensors, info: Info) -> None:
         """The simulator has reset already, and left the episode's end in ``info``."""
@@ -148,11 +190,11 @@ class Vector(Batched):
         else:
             for wrapper in self.observers:
                 final = wrapper.observation(final)
-            ended = values.read_observation(self.spaces, final, self.num_envs)
+            ended = tensors.read_observation(self.spaces, final, self.num_envs)
         step["next_observation"] = choose(done, ended, self.observation)
         if "final_info" in info:
-            last, now = self.reported(info["final_info"]), step["info"]
-            blank = self.blank(last | now)
+            last, now = self._reported(info["final_info"]), step["info"]
+            blank = infos.blank(last | now, self.signals)
             step["info"] = choose(done, blank | last, blank | now)
 
     def _reset_rows(self, done: Tensor) -> None:
@@ -170,20 +212,20 @@ class Vector(Batched):
         else:
             mask = self._given_mask(observation, info)
         return (
-            values.read_observation(self.spaces, observation, self.num_envs),
-            None if mask is None else values.read_mask(self.spaces, mask, self.num_envs),
+            tensors.read_observation(self.spaces, observation, self.num_envs),
+            None if mask is None else tensors.read_mask(self.spaces, mask, self.num_envs),
         )
 
     def _given_mask(self, observation: Any, info: Info) -> Any:
-        source = self.spaces.mask_source
-        if source == "method":
-            return making.masks_by_method(self.env, self.spaces)
-        if source == "info" and MASK not in info:
-            raise no_mask()
-        return source and (info if source == "info" else observation)[MASK]
+        return self.spaces.given_mask(
+            observation, info, lambda: making.masks_by_method(self.env, self.spaces)
+        )
+
+    def _reported(self, info: Info) -> Tensors:
+        return infos.read_batched(info, self.info_keys, self.signals, self.padding)
 
     def _per_row(self, name: str, value: Any, dtype: torch.dtype) -> Tensor:
-        return values.per_row(name, value, self.num_envs, dtype).to(self.is_init.device)
+        return tensors.per_row(name, value, self.num_envs, dtype).to(self.padding.device)
 
     def check(self, steps: dict[str, Any]) -> None:
         if self.mode is AutoresetMode.SAME_STEP:
@@ -193,9 +235,6 @@ class Vector(Batched):
             )
             truncated = steps["done"] & ~steps["terminated"]  # only these are bootstrapped
             self.finals.check(seen, final, self.observation, truncated, self.without_final)
-
-    def holds(self, env: Any) -> bool:
-        return env.unwrapped is self.env.unwrapped
 
     def call(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         owner = self._owner(name)

@@ -12,8 +12,9 @@ from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 from gymnasium.vector.utils import batch_space
 
 from ppo_lightning.errors import SettingError
-from ppo_lightning.rollouts.batched.values import by_key, each
+from ppo_lightning.rollouts.infos import by_key
 from ppo_lightning.rollouts.making import takes
+from ppo_lightning.spaces.tensors import each
 
 
 class Adapter(VectorEnv, gym.Env):  # type: ignore[misc]

@@ -9,7 +9,7 @@ from gymnasium.vector import AutoresetMode
 from torch import Tensor
 
 from ppo_lightning.errors import warn
-from ppo_lightning.rollouts.batched.values import Tensors
+from ppo_lightning.spaces.tensors import Tensors
 
 #: Takes the description of a flaw, with its remedy.
 Report = Callable[[str], None]

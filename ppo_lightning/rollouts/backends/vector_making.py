@@ -22,9 +22,9 @@ from ppo_lightning.rollouts.backends.vector_adapters import (
     wrappers_of,
 )
 from ppo_lightning.rollouts.backends.vector_ale import unclipped_twin
-from ppo_lightning.rollouts.batched.values import as_tensor
 from ppo_lightning.rollouts.making import EnvMaker
 from ppo_lightning.spaces import MASK, MaskSource, Spaces
+from ppo_lightning.spaces.tensors import as_tensor
 
 
 class Scorekeeper(VectorWrapper):
@@ -52,6 +52,14 @@ def is_vector(env: Any) -> bool:
         return True
     names = ("num_envs", "single_observation_space", "single_action_space")
     return isinstance(env, gym.Env) and all(layer_with(env, name) is not None for name in names)
+
+
+def sized_vector(make: EnvMaker) -> Any:
+    """The one that trains."""
+    env = make.spare.pop() if make.spare else make_vector(make, make.num_envs, make.info_keys)
+    if (size := find(env, "num_envs")) != make.num_envs:
+        raise SettingError(f"'{make.name}' is a batch of {size}; set num_envs to that")
+    return env
 
 
 def make_vector(make: EnvMaker, num_envs: int, info_keys: Sequence[str] = ()) -> Any:

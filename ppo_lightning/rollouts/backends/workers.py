@@ -12,16 +12,26 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from multiprocessing.util import Finalize
+from pathlib import Path
 from typing import Any
 
 import cloudpickle
 import numpy as np
 
 from ppo_lightning.errors import PPOError, SettingError, SimulatorError, first_line
+from ppo_lightning.rollouts import making
 from ppo_lightning.rollouts.backends.in_process import InProcess
-from ppo_lightning.rollouts.environments import CannotSnapshot, Ending, Environments, one_each
+from ppo_lightning.rollouts.environments import (
+    CannotSnapshot,
+    Ending,
+    Environments,
+    one_each,
+    require_another,
+)
 from ppo_lightning.rollouts.making import EnvMaker
+from ppo_lightning.rollouts.migrations import Counted
 from ppo_lightning.runtime import signals, slurm
+from ppo_lightning.runtime.capacity import usable_cores
 from ppo_lightning.runtime.randomness import seed_globals
 from ppo_lightning.spaces import Arrays, Spaces
 
@@ -55,15 +65,13 @@ class Workers(Environments):
         spaces: Spaces,
         num_envs: int,
         info_keys: Sequence[str],
-        num_workers: int,
-        timeout: float,
         local: Callable[..., Any] = InProcess,
         rows_each: int = 1,
     ) -> None:
         """Each worker runs a ``local``, whose environments may each fill several rows."""
         super().__init__(spaces, num_envs * rows_each, info_keys)
         self.rows_each = rows_each
-        self.timeout = timeout
+        self.timeout, num_workers = make.worker_timeout, make.num_workers or usable_cores()
         self.workers: list[Worker] = []
         # At exit, multiprocessing waits for its children.
         self.stop = Finalize(self, _stop, (self.workers,), exitpriority=0)
@@ -79,7 +87,28 @@ class Workers(Environments):
             process.start()
             theirs.close()
             self.workers.append(Worker(process, ours, slice(first, first + len(rows))))
-        self._receive(max(timeout, STARTUP_SECONDS))
+        self._receive(max(self.timeout, STARTUP_SECONDS))
+
+    @classmethod
+    def read_spaces(cls, make: EnvMaker, drop: Sequence[str], use_masks: bool) -> Spaces:
+        return making.read_spaces(make, drop, use_masks)
+
+    @classmethod
+    def open(
+        cls, make: EnvMaker, spaces: Spaces, num_envs: int, info_keys: Sequence[str]
+    ) -> "Workers":
+        return cls(make, spaces, num_envs, info_keys)
+
+    @classmethod
+    def open_for_evaluation(cls, make: EnvMaker, spaces: Spaces, episodes: int) -> InProcess:
+        return InProcess(make, spaces, 1)
+
+    @classmethod
+    def filming(cls, make: EnvMaker, path: Path) -> EnvMaker:
+        return InProcess.filming(make, path)
+
+    def require_evaluable(self, make: EnvMaker) -> None:
+        require_another(make, lambda _: False)
 
     def reset(self, seed: int) -> None:
         self._call("reset", [seed] * len(self.workers))
@@ -93,12 +122,12 @@ class Workers(Environments):
     def snapshot(self) -> list[Any]:
         return self._call("snapshot", [None] * len(self.workers))
 
-    def restore(self, snapshot: Any) -> None:
+    def restore(self, snapshot: Any) -> Counted | None:
         if not isinstance(snapshot, list) or len(snapshot) != len(self.workers):
             raise CannotSnapshot(
                 "the checkpoint was saved by another back end or number of workers"
             )
-        self._call("restore", snapshot)
+        return Counted.joined(self._call("restore", snapshot))
 
     def call(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         request = _pickled(name, (name, args, kwargs))

@@ -7,19 +7,3 @@ are written into the new environment's objects of the same names (``contents``).
 pickled but for its ``secrets``, read back with no code run (``restricted``), and tested by a
 ``trial``.
 """
-
-from ppo_lightning.rollouts.snapshots.checkpoint import as_tensors, restore, save
-from ppo_lightning.rollouts.snapshots.loading import load
-from ppo_lightning.rollouts.snapshots.parts import Parts
-from ppo_lightning.rollouts.snapshots.pickling import dump
-from ppo_lightning.rollouts.snapshots.trust import trusted
-
-__all__ = [
-    "Parts",
-    "as_tensors",
-    "dump",
-    "load",
-    "restore",
-    "save",
-    "trusted",
-]

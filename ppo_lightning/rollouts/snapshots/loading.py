@@ -27,6 +27,8 @@ Loaded = tuple[Any, list[tuple[Any, Any]]]
 
 def load(snapshot: Any, fresh: Sequence[Env], parts: Parts) -> tuple[list[Env], Any]:
     """The saved environments, made of the parts of ``fresh``. Only a trusted one runs code."""
+    if not (isinstance(snapshot, bytes) or (isinstance(snapshot, dict) and "stream" in snapshot)):
+        raise CannotSnapshot("the checkpoint was saved by another back end")
     try:
         if parts.allowed is None:  # or one snapshot could widen what the next may do
             parts.allowed, parts.own_secrets = Allowed(fresh, parts), parts.secrets_now(fresh)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ppo_lightning.errors import SimulatorError
-from ppo_lightning.rollouts.environments import CannotSnapshot, Ending, Environments
+from ppo_lightning.rollouts.environments import Backend, CannotSnapshot, Ending
 from ppo_lightning.rollouts.snapshots.restricted.unpickler import load_values
 from ppo_lightning.spaces import Arrays
 
@@ -19,17 +19,21 @@ STEPS = 32
 class Trial:
     """A snapshot from the run's first rollout, the actions that followed, and what they led to."""
 
-    def __init__(self, envs: Environments, rollout_steps: int) -> None:
+    def __init__(self, envs: Backend, rollout_steps: int) -> None:
         self.envs = envs
-        self.first_step = max(rollout_steps // 2, rollout_steps - STEPS)
+        self.recorded = range(max(rollout_steps // 2, rollout_steps - STEPS), rollout_steps)
+        self.count = 0
         self.snapshot: Any = None
         self.actions: list[Arrays] = []
         self.outcome = hashlib.sha256()
 
-    def step(self, actions: Arrays) -> list[Ending]:
-        if not self.actions:
+    def step(self, actions: Any) -> Any:
+        number, self.count = self.count, self.count + 1
+        if number == self.recorded.start:
             with suppress(CannotSnapshot):  # the checkpoint's own attempt will say why
                 self.snapshot = _snapshot(self.envs)
+        if self.snapshot is None or number not in self.recorded:
+            return self.envs.step(actions)
         self.actions.append({name: values.copy() for name, values in actions.items()})
         return _step(self.envs, actions, self.outcome)
 
@@ -40,7 +44,7 @@ class Trial:
         return {"snapshot": self.snapshot, "actions": actions, "outcome": self.outcome.digest()}
 
 
-def replay(envs: Environments, record: dict[str, Any]) -> tuple[dict[str, Any], bool]:
+def replay(envs: Backend, record: dict[str, Any]) -> tuple[dict[str, Any], bool]:
     """The record for later checkpoints, and whether restored environments step as it says."""
     steps, outcome = load_values(record["actions"]), hashlib.sha256()
     envs.restore(record["snapshot"])
@@ -63,14 +67,14 @@ def shares(snapshot: Any) -> Iterator[dict[str, Any]]:
         yield snapshot
 
 
-def _snapshot(envs: Environments) -> Any:
+def _snapshot(envs: Backend) -> Any:
     snapshot = envs.snapshot()
     for share in shares(snapshot):
         del share["arguments"]  # one that has not changed this early may yet prove to be state
     return snapshot
 
 
-def _step(envs: Environments, actions: Arrays, outcome: Any) -> list[Ending]:
+def _step(envs: Any, actions: Arrays, outcome: Any) -> list[Ending]:
     endings = envs.step(actions)
     ended = np.array([ending.env for ending in endings], np.int64)
     for values in (*envs.observation.values(), envs.reward, ended):

@@ -1,6 +1,6 @@
-"""Between a batched simulator's values and the batch's tensors, with nothing read back."""
+"""``reading`` for a simulator's batches of tensors, with no value read back from their device."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -8,8 +8,9 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from ppo_lightning.spaces import Entry, Spaces
-from ppo_lightning.spaces.reading import as_array, as_stored, warn_of_rounding
+from ppo_lightning.spaces.entry import Entry
+from ppo_lightning.spaces.nested import Spaces
+from ppo_lightning.spaces.reading import as_array, fitting_shape, warn_of_rounding
 
 Tensors = dict[str, Tensor]
 
@@ -54,51 +55,24 @@ def per_row(name: str, value: Any, rows: int, dtype: torch.dtype) -> Tensor:
     return tensor.reshape(rows).to(dtype)
 
 
-def by_key(infos: Sequence[Mapping[str, Any]]) -> dict[str, np.ndarray]:
-    """An ``info`` for each row, as Gymnasium batches them: ``_key`` marks the rows with it."""
-    batched: dict[str, np.ndarray] = {}
-    for key in dict.fromkeys(key for info in infos for key in info):
-        batched[key] = np.fromiter((info.get(key) for info in infos), object)
-        batched[f"_{key}"] = np.array([key in info for info in infos])
-    return batched
-
-
-def read_numbers(key: str, value: Any) -> Tensor:
-    try:
-        if isinstance(value, np.ndarray) and value.dtype == object:  # None where not reported
-            given = [None if row is None else as_array(row).astype(float) for row in value]
-            blank = np.nan * next((row for row in given if row is not None), np.zeros(()))
-            value = [blank if row is None else row for row in given]
-        return as_tensor(value).float()
-    except (TypeError, ValueError) as error:
-        raise ValueError(
-            f"info['{key}'] must be numbers of one shape; convert it, or do not name it"
-        ) from error
-
-
 def read_observation(spaces: Spaces, observation: Any, rows: int) -> Tensors:
-    return {entry.name: _read(entry, entry.pick(observation), rows) for entry in spaces.observation}
+    return {
+        entry.name: read_entry(entry, entry.pick(observation), rows) for entry in spaces.observation
+    }
 
 
-def _read(entry: Entry, value: Any, rows: int) -> Tensor:
-    tensor, shape = as_tensor(value), (rows, *entry.shape)
-    if tensor.shape != shape:
-        if _squeezed(tensor.shape) != _squeezed(shape):
-            raise ValueError(
-                f"shape {list(tensor.shape)} does not fit {rows} rows of ({entry}); reshape it, "
-                "or declare that shape"
-            )
-        tensor = tensor.reshape(shape)
+def read_entry(entry: Entry, value: Any, rows: int) -> Tensor:
+    tensor = as_tensor(value)
+    if tensor.shape != (rows, *entry.shape):
+        tensor = tensor.reshape(fitting_shape(entry, tensor.shape, rows))
     stored = entry.stored_type
     if (stored == torch.uint8 and tensor.dtype not in (stored, torch.bool)) or (
         entry.categorical and tensor.is_floating_point()
     ):
         raise ValueError(f"{tensor.dtype} does not fit ({entry}); convert it to {stored}")
-    return as_stored(entry, tensor)
-
-
-def _squeezed(shape: tuple[int, ...]) -> list[int]:
-    return [side for side in shape if side != 1]
+    if entry.origin is not None:
+        tensor = tensor - torch.as_tensor(entry.origin, device=tensor.device)
+    return tensor.to(stored)
 
 
 def read_mask(spaces: Spaces, mask: Any, rows: int) -> Tensor:
@@ -122,12 +96,8 @@ def _flags(spaces: Spaces, mask: Any, layout: Any, rows: int) -> list[Tensor | i
     elif mask is None:
         return [sum(sum(e.choices) for e in spaces.action if e.categorical and e.name == layout)]
     else:
-        return [read_flags(mask, rows)]
+        return [as_tensor(mask).reshape(rows, -1).bool()]
     return [flags for part, inner in pairs for flags in _flags(spaces, part, inner, rows)]
-
-
-def read_flags(mask: Any, rows: int) -> Tensor:
-    return as_tensor(mask).reshape(rows, -1).bool()
 
 
 def check_first(spaces: Spaces, observation: Any, mask: Any) -> None:
@@ -152,6 +122,6 @@ def nest_actions(spaces: Spaces, actions: Tensors) -> Any:
     return spaces.nest_action(typed, slice(None))
 
 
-def bare(entries: Tensors) -> Any:
+def bare(entries: Mapping[str, Any]) -> Any:
     """An observation as the batch holds it."""
     return entries["observation"] if list(entries) == ["observation"] else entries

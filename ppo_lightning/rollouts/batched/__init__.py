@@ -1,1 +1,0 @@
-"""Collecting from simulators that step all of their copies in one call, on their own device."""

@@ -1,0 +1,99 @@
+"""Episode accounting: returns, lengths, sums of signals, and the latest ``info``."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ppo_lightning.advantages.sums import sum_so_far
+from ppo_lightning.rollouts import infos
+from ppo_lightning.spaces.tensors import Tensors, choose
+
+
+class EpisodeTotals:
+    """Follows each row's episode from one rollout into the next.
+
+    Args:
+        info_keys: The ``info`` entries that the batch keeps.
+        signals: Those of them that are summed. The others keep their latest value.
+    """
+
+    def __init__(self, info_keys: Sequence[str] = (), signals: Sequence[str] = ()) -> None:
+        self.latest_keys = [key for key in info_keys if key not in signals]
+        self.signals = list(signals)
+        #: The signals that no step's ``info`` has had so far.
+        self.unreported = set(signals)
+        self.restart()
+
+    def restart(self) -> None:
+        #: ``return``, ``length`` and each signal, of each row's episode so far.
+        self.totals: Tensors = {}
+        self.latest: Tensors = {}
+
+    def add(self, steps: dict[str, Any]) -> None:
+        """Write ``episode_return``, ``episode_length``, ``episode_signals`` and ``info``.
+
+        It takes out what a back end gave for this purpose: ``raw_reward``, ``game_over``, and its
+        own ``score``, which is a return and a length on the last axis, or NaN.
+        """
+        reward = steps.pop("raw_reward", steps["reward"])
+        over = steps.pop("game_over", steps["done"])
+        reported = steps.pop("info", {})
+        self.unreported -= reported.keys()
+        signals = {name: reported.get(name, torch.zeros_like(reward)) for name in self.signals}
+        counted = steps["valid"] if "valid" in steps else torch.ones_like(over)
+        sums = self._sums({"return": reward, "length": counted} | signals, over)
+        score = sums[:2]
+        if "score" in steps:
+            given = steps.pop("score").movedim(-1, 0)
+            score = torch.where(given.isnan(), score, given)
+        steps["episode_return"], steps["episode_length"] = score[0].float(), score[1].long()
+        if signals:
+            steps["episode_signals"] = dict(zip(signals, sums[2:].float(), strict=True))
+        latest = {key: self._latest(key, reported.get(key), over) for key in self.latest_keys}
+        if latest or signals:
+            steps["info"] = latest | signals
+
+    def _sums(self, terms: Tensors, over: Tensor) -> Tensor:
+        """Each one's total on the steps that end an episode, and 0 on the others."""
+        # Float32 would lose a long episode's last digits, but only a CPU always has more.
+        dtype = torch.float64 if over.is_cpu else torch.float32
+        stacked = torch.stack([values.to(dtype) for values in terms.values()])
+        for place, name in enumerate(terms):
+            if name in self.totals:
+                stacked[place, :, 0] += self.totals[name].to(over.device)
+        so_far = sum_so_far(stacked, 1, over)
+        self.totals = dict(zip(terms, torch.where(over[:, -1], 0, so_far[..., -1]), strict=True))
+        return torch.where(over, so_far, 0)
+
+    def _latest(self, key: str, reported: Tensor | None, over: Tensor) -> Tensor:
+        """At each step, the episode's latest value; NaN before its first."""
+        before = self.latest.get(key)
+        if reported is None:
+            shape = () if before is None else before.shape[1:]
+            reported = torch.full((*over.shape, *shape), torch.nan, device=over.device)
+        if before is not None and before.shape[1:] != reported.shape[2:]:
+            if not before.isnan().all():
+                raise infos.not_numbers(key)
+            before = None
+        blank = torch.full_like(reported[:, 0], torch.nan)
+        values = torch.cat([(blank if before is None else before.to(blank))[:, None], reported], 1)
+        ones = [1] * (values.ndim - 2)
+        starts = pad(over[:, :-1], (2, 0)).reshape(len(over), -1, *ones)
+        time = torch.arange(values.shape[1], device=over.device).reshape(-1, *ones)
+        latest = values.gather(1, torch.where(starts | ~values.isnan(), time, 0).cummax(1).values)
+        self.latest[key] = choose(over[:, -1], blank, latest[:, -1])
+        return latest[:, 1:].contiguous()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "totals": {name: total.to("cpu", copy=True) for name, total in self.totals.items()},
+            "latest": {key: values.cpu() for key, values in self.latest.items()},
+            "reported": sorted(set(self.signals) - self.unreported),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.totals, self.latest = dict(state["totals"]), dict(state["latest"])
+        self.unreported -= set(state["reported"])
