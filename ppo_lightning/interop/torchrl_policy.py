@@ -13,7 +13,7 @@ from ppo_lightning.agents import Agent
 from ppo_lightning.errors import SettingError
 from ppo_lightning.interop.torchrl_agent import torchrl_key
 from ppo_lightning.spaces import MASK, Entry, Spaces
-from ppo_lightning.spaces.reading import as_stored
+from ppo_lightning.spaces.tensors import as_stored
 
 STATE, IS_INIT = "recurrent_state", "is_init"
 

@@ -9,6 +9,7 @@ from torch.nn.functional import pad
 
 from ppo_lightning.advantages.sums import sum_so_far
 from ppo_lightning.rollouts import infos
+from ppo_lightning.spaces.reading import as_array
 from ppo_lightning.spaces.tensors import Tensors, choose
 
 
@@ -29,7 +30,7 @@ class EpisodeTotals:
 
     def restart(self) -> None:
         #: ``return``, ``length`` and each signal, of each row's episode so far.
-        self.totals: Tensors = {}
+        self.totals: dict[str, Any] = {}
         self.latest: Tensors = {}
 
     def add(self, steps: dict[str, Any]) -> None:
@@ -63,7 +64,9 @@ class EpisodeTotals:
         stacked = torch.stack([values.to(dtype) for values in terms.values()])
         for place, name in enumerate(terms):
             if name in self.totals:
-                stacked[place, :, 0] += self.totals[name].to(over.device)
+                stacked[place, :, 0] += torch.as_tensor(self.totals[name], dtype=dtype).to(
+                    over.device
+                )
         so_far = sum_so_far(stacked, 1, over)
         self.totals = dict(zip(terms, torch.where(over[:, -1], 0, so_far[..., -1]), strict=True))
         return torch.where(over, so_far, 0)
@@ -89,7 +92,8 @@ class EpisodeTotals:
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "totals": {name: total.to("cpu", copy=True) for name, total in self.totals.items()},
+            # As lists, since a checkpoint may be loaded onto a device that has no float64.
+            "totals": {name: as_array(total).tolist() for name, total in self.totals.items()},
             "latest": {key: values.cpu() for key, values in self.latest.items()},
             "reported": sorted(set(self.signals) - self.unreported),
         }

@@ -1,9 +1,8 @@
 """Collectors' states as the first two releases stored them."""
 
 from collections import OrderedDict
+from itertools import chain
 from typing import Any, NamedTuple
-
-import torch
 
 from ppo_lightning.rollouts.snapshots import tensors
 
@@ -18,7 +17,8 @@ class Counted(NamedTuple):
     def joined(cls, shares: list[Any]) -> "Counted | None":
         if not all(isinstance(share, cls) for share in shares):
             return None
-        return cls(*([each for part in parts for each in part] for parts in zip(*shares)))  # noqa: B905
+        returns, lengths = zip(*shares, strict=True)
+        return cls(list(chain(*returns)), list(chain(*lengths)))
 
 
 def upgraded(state: OrderedDict[str, Any]) -> OrderedDict[str, Any]:
@@ -37,11 +37,11 @@ def episodes(state: OrderedDict[str, Any], restored: Any) -> Any:
     """The state of an ``EpisodeTotals``. ``restored`` is what the back end's ``restore`` gave."""
     if "episodes" in state:
         return state["episodes"]
-    totals: dict[str, torch.Tensor] = {}
+    totals: dict[str, Any] = {}
     if "tensor_env" in state:
         totals["return"], totals["length"] = state["tensor_env"]["totals"]
     elif isinstance(restored, Counted):
-        totals["return"], totals["length"] = torch.tensor(restored, dtype=torch.float64)
+        totals["return"], totals["length"] = restored
     signals = state.get("signals") or {"names": [], "totals": None, "unreported": []}
     if signals["totals"] is not None:
         totals |= zip(signals["names"], signals["totals"], strict=True)

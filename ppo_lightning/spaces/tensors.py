@@ -70,9 +70,14 @@ def read_entry(entry: Entry, value: Any, rows: int) -> Tensor:
         entry.categorical and tensor.is_floating_point()
     ):
         raise ValueError(f"{tensor.dtype} does not fit ({entry}); convert it to {stored}")
+    return as_stored(entry, tensor)
+
+
+def as_stored(entry: Entry, value: Tensor) -> Tensor:
+    """``[..., *entry.shape]`` as the batch holds it."""
     if entry.origin is not None:
-        tensor = tensor - torch.as_tensor(entry.origin, device=tensor.device)
-    return tensor.to(stored)
+        value = value - torch.as_tensor(entry.origin, device=value.device)
+    return value.to(entry.stored_type)
 
 
 def read_mask(spaces: Spaces, mask: Any, rows: int) -> Tensor:

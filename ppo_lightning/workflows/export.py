@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ppo_lightning.errors import SettingError, missing_extra
 from ppo_lightning.spaces import MASK, Entry
-from ppo_lightning.spaces.reading import as_stored
+from ppo_lightning.spaces.tensors import as_stored
 from ppo_lightning.storage.files import write_atomically, write_folder
 from ppo_lightning.storage.trust import reading_runs
 from ppo_lightning.workflows.game_policy import GamePolicy

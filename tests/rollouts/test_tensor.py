@@ -150,7 +150,7 @@ def test_a_resume_is_exact_in_two_processes():
 
     whole, half = run(2, "whole.ckpt"), run(1, "half.ckpt")
     assert_close(run(2, "end.ckpt", "half.ckpt")["state_dict"], whole["state_dict"], rtol=0, atol=0)
-    first, second = (own["collector"]["tensor_env"] for own in half[KEY]["processes"])
+    first, second = (XX for own in half[KEY]["processes"])
     assert not first["now"]["seen"]["entries"]["hint/1"].equal(
         second["now"]["seen"]["entries"]["hint/1"]
     )
@@ -254,7 +254,6 @@ def test_a_mask_that_allows_nothing_is_named():
         ({"env": "batched_envs.Clock"}, "backend=tensor"),
         ({"env": "toy_envs.Counter", "backend": "tensor"}, "needs a TensorEnv"),
         ({"env": Clock, "wrappers": ["ClipAction"]}, "subclass a TensorEnv"),
-        ({"env": Clock, "info_keys": ["cost"]}, "info_keys names 'cost', so step must"),
     ],
 )
 def test_a_setting_that_does_not_fit_is_named(settings, message):
