@@ -150,10 +150,8 @@ def test_a_resume_is_exact_in_two_processes():
 
     whole, half = run(2, "whole.ckpt"), run(1, "half.ckpt")
     assert_close(run(2, "end.ckpt", "half.ckpt")["state_dict"], whole["state_dict"], rtol=0, atol=0)
-    first, second = (XX for own in half[KEY]["processes"])
-    assert not first["now"]["seen"]["entries"]["hint/1"].equal(
-        second["now"]["seen"]["entries"]["hint/1"]
-    )
+    first, second = (own["collector"]["simulators"]["tensors"] for own in half[KEY]["processes"])
+    assert not first.equal(second)
 
 
 def test_attributes_that_were_set_survive_a_resume():
