@@ -1,10 +1,7 @@
 """TorchRL's multi-agent environments, VMAS among them, whose tensors stay on their device."""
 
-import importlib.util
 import math
-import sys
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,50 +9,17 @@ from gymnasium.spaces import Box, Space
 from tensordict import TensorDict
 from torch import Tensor
 from torchrl import data
-from torchrl.envs import EnvBase, StepCounter, TransformedEnv
 
-from ppo_lightning.errors import SettingError, SimulatorError, missing_extra
+from ppo_lightning.errors import SettingError, SimulatorError
 from ppo_lightning.games.making import Declared, TeamPatterns, spaces_of
 from ppo_lightning.games.scores import Episode, Outcome
+from ppo_lightning.games.vmas import OwnRandomness
 from ppo_lightning.rollouts.backends import attributes
 from ppo_lightning.rollouts.backends.torchrl_specs import as_space
 from ppo_lightning.rollouts.environments import BatchedEnvironments
-from ppo_lightning.rollouts.making import EnvMaker, naming_failures
 from ppo_lightning.spaces import MASK, Spaces
 from ppo_lightning.spaces.teams import TEAM, seats, with_identity
 from ppo_lightning.spaces.tensors import Tensors, read_observation
-
-VMAS = "vmas:"
-
-
-class OwnRandomness:
-    """All VMAS environments of a process share one random state. Each game needs its own."""
-
-    def __init__(self) -> None:
-        self.state: list[Any] | None = None
-
-    @contextmanager
-    def in_place(self) -> Iterator[None]:
-        module = sys.modules.get("vmas.simulator.environment.environment")
-        shared = getattr(module and module.Environment, "vmas_random_state", [])
-        before = shared[:]
-        shared[:] = self.state or before
-        try:
-            yield
-        finally:
-            self.state, shared[:] = shared[:], before
-
-
-def make_vmas(make: EnvMaker, games: int, device: Any) -> EnvBase:
-    if importlib.util.find_spec("vmas") is None:
-        raise missing_extra("vmas", make.name)
-    from torchrl.envs import VmasEnv
-
-    arguments = {"device": device, **make.env_kwargs}
-    limit = arguments.pop("max_steps", None)  # VMAS would report its own as a termination
-    with naming_failures(make):
-        env = VmasEnv(make.env_id.removeprefix(VMAS), num_envs=games, **arguments)
-    return env if limit is None else TransformedEnv(env, StepCounter(limit))
 
 
 def read_spaces(env: Any, teams: TeamPatterns, use_state: bool, use_masks: bool) -> Spaces:

@@ -14,7 +14,7 @@ from torchrl.envs import EnvBase
 
 from ppo_lightning.acting import Acting
 from ppo_lightning.errors import SettingError, require_positive, require_range, warn
-from ppo_lightning.games import batched, evaluation, making
+from ppo_lightning.games import batched, evaluation, making, vmas
 from ppo_lightning.games.collector import GameCollector
 from ppo_lightning.games.filming import filmed
 from ppo_lightning.games.fixed import RANDOM, SavedPlayer
@@ -172,8 +172,8 @@ class PettingZooRollouts(Rollouts):
         return spaces
 
     def _make(self, device: Any, games: int) -> Any:
-        if isinstance(self.env_id, str) and self.env_id.startswith(batched.VMAS):
-            return batched.make_vmas(self.make_env, games, device)
+        if isinstance(self.env_id, str) and self.env_id.startswith(vmas.VMAS):
+            return vmas.make_vmas(self.make_env, games, device)
         return self.make_env()
 
     def make_collector(self, agent: Acting) -> RolloutCollector:
