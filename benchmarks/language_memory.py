@@ -27,7 +27,7 @@ def score(variant: str) -> None:
         gradient_checkpointing=variant == "and checkpointing",
     )
     agent.build(TOKEN_SPACES, critic=False)
-    agent.policy.scores_in_pieces = variant != "whole logits"
+    agent.policy.scores_in_chunks = variant != "whole logits"
     prompts, responses = torch.randint(agent.policy.vocabulary, (4, 288)).split([32, 256], 1)
     agent.eval().policy.score(prompts, responses)[0].sum().backward()
 

@@ -1,4 +1,4 @@
-"""The base of every swappable piece of an algorithm, with the one lifecycle that they share."""
+"""The base of an algorithm's swappable components, with the one lifecycle that they share."""
 
 from collections.abc import Hashable, Mapping
 from typing import TYPE_CHECKING, Any

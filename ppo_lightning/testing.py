@@ -155,7 +155,7 @@ def check_transform(transform: Transform, data: Rollouts | None = None) -> None:
 
 
 def _annotated_rollout(agent: Agent, data: Rollouts) -> TensorDict:
-    agent.build(data.spaces, critic=True)
+    agent.build_for(data.spaces, critic=True)
     agent.eval()
     try:
         rollout = next(iter(data.start(agent, seed=0)))
@@ -227,7 +227,7 @@ def check_tensor_env(env: TensorEnv, num_envs: int = 5, compile: bool = False) -
         return made
 
     with randomness.undisturbed():
-        agent.build(spaces, critic=False)
+        agent.build_for(spaces, critic=False)
         agent.eval().to(env.device)
         try:
             plain, again = collector(), collector()

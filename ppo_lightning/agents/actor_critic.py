@@ -10,10 +10,9 @@ from torch import Tensor, nn
 
 from ppo_lightning.acting import Actor, Decision
 from ppo_lightning.agents import numpy_actor
-from ppo_lightning.agents.base import in_pieces, run_pass
 from ppo_lightning.agents.encoders import Damped, Flatten
 from ppo_lightning.agents.networks import ActorCriticNetworks
-from ppo_lightning.agents.pieces import steps_per_piece
+from ppo_lightning.agents.passes import in_micro_batches, micro_batch_size
 from ppo_lightning.agents.value_heads import ValueHead
 from ppo_lightning.batch import pack, unpack, valid_rows, valid_steps
 from ppo_lightning.runtime import private, processes
@@ -87,7 +86,7 @@ class ActorCritic(ActorCriticNetworks):
         of_steps = type(self)._step_features if as_features else type(self)._step_value
         observation = unpack(batch["observation"], "observation")
         assert self.built_for is not None
-        piece = steps_per_piece(self.built_for[0].observation)
+        size = micro_batch_size(self.built_for[0].observation)
         # Elsewhere the next observation is the next step's, whose value is known already.
         is_cut = batch["done"].clone()
         is_cut[:, -1] = True
@@ -100,9 +99,9 @@ class ActorCritic(ActorCriticNetworks):
             ends["state"] = after[cut]
         elif value is None:
             steps = batch.select("observation").reshape(-1)
-            value = run_pass(of_steps, self, steps, piece).unflatten(0, batch.batch_size)
+            value = self._passes.run(of_steps, self, steps, size).unflatten(0, batch.batch_size)
         next_value = value.roll(-1, 1)
-        next_value[cut] = in_pieces(partial(of_steps, self), ends, piece)
+        next_value[cut] = in_micro_batches(partial(of_steps, self), ends, size)
         return value, next_value
 
     def before_update(self, batch: TensorDict) -> None:
@@ -211,7 +210,7 @@ class ActorCritic(ActorCriticNetworks):
         observation = self.normalize(unpack(batch["observation"], "observation"))
         _, after = self.critic_tower(observation, start, batch["is_init"])
         batch["critic_state"] = torch.cat([start[:, None], after[:, :-1]], 1)
-        # The next rollout goes on from the row's last real step, whatever filler follows it.
+        # The next rollout goes on from the row's last real step, whatever padding follows it.
         valid = valid_steps(batch)
         steps = valid.shape[1] - (~valid).flip(1).cumprod(1).sum(1)
         states = torch.cat([start[:, None], after], 1)

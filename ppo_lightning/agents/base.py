@@ -1,8 +1,6 @@
-import functools
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -10,7 +8,7 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 
 from ppo_lightning.acting import Actor, Decision
-from ppo_lightning.agents.pieces import steps_per_piece
+from ppo_lightning.agents.passes import Passes, micro_batch_size
 from ppo_lightning.agents.torch_actor import TorchActor
 from ppo_lightning.batch import require_keys
 from ppo_lightning.errors import ContractError, SettingError
@@ -35,15 +33,11 @@ class Agent(nn.Module, metaclass=Recorded):
     #: Streams need all three.
     critic_feature_count: int | None = None
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        if "build" in vars(cls):
-            cls.build = _noted(cls.build)  # type: ignore[method-assign]
-
     def __init__(self) -> None:
         super().__init__()
         #: What belongs to this process's own environments. Checkpoints keep it by rank.
         self.local_state: dict[str, Tensor] = {}
+        self._passes = Passes()
 
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(value, nn.Module | nn.Parameter) and callable(
@@ -58,6 +52,15 @@ class Agent(nn.Module, metaclass=Recorded):
     @abstractmethod
     def build(self, spaces: Spaces, *, critic: bool) -> None:
         """Make the networks; a critic only if asked for."""
+
+    def build_for(self, spaces: Spaces, *, critic: bool) -> None:
+        """``build``, and note it, so that a ``fit`` which follows keeps the weights."""
+        self.build(spaces, critic=critic)
+        self._note_built(spaces, critic)
+
+    def _note_built(self, spaces: Spaces, critic: bool) -> None:
+        forget_start(self)
+        self.built_for = (spaces, critic)
 
     @abstractmethod
     def act(
@@ -117,11 +120,20 @@ class Agent(nn.Module, metaclass=Recorded):
         """A collector acts inside it, for so many steps in a row."""
         yield
 
+    @contextmanager
+    def using_passes(self, passes: Passes) -> Iterator[None]:
+        """Inside it, ``annotate`` and ``values`` may read a rollout through ``passes``."""
+        before, self._passes = self._passes, passes
+        try:
+            yield
+        finally:
+            self._passes = before
+
     def before_update(self, batch: TensorDict) -> None:
         """Called once a rollout, when it has its ``value_target``."""
 
     def serve(self, readers: Sequence[object]) -> None:
-        """Learn which parts will read the next batch, so as to skip what none of them needs."""
+        """Learn which components will read the next batch, so as to skip what none needs."""
 
     def after_update(self, batch: TensorDict) -> None:
         """Move normalisers. Doing so earlier would make scoring disagree with acting."""
@@ -144,7 +156,7 @@ class Agent(nn.Module, metaclass=Recorded):
 
     def steps_per_pass(self, spaces: Spaces, samples: TensorDict) -> int:
         """About how many of a rollout's steps to score at once, outside the update."""
-        return steps_per_piece(spaces.observation)
+        return micro_batch_size(spaces.observation)
 
     def gains_from_compiling(self) -> bool:
         """Whether its update is mostly Python overhead, which is what compiling removes."""
@@ -161,40 +173,3 @@ def with_log_ratio(scored: TensorDict, batch: TensorDict) -> TensorDict:
     log_ratio, valid = scored["log_prob"] - batch["old_log_prob"], batch.get("valid", None)
     scored["log_ratio"] = log_ratio if valid is None else torch.where(valid, log_ratio, 0)
     return scored
-
-
-def _noted(build: Callable[..., None]) -> Any:
-    """So that an agent that is built already, and may hold trained weights, is not built again."""
-
-    @functools.wraps(build)
-    def noting(self: Agent, spaces: Spaces, *args: Any, **kwargs: Any) -> None:
-        forget_start(self)
-        build(self, spaces, *args, **kwargs)
-        self.built_for = (spaces, kwargs.get("critic", True))
-
-    return noting
-
-
-def in_pieces(function: Callable[[TensorDict], Tensor], batch: TensorDict, steps: int) -> Tensor:
-    """Apply a network to about ``steps`` steps at a time, so that activations stay small."""
-    rows = max(1, steps * len(batch) // max(1, batch.numel()))
-    if rows >= len(batch):
-        return function(batch)
-    return torch.cat([function(piece) for piece in batch.split(rows)])
-
-
-#: From an agent and some steps to numbers for each, with no gradient.
-Pass = Callable[[Any, TensorDict], Tensor]
-
-
-def run_plain_pass(function: Pass, agent: Agent, batch: TensorDict, steps: int) -> Tensor:
-    return in_pieces(functools.partial(function, agent), batch, steps)
-
-
-#: What ``run_pass`` calls. A compiled update puts its own here, which agents need not know of.
-pass_runner: ContextVar[Callable[..., Tensor]] = ContextVar("pass_runner", default=run_plain_pass)
-
-
-def run_pass(function: Pass, agent: Agent, batch: TensorDict, steps: int) -> Tensor:
-    """As ``in_pieces``, for a batch of the same shape in each rollout, so it may be compiled."""
-    return pass_runner.get()(function, agent, batch, steps)

@@ -177,6 +177,7 @@ class ActorCriticNetworks(Agent):
             self.critic_output = self._value_output(self.critic_feature_count)
         if self.orthogonal_init:
             self._initialize()
+        self._note_built(spaces, critic)
 
     def critic_parameters(self) -> Iterator[nn.Parameter]:
         for module in (self.critic_tower, self.critic_output):

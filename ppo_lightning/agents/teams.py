@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ppo_lightning.acting import Decision
 from ppo_lightning.agents.actor_critic import ActorCritic
 from ppo_lightning.agents.base import Agent
+from ppo_lightning.agents.passes import Passes
 from ppo_lightning.batch import pack, unpack, valid_steps
 from ppo_lightning.errors import SettingError
 from ppo_lightning.spaces import MASK, Spaces
@@ -54,7 +55,7 @@ class Teams(Agent):
         made = (copy.deepcopy(self.templates.get(name, self.templates[None])) for name in names)
         self.members = nn.ModuleList(made)
         for place, member in self._each():
-            member.build(place.spaces, critic=critic)
+            member.build_for(place.spaces, critic=critic)
         members = [member for _, member in self._each()]
         lengths = {member.sequence_length for member in members} - {1}
         if len(lengths) > 1:
@@ -65,6 +66,7 @@ class Teams(Agent):
         self.state_sizes = [member.initial_state(1).shape[1] for member in members]
         counts = [member.critic_feature_count or 0 for member in members]
         self.critic_feature_count = sum(counts) if all(counts) else None
+        self._note_built(spaces, critic)
 
     def act(
         self,
@@ -140,6 +142,13 @@ class Teams(Agent):
         with ExitStack() as stack:
             for member in self.members:
                 stack.enter_context(member.in_rollout(num_envs, steps, generator))
+            yield
+
+    @contextmanager
+    def using_passes(self, passes: Passes) -> Iterator[None]:
+        with ExitStack() as stack:
+            for member in self.members:
+                stack.enter_context(member.using_passes(passes))
             yield
 
     def initial_state(self, num_envs: int) -> Tensor:

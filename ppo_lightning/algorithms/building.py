@@ -24,14 +24,20 @@ def build_networks(module: "OnPolicy", spaces: Spaces, critic: bool) -> None:
     if len(spaces.teams) > 1 and not isinstance(module.agent, Teams):
         module.agent = Teams(module.agent)
     agent, name = module.agent, type(module.agent).__name__
-    built_for = getattr(agent, "built_for", None)
+    built_for = agent.built_for
     if built_for is not None and built_for[0].matches(spaces) and built_for[1] >= critic:
         rank_zero_info(f"The {name} has its networks already, and keeps their weights.")
         spaces, critic = spaces.read_as(built_for[0]), built_for[1]
     else:
+        before = set(agent.parameters())
+        agent.build_for(spaces, critic=critic)
         if built_for is not None:
             warn(f"The {name} had networks for other spaces or for no critic, and starts anew.")
-        agent.build(spaces, critic=critic)
+        elif before - set(agent.parameters()):
+            warn(
+                f"The {name}'s build has replaced weights that it had already. To build it ahead "
+                "of fit and keep them, call agent.build_for(spaces, critic=True)."
+            )
     module.spaces, module.has_critic = spaces, critic
 
 
@@ -41,7 +47,7 @@ def take_rules(module: "OnPolicy", trained: Spaces) -> None:
     before, spaces = module.spaces, module.spaces.read_as(trained)
     pairs = list(zip(before.observation, spaces.observation, strict=True))
     if any(ours.is_image != theirs.is_image for ours, theirs in pairs):
-        module.agent.build(spaces, critic=module.has_critic)
+        module.agent.build_for(spaces, critic=module.has_critic)
     for part in module.agent.modules():
         if isinstance(part, RunningMoments) and any(theirs.rules == 1 for _, theirs in pairs):
             part.any_scale = False

@@ -9,7 +9,8 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from ppo_lightning.advantages import AdvantageEstimator
-from ppo_lightning.agents.base import Agent, run_pass
+from ppo_lightning.agents.base import Agent
+from ppo_lightning.agents.passes import Passes
 from ppo_lightning.batch import by_team, require_keys, unpack, valid_rows, valid_steps
 from ppo_lightning.runtime.moments import pooled_moments
 from ppo_lightning.spaces import Spaces
@@ -52,8 +53,8 @@ def with_earlier_values(fresh: TensorDict, first: TensorDict, streams: Iterable[
     return fresh.update(first.select(*kept, strict=False))
 
 
-def log_ratios(agent: Agent, spaces: Spaces, samples: TensorDict) -> Tensor:
-    return run_pass(_log_ratio, agent, samples, agent.steps_per_pass(spaces, samples))
+def log_ratios(agent: Agent, spaces: Spaces, samples: TensorDict, passes: Passes) -> Tensor:
+    return passes.run(_log_ratio, agent, samples, agent.steps_per_pass(spaces, samples))
 
 
 def finish_advantages(batch: TensorDict, normalize: bool) -> TensorDict:
@@ -68,9 +69,11 @@ def finish_advantages(batch: TensorDict, normalize: bool) -> TensorDict:
     return batch
 
 
-def diagnostics(agent: Agent, spaces: Spaces, samples: TensorDict) -> dict[str, float]:
+def diagnostics(
+    agent: Agent, spaces: Spaces, samples: TensorDict, passes: Passes
+) -> dict[str, float]:
     """How far the update moved the policy, and how well the critic had predicted."""
-    both = run_pass(_kl_and_entropy, agent, samples, agent.steps_per_pass(spaces, samples))
+    both = passes.run(_kl_and_entropy, agent, samples, agent.steps_per_pass(spaces, samples))
     steps, (kl, entropy), _ = pooled_moments(valid_rows(both, samples))
     if not steps:
         return {}

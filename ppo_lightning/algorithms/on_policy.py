@@ -3,7 +3,7 @@
 import copy
 import functools
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from typing import Any, Literal, Self
 
 import torch
@@ -13,6 +13,7 @@ from torch import nn
 
 from ppo_lightning.advantages import AdvantageEstimator
 from ppo_lightning.agents import Agent
+from ppo_lightning.agents.passes import Passes
 from ppo_lightning.algorithms import (
     building,
     continuing,
@@ -190,7 +191,7 @@ class OnPolicy(LightningModule, metaclass=Recorded):
         self._batches = [rollout]
         if self.components.needs_next_observations:
             estimating.add_next_images(self.data.spaces, rollout)
-        with self._passes():
+        with self.agent.using_passes(self._passes):
             batch = self.agent.annotate(rollout)
             keys = ["old_log_prob", *(["old_value", "next_value"] if self.has_critic else [])]
             require_keys(f"{type(self.agent).__name__}.annotate", batch, keys, rollout.batch_size)
@@ -213,8 +214,7 @@ class OnPolicy(LightningModule, metaclass=Recorded):
         if self.components.needs_log_ratio:
             given["log_ratio"] = torch.zeros_like(batch["reward"])
         if fresh_values:
-            with self._passes():
-                self._look_again(given)
+            self._look_again(given)
         with self._full_precision():
             estimated = estimating.estimated(self.estimator, given)
             streaming.add_advantages(streams, estimated)
@@ -228,10 +228,13 @@ class OnPolicy(LightningModule, metaclass=Recorded):
 
     def _look_again(self, batch: TensorDict) -> None:
         if self.has_critic:
-            batch["old_value"], batch["next_value"] = self.agent.values(batch)
-            streaming.add_values(self.components.streams, self.agent, batch)
+            with self.agent.using_passes(self._passes):
+                batch["old_value"], batch["next_value"] = self.agent.values(batch)
+                streaming.add_values(self.components.streams, self.agent, batch)
         if self.components.needs_log_ratio:
-            ratios = estimating.log_ratios(self.agent, self.data.spaces, self.samples(batch))
+            ratios = estimating.log_ratios(
+                self.agent, self.data.spaces, self.samples(batch), self._passes
+            )
             batch["log_ratio"] = ratios.reshape(batch.batch_size)
 
     def has_valid_steps(self, batch: TensorDict) -> bool:
@@ -264,8 +267,7 @@ class OnPolicy(LightningModule, metaclass=Recorded):
     def diagnose(self, batch: TensorDict) -> dict[str, float]:
         """How far the update moved the policy, and how well the critic had predicted."""
         assert self.spaces is not None
-        with self._passes():
-            metrics = estimating.diagnostics(self.agent, self.spaces, self.samples(batch))
+        metrics = estimating.diagnostics(self.agent, self.spaces, self.samples(batch), self._passes)
         return metrics | streaming.diagnostics(self.components.streams, batch)
 
     def conclude(self, batch: TensorDict, update_metrics: dict[str, float], adapt: bool) -> None:
@@ -422,9 +424,10 @@ class OnPolicy(LightningModule, metaclass=Recorded):
     def _live_settings(self) -> dict[str, Any]:
         return hyperparameters.current_settings(self)
 
-    def _passes(self) -> AbstractContextManager[None]:
+    @property
+    def _passes(self) -> Passes:
         """Forward passes over a whole rollout are compiled if the update is."""
-        return self.update.form.passes() if self._learner else nullcontext()
+        return self.update.form.passes if self._learner else Passes()
 
     def _full_precision(self) -> AbstractContextManager[Any]:
         """Mixed precision is for the networks, and not for rewards and advantages."""

@@ -3,8 +3,7 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from ppo_lightning.agents import Agent
-from ppo_lightning.agents.base import in_pieces
-from ppo_lightning.agents.pieces import steps_per_piece
+from ppo_lightning.agents.passes import in_micro_batches, micro_batch_size
 from ppo_lightning.batch import unpack
 from ppo_lightning.spaces import MASK
 
@@ -21,9 +20,9 @@ def replay(agent: Agent, steps: TensorDict, local_state: dict[str, Tensor]) -> T
     fresh = agent.initial_state(len(steps))
     if not fresh.numel():
         assert agent.built_for is not None
-        piece = steps_per_piece(agent.built_for[0].observation)
-        flat = in_pieces(
-            lambda part: act(part, agent.initial_state(len(part)))[0], steps.reshape(-1), piece
+        size = micro_batch_size(agent.built_for[0].observation)
+        flat = in_micro_batches(
+            lambda part: act(part, agent.initial_state(len(part)))[0], steps.reshape(-1), size
         )
         return flat.reshape(steps.batch_size)
     state, records = local_state.get("memory", fresh), []

@@ -62,6 +62,7 @@ class TorchRLAgent(Agent):
         training = self.training
         self.eval()._probe(spaces)
         self.train(training)
+        self._note_built(spaces, critic)
 
     def act(
         self,
@@ -211,12 +212,12 @@ def _made(role: str, given: Any) -> Any:
     return given
 
 
-def _is_read(key: tuple[str, ...], module: Any) -> bool:
+def _is_read(key: tuple[str, ...], module: TensorDictModuleBase) -> bool:
     paths = [(name,) if isinstance(name, str) else name for name in module.in_keys]
     return any(key[: len(path)] == path for path in paths)
 
 
-def _require_inputs(role: str, module: Any, inputs: TensorDict) -> None:
+def _require_inputs(role: str, module: TensorDictModuleBase, inputs: TensorDict) -> None:
     if missing := [key for key in module.in_keys if key not in inputs.keys(include_nested=True)]:
         remedy = "for memory, use ActorCritic" if "is_init" in missing else "change its in_keys"
         held = list(inputs.keys(include_nested=True, leaves_only=True))

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from ppo_lightning.acting import Decision
-from ppo_lightning.agents.base import Agent, in_pieces
+from ppo_lightning.agents.base import Agent
+from ppo_lightning.agents.passes import in_micro_batches
 from ppo_lightning.errors import SettingError, require_positive, require_range
 from ppo_lightning.language import agreement, pretrained, trunk, weights
 from ppo_lightning.language.adapters import Adapters, Lora, Source, source_of
@@ -60,7 +61,7 @@ class LanguageAgent(Agent):
 
     def features_for_values(self, batch: TensorDict) -> tuple[Tensor, Tensor]:
         features = self._in_passes(
-            lambda piece: _for_each_step(self._critic_features(piece), piece), batch
+            lambda rows: _for_each_step(self._critic_features(rows), rows), batch
         )
         return features, features.roll(-1, 1)
 
@@ -78,8 +79,8 @@ class LanguageAgent(Agent):
         return batch
 
     def score_policy(self, batch: TensorDict) -> TensorDict:
-        def score(piece: TensorDict) -> Tensor:
-            scored = self.score(piece.exclude("old_value"))
+        def score(rows: TensorDict) -> Tensor:
+            scored = self.score(rows.exclude("old_value"))
             return torch.stack([scored["kl"], scored["entropy"]], -1)
 
         batch["kl"], batch["entropy"] = self._in_passes(score, batch).unbind(-1)
@@ -156,6 +157,7 @@ class LanguageAgent(Agent):
             for parameter in self.value_head.parameters():
                 nn.init.zeros_(parameter)
         self._frozen = leave_frozen_weights_out(self, ("policy.", "critic."), self.model_name)
+        self._note_built(spaces, critic)
 
     def source_digests(self) -> dict[str, str]:
         return dict(self._digests)
@@ -278,7 +280,7 @@ class LanguageAgent(Agent):
 
     def _in_passes(self, function: Any, batch: TensorDict) -> Tensor:
         """So that activations never exist for the whole rollout."""
-        return in_pieces(function, batch, self.steps_per_pass(TOKEN_SPACES, batch))
+        return in_micro_batches(function, batch, self.steps_per_pass(TOKEN_SPACES, batch))
 
 
 def _for_each_step(features: Tensor, batch: TensorDict) -> Tensor:

@@ -75,14 +75,14 @@ class Drafts:
 def generate_sharing_prompts(network: Any, drafts: Drafts) -> None:
     """The model reads each different text once: rows share it until their tokens part."""
     prompts = drafts.prompts
-    reader = trunk.Reader(network, len(prompts), prompts.device)
+    prefixes = trunk.PrefixCache(network, len(prompts), prompts.device)
     for start, end in pairwise([0, *stages(prompts, prompts.shape[1])]):
-        output = reader.read(prompts[:, start:end], logits_to_keep=1)
+        output = prefixes.read(prompts[:, start:end], logits_to_keep=1)
     while True:
-        reader.keep(drafts.draw(output.logits[reader.text_of, -1]))
+        prefixes.keep(drafts.draw(output.logits[prefixes.text_of, -1]))
         if drafts.complete:
             return
-        output = reader.read(drafts.latest())
+        output = prefixes.read(drafts.latest())
 
 
 def generate_with_transformers(network: Any, drafts: Drafts) -> None:

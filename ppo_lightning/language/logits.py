@@ -11,23 +11,23 @@ from ppo_lightning.language import pretrained, trunk
 from ppo_lightning.language.tokens import PADDING
 
 #: 16 MB in float32.
-LOGITS_PER_PIECE = 2**22
+LOGITS_PER_CHUNK = 2**22
 #: With fewer, reading the output layer's weights takes longer than multiplying by them.
 FEWEST_ROWS = 64
 
 
-def score_in_pieces(
+def score_in_chunks(
     output_layer: Callable[[Tensor], Tensor], features: Tensor, tokens: Tensor, vocabulary: int
 ) -> Tensor:
     """``[B, n, 2]``: each token's log-probability, and the entropy there. Padding costs nothing."""
 
-    def score(piece: Tensor, chosen: Tensor) -> Tensor:
-        return chosen_and_entropy(output_layer(piece), chosen)
+    def score(chunk: Tensor, chosen: Tensor) -> Tensor:
+        return chosen_and_entropy(output_layer(chunk), chosen)
 
-    real, rows = tokens != PADDING, max(FEWEST_ROWS, LOGITS_PER_PIECE // vocabulary)
+    real, rows = tokens != PADDING, max(FEWEST_ROWS, LOGITS_PER_CHUNK // vocabulary)
     *earlier, last = zip(features[real].split(rows), tokens[real].split(rows), strict=True)
     # The backward pass works out the earlier logits again, when it has finished with the last.
-    scores = [checkpoint(score, *piece, use_reentrant=False) for piece in earlier]
+    scores = [checkpoint(score, *chunk, use_reentrant=False) for chunk in earlier]
     flat = torch.cat([*scores, score(*last)])
     return flat.new_zeros(*tokens.shape, 2).index_put((real,), flat)
 

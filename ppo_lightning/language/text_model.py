@@ -55,10 +55,10 @@ class TextModel(nn.Module):
         #: Whether prompts of different lengths may share a pass. ``LanguageAgent`` finds out.
         self.pads = True
         self.shares_prompts = trunk.can_share_prompts(pretrained.trunk_of(self.network))
-        self.scores_in_pieces = logits.follow_from_features(self.network)
+        self.scores_in_chunks = logits.follow_from_features(self.network)
         if not self.shares_prompts:
             rank_zero_info(f"'{name}' has a state of its own, so each response reads its prompt.")
-        if not self.scores_in_pieces:
+        if not self.scores_in_chunks:
             rank_zero_info(f"'{name}' makes logits in a way of its own, so they are held whole.")
 
     def encode(self, prompt: Prompt, room: int) -> list[int]:
@@ -203,9 +203,9 @@ class TextModel(nn.Module):
         # A model that is sure of its answer gives most of a group the same response.
         texts, rows = distinct(torch.cat([prompts, responses], 1))
         prompts, responses = texts.split([prompts.shape[1], responses.shape[1]], 1)
-        if self.scores_in_pieces:
+        if self.scores_in_chunks:
             features = self.features(prompts, responses)
-            scores = logits.score_in_pieces(self._log_probs, features, responses, self.vocabulary)
+            scores = logits.score_in_chunks(self._log_probs, features, responses, self.vocabulary)
         else:
             log_probs, features = self(texts[:, :-1], responses.shape[1], hidden=True)
             scores = logits.chosen_and_entropy(log_probs, responses)

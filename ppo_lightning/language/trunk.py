@@ -15,7 +15,7 @@ from ppo_lightning.language.sharing import distinct, stages
 from ppo_lightning.language.tokens import model_inputs
 
 
-class Reader:
+class PrefixCache:
     """Feeds rows of tokens to a model, a stage at a time. Rows that agree so far share one text.
 
     The gradient of all those rows flows back through that text's cache.
@@ -57,10 +57,10 @@ def features(trunk: Any, prompts: Tensor, responses: Tensor, share: bool) -> Ten
     if len(ends) == 1 or not share or _recomputed_layers(trunk):
         texts, text_of = distinct(tokens)
         return run(trunk, texts).last_hidden_state[:, first:].index_select(0, text_of)
-    reader, found = Reader(trunk, len(tokens), tokens.device), []
+    prefixes, found = PrefixCache(trunk, len(tokens), tokens.device), []
     for start, end in pairwise([0, *ends]):
-        hidden = reader.read(tokens[:, start:end]).last_hidden_state
-        found.append(hidden[:, max(0, first - start) :].index_select(0, reader.text_of))
+        hidden = prefixes.read(tokens[:, start:end]).last_hidden_state
+        found.append(hidden[:, max(0, first - start) :].index_select(0, prefixes.text_of))
     return torch.cat(found, 1)
 
 

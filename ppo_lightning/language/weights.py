@@ -10,14 +10,14 @@ from torch import Tensor, nn
 from ppo_lightning.language.pretrained import FullPrecisionLinear
 from ppo_lightning.storage import digests
 
-NUMBERS_PER_PIECE = 2**20
+NUMBERS_PER_CHUNK = 2**20
 INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int32}
 
 
 def checksum(weight: Tensor) -> int:
     """The sum of its bit patterns: the same on any device, and far quicker than a hash."""
     bits = weight.detach().flatten().view(INTEGERS[weight.element_size()])
-    return int(sum(piece.sum() for piece in bits.split(NUMBERS_PER_PIECE)))
+    return int(sum(chunk.sum() for chunk in bits.split(NUMBERS_PER_CHUNK)))
 
 
 def digest(weights: Iterable[Tensor]) -> str:

@@ -34,7 +34,7 @@ class FusedGraph(NetworkGraph):
     few_products = 2**16
 
     def compile(self, graph: fx.GraphModule, example: list[Any]) -> Any:
-        self.options["force_pointwise_cat"] = True  # or stacking makes a view for each piece
+        self.options["force_pointwise_cat"] = True  # or stacking makes a view for each input
         return super().compile(graph, example)
 
 

@@ -5,9 +5,8 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 
 from ppo_lightning.advantages import GAE
-from ppo_lightning.agents.base import in_pieces
 from ppo_lightning.agents.encoders import default_encoder
-from ppo_lightning.agents.pieces import steps_per_piece
+from ppo_lightning.agents.passes import in_micro_batches, micro_batch_size
 from ppo_lightning.agents.tower import Tower
 from ppo_lightning.batch import by_team, unpack
 from ppo_lightning.errors import require_range
@@ -79,7 +78,7 @@ class RND(Transform):
         self.moments: Any = nn.ModuleList(
             RunningMoments(e.shape, True) for e in entries if not e.categorical
         )
-        self.piece = steps_per_piece(entries)
+        self.steps_per_pass = micro_batch_size(entries)
         #: A row has every team's entries, and fills only its own.
         self.teams = [team.name for team in spaces.teams] if len(spaces.teams) > 1 else []
         self.target = self._network(entries, layers=2).requires_grad_(False)
@@ -91,7 +90,9 @@ class RND(Transform):
         for name, moments in zip(self.boxes, self.moments, strict=True):
             team = self.teams.index(name.partition("/")[0]) if self.teams else 0
             moments.update(by_team(observed[name], batch)[team])
-        novelty = in_pieces(self.novelty, steps, self.piece).reshape(batch.batch_size)
+        novelty = in_micro_batches(self.novelty, steps, self.steps_per_pass).reshape(
+            batch.batch_size
+        )
         # The raw error falls a hundredfold in a few updates, faster than a critic can follow.
         batch[STREAM, "reward"] = standardized(novelty, batch, floor=1e-12)
         return batch

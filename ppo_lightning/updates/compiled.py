@@ -3,7 +3,6 @@
 import logging
 import math
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
 from typing import Any, cast
 
 import torch
@@ -50,8 +49,8 @@ class CompiledGradient(Update):
         #: What the numbers in the graph's last output are.
         self.names: list[str] = []
         self.samples: TensorDict | None = None
-        is_small = losses.agent is not None and losses.agent.gains_from_compiling()
-        self.compiled_passes = CompiledPasses() if is_small else None
+        if losses.agent is not None and losses.agent.gains_from_compiling():
+            self.passes = CompiledPasses()
 
     def gather_weights(self) -> None:
         """Make each parameter a view of one vector: a new one, as the user may hold the old."""
@@ -161,9 +160,6 @@ class CompiledGradient(Update):
             largest = self.names.index(RATIO_ERROR)
             joined[largest] = terms[:, largest].max()
         return joined
-
-    def passes(self) -> AbstractContextManager[None]:
-        return self.compiled_passes.in_use() if self.compiled_passes else super().passes()
 
     def run_graph(self, *arguments: Tensor) -> Tensor | None:
         """The terms of the loss; None if it cannot be compiled, and then nothing has changed."""

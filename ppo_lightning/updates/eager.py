@@ -1,12 +1,12 @@
 """The plain update: gradient, all-reduce, clip, step. It honours every Lightning hook."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
 
+from ppo_lightning.agents.passes import Passes
 from ppo_lightning.runtime import processes
 from ppo_lightning.updates.losses import KL, RATIO_ERROR
 from ppo_lightning.updates.micro_batches import MicroBatches
@@ -30,6 +30,8 @@ class Update:
                 parameter.grad = None  # or momentum would go on moving it
         self.gather_gradients()
         self.epochs: list[list[tuple[list[str], Tensor]]] = []
+        #: Runs the agent's forward passes over a whole rollout, in this update's form.
+        self.passes = Passes()
 
     def gather_gradients(self) -> None:
         """Each ``.grad`` is a view of one vector for its type, so most steps are one call each."""
@@ -80,10 +82,6 @@ class Update:
     def _backward(self, loss: Tensor) -> None:
         if loss.requires_grad:  # or everything that it reads is frozen
             self.engine.backward(loss)
-
-    def passes(self) -> AbstractContextManager[None]:
-        """Inside it, the agent's forward passes over a rollout take this update's form."""
-        return nullcontext()
 
     def epoch_kl(self) -> float:
         """The mean KL of the latest epoch's minibatches, the same in every process."""

@@ -56,7 +56,7 @@ class Losses(nn.Module):
     def averaged(
         self, scored: TensorDict, unaveraged: list[dict[str, Tensor]], shares: Tensor | None = None
     ) -> dict[str, Tensor]:
-        """For a piece of a minibatch, ``shares`` holds its weight in each kind of mean."""
+        """For a micro-batch, ``shares`` holds its weight in each kind of mean."""
 
         def weighed(mean: Tensor, over: Mean) -> Tensor:
             return mean if shares is None else mean * shares[MEANS.index(over)]

@@ -1,4 +1,4 @@
-"""A minibatch in pieces, by accumulation or among processes, with the gradient of the whole."""
+"""A minibatch, split by accumulation or among processes, with the gradient of the whole."""
 
 from collections.abc import Callable, Sequence
 
@@ -17,17 +17,17 @@ Terms = dict[str, Tensor]
 class MicroBatches:
     """One process's minibatch. Gradients are averaged over processes afterwards."""
 
-    def __init__(self, losses: Losses, samples: TensorDict, indices: Tensor, parts: int) -> None:
+    def __init__(self, losses: Losses, samples: TensorDict, indices: Tensor, count: int) -> None:
         self.losses = losses
         self.samples = samples
         self.indices = indices
-        # In order, so that the responses to one prompt meet in a piece, and share its pass.
-        self.pieces = indices.sort().values.chunk(parts)
+        # In order, so that the responses to one prompt stay together, and share a pass.
+        self.micro_batches = indices.sort().values.chunk(count)
 
     def backward(
         self, backward: Callable[[Tensor], None], loss_scale: Callable[[], float]
     ) -> Terms:
-        """A mean is the sum of its pieces' means, each weighed by its share of the divisor."""
+        """A mean is the sum of the micro-batches', each weighed by its share of the divisor."""
         valid = valid_steps(self.samples)
         scored = self.score(0)
         returned = self.losses.unaveraged(scored)
@@ -39,11 +39,11 @@ class MicroBatches:
             return self.backward_as_one(scored, backward, loss_scale())
 
         totals: Terms = {}
-        for number, piece in enumerate(self.pieces):
+        for number, indices in enumerate(self.micro_batches):
             if number > 0:
                 scored = self.score(number)
                 returned = self.losses.unaveraged(scored)
-            shares = divisors(valid[piece]) / whole.where(whole > 0, 1)
+            shares = divisors(valid[indices]) / whole.where(whole > 0, 1)
             terms = self.losses.averaged(scored, returned, shares)
             backward(self.losses.total(terms))
             for key, value in terms.items():
@@ -56,11 +56,11 @@ class MicroBatches:
     ) -> Terms:
         """For a scalar loss, which may be any function of the minibatch, so no weights would do.
 
-        Objectives see the scores of all pieces at once. The gradient for those scores then goes
-        back through the networks a piece at a time (Gao et al., arXiv 2101.06983).
+        Objectives see the scores of all micro-batches at once. The gradient for those scores then
+        goes back through the networks one at a time (Gao et al., arXiv 2101.06983).
         """
         with torch.no_grad():
-            own = _joined([first.detach(), *map(self.score, range(1, len(self.pieces)))])
+            own = _joined([first.detach(), *map(self.score, range(1, len(self.micro_batches)))])
         others = processes.gather(own.cpu()) if processes.count() > 1 else [own]
         entries = own.items(include_nested=True, leaves_only=True)
         leaves = {key: value.requires_grad_() for key, value in entries if first[key].requires_grad}
@@ -71,16 +71,16 @@ class MicroBatches:
         backward(self.losses.total(terms))
 
         # Averaging will divide by the number of processes, and backward scales the loss again.
-        factor, sizes = len(everyones) / scale, [len(piece) for piece in self.pieces]
+        factor, sizes = len(everyones) / scale, [len(each) for each in self.micro_batches]
         slopes = {k: leaf.grad.split(sizes) for k, leaf in leaves.items() if leaf.grad is not None}
-        for number in range(len(self.pieces) if slopes else 0):
+        for number in range(len(self.micro_batches) if slopes else 0):
             scored = self.score(number) if number > 0 else first
             products = [(scored[key] * slopes[key][number]).sum() for key in slopes]
             backward(factor * torch.stack(products).sum())
         return {key: value.detach() for key, value in terms.items()}
 
     def score(self, number: int) -> TensorDict:
-        return self.losses.score(self.samples[self.pieces[number]])
+        return self.losses.score(self.samples[self.micro_batches[number]])
 
 
 def has_scalar_loss(returned: Sequence[Terms]) -> bool:
@@ -110,7 +110,7 @@ def _pooled(own: Tensor, is_scalar: bool) -> tuple[Tensor, bool]:
 
 
 def _joined(batches: Sequence[TensorDict]) -> TensorDict:
-    """Without entries whose width differs from piece to piece, as padded prompts' may."""
+    """Without entries whose width differs between micro-batches, as padded prompts' may."""
     keys = [
         key
         for key in batches[0].keys(include_nested=True, leaves_only=True)

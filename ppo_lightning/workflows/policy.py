@@ -230,7 +230,7 @@ def policy_from(checkpoint: dict[str, Any], agent: Agent | None = None) -> Polic
             )
     spaces = Spaces.from_plain(saved["spaces"])
     with torch.random.fork_rng(devices=[]):  # the first weights are thrown away
-        agent.build(spaces, critic=saved["critic"])
+        agent.build_for(spaces, critic=saved["critic"])
     flaws = Attributes.of_agent(agent).restore(saved.get("attributes", {}), torch.device("cpu"))
     if "NormalizeObservation" in str(
         (saved.get("data") or {}).get("init_args", {}).get("wrappers")

@@ -46,7 +46,7 @@ def test_shared_passes_give_the_plain_probabilities_and_gradients(kind, logits_k
     agent, plain = small_agent(folder), AutoModelForCausalLM.from_pretrained(folder)
     batch = collect(small_prompts(prompts=ALIKE, num_envs=24, responses_per_prompt=6), agent)
     expected, found = plain_log_probs(plain, batch), agent(batch)["log_prob"]
-    assert agent.policy.scores_in_pieces == logits_known
+    assert agent.policy.scores_in_chunks == logits_known
     assert_close(batch["old_log_prob"], expected)
     assert_close(found, expected)
     assert_close(gradients(agent.policy.network, found), gradients(plain, expected))
@@ -92,11 +92,11 @@ def test_a_model_whose_batches_disagree_with_its_plain_pass_is_refused():
         data.start(agent, 0)
 
 
-def test_logits_are_made_in_pieces_for_response_tokens_alone(monkeypatch):
+def test_logits_are_made_in_chunks_for_response_tokens_alone(monkeypatch):
     agent, made = small_agent(), []
     batch = collect(small_prompts(num_envs=6), agent)
     whole = gradients(agent, agent(batch)["log_prob"])
-    monkeypatch.setattr(logits, "LOGITS_PER_PIECE", 0)
+    monkeypatch.setattr(logits, "LOGITS_PER_CHUNK", 0)
     monkeypatch.setattr(logits, "FEWEST_ROWS", 5)
     head = agent.policy.network.get_output_embeddings()
     head.register_forward_hook(lambda _, __, output: made.append(len(output)))

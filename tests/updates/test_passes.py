@@ -14,7 +14,7 @@ pytestmark = pytest.mark.usefixtures("traced_only")
 @pytest.fixture(autouse=True)
 def _small_rollouts_too(monkeypatch):
     monkeypatch.setattr(passes, "FEWEST_STEPS", 1)
-    monkeypatch.setattr(passes, "STEPS_PER_PIECE", 16)
+    monkeypatch.setattr(passes, "MICRO_BATCH_SIZE", 16)
 
 
 class Scaled(ActorCritic):
@@ -33,8 +33,8 @@ def test_compiled_passes_train_as_plain_ones_do():
         return model, [{k: v for k, v in row.items() if "time/" not in k} for row in history]
 
     (model, compiled), (_, eager) = rows(True), rows(False)
-    assert len(model.update.form.compiled_passes.graphs) == 2
-    assert not model.update.form.compiled_passes.failed
+    assert len(model.update.form.passes.graphs) == 2
+    assert not model.update.form.passes.failed
     assert_close(compiled, eager, atol=2e-5, rtol=1e-3)
 
 
@@ -50,7 +50,7 @@ def test_a_pass_follows_the_agents_attributes_and_hooks():
         change()
         with torch.no_grad():
             plain = agent.values(batch)
-            with compiled.in_use():
+            with agent.using_passes(compiled):
                 assert_close(agent.values(batch), plain)
     assert compiled.graphs and not compiled.failed
 
