@@ -26,6 +26,8 @@ class Component(nn.Module, metaclass=Recorded):
     needs_next_observations = False
     #: What its metrics, its coefficients and its state are named after. The algorithm sets it.
     metric_prefix = ""
+    #: What ``shaped_by`` gave at its latest ``build``.
+    built_for: Hashable = ()
 
     def __init__(self) -> None:
         super().__init__()

@@ -22,9 +22,9 @@ class ActionHeads(nn.Module):
 
     def forward(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
         # In fp32 under any precision: bf16 would round log-probabilities to two digits.
-        parts = _cut(outputs.float(), self.input_sizes)
-        masks = [None] * len(parts) if mask is None else _cut(mask, self.mask_sizes)
-        made = [head(*given) for head, *given in zip(self.heads, parts, masks, strict=True)]
+        chunks = _cut(outputs.float(), self.input_sizes)
+        masks = [None] * len(chunks) if mask is None else _cut(mask, self.mask_sizes)
+        made = [head(*given) for head, *given in zip(self.heads, chunks, masks, strict=True)]
         return made[0] if len(made) == 1 else torch.cat(made, -1)
 
     def sample(
@@ -32,8 +32,8 @@ class ActionHeads(nn.Module):
     ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """For ``[B, ...]``: the samples as the batch keeps them, and as environments take them."""
         kept, sent = {}, {}
-        for name, head, part in self._split(distribution):
-            action = head.sample(part, generator)
+        for name, head, chunk in self._split(distribution):
+            action = head.sample(chunk, generator)
             kept[name] = action.reshape(-1, *head.shape)
             sent[name] = head.to_environment(action).reshape(-1, *head.shape)
         return kept, sent
@@ -51,25 +51,25 @@ class ActionHeads(nn.Module):
         lead = distribution.shape[:-1]
         return _add(
             [
-                head.log_prob(part, action[name].reshape(*lead, head.size))
-                for name, head, part in self._split(distribution)
+                head.log_prob(chunk, action[name].reshape(*lead, head.size))
+                for name, head, chunk in self._split(distribution)
             ]
         )
 
     def entropy(self, distribution: Tensor) -> Tensor:
-        return _add([head.entropy(part) for _, head, part in self._split(distribution)])
+        return _add([head.entropy(chunk) for _, head, chunk in self._split(distribution)])
 
     def kl(self, old: Tensor, new: Tensor) -> Tensor:
         pairs = zip(self._split(old), _cut(new, self.distribution_sizes), strict=True)
         return _add([head.kl(before, after) for (_, head, before), after in pairs])
 
     def _split(self, distribution: Tensor) -> Iterator[tuple[str, Head, Tensor]]:
-        parts = _cut(distribution, self.distribution_sizes)
-        return zip(self.names, self.heads, parts, strict=True)
+        chunks = _cut(distribution, self.distribution_sizes)
+        return zip(self.names, self.heads, chunks, strict=True)
 
 
 def _cut(values: Tensor, sizes: list[int]) -> Sequence[Tensor]:
-    # Run eagerly, even a split into one part costs a step forward and a copy backward.
+    # Run eagerly, even a split into one chunk costs a step forward and a copy backward.
     return [values] if len(sizes) == 1 else values.split(sizes, -1)
 
 

@@ -39,7 +39,7 @@ class ActorCritic(ActorCriticNetworks):
         if self.memory:
             record["actor_state"] = state
         elif self.critic_output is not None and self.critic_tower is None:
-            # The critic is only this layer, and the features are the costly part.
+            # The critic is only this layer, and the features cost far more.
             record["old_value"] = self._read_value(features)
         return Decision(sent, record, after)
 
@@ -180,15 +180,15 @@ class ActorCritic(ActorCriticNetworks):
         actor_features: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Features, and the state after each step of whichever memory the critic reads."""
-        parts, after = [], None
+        read, after = [], None
         if self.critic_tower is not None:
             features, after = self.critic_tower(observation, state, is_init)
-            parts.append(features)
+            read.append(features)
         if self.shares_features:
             if actor_features is None:
                 actor_features, after = self.actor_tower(observation, state, is_init)
-            parts.append(actor_features)
-        return parts[0] if len(parts) == 1 else torch.cat(parts, -1), after  # type: ignore[return-value]
+            read.append(actor_features)
+        return read[0] if len(read) == 1 else torch.cat(read, -1), after  # type: ignore[return-value]
 
     def _read_value(self, features: Tensor) -> Tensor:
         assert self.critic_output is not None

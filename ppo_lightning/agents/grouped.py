@@ -43,15 +43,15 @@ class GroupedCategorical(Head):
 
     def forward(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
         sizes = [group.input_size for group in self.groups]
-        parts = outputs[..., self.choice_order].split(sizes, -1)
+        chunks = outputs[..., self.choice_order].split(sizes, -1)
         masks: Any = [None] * len(sizes)
         if mask is not None:
             masks = mask[..., self.choice_order].split(sizes, -1)
-        given = zip(self.groups, parts, masks, strict=True)
-        return torch.cat([group(part, allowed) for group, part, allowed in given], -1)
+        given = zip(self.groups, chunks, masks, strict=True)
+        return torch.cat([group(chunk, allowed) for group, chunk, allowed in given], -1)
 
     def sample(self, distribution: Tensor, generator: torch.Generator | None) -> Tensor:
-        samples = [group.sample(part, generator) for group, part in self._split(distribution)]
+        samples = [group.sample(chunk, generator) for group, chunk in self._split(distribution)]
         return torch.cat(samples, -1)[..., self.element_places]
 
     def to_environment(self, action: Tensor) -> Tensor:
@@ -60,12 +60,12 @@ class GroupedCategorical(Head):
     def log_prob(self, distribution: Tensor, action: Tensor) -> Tensor:
         actions = action[..., self.element_order].split([group.size for group in self.groups], -1)
         pairs = zip(self._split(distribution), actions, strict=True)
-        return torch.stack([group.log_prob(part, own) for (group, part), own in pairs]).sum(0)
+        return torch.stack([group.log_prob(chunk, own) for (group, chunk), own in pairs]).sum(0)
 
     def entropy(self, distribution: Tensor) -> Tensor:
-        return torch.stack([group.entropy(part) for group, part in self._split(distribution)]).sum(
-            0
-        )
+        return torch.stack(
+            [group.entropy(chunk) for group, chunk in self._split(distribution)]
+        ).sum(0)
 
     def kl(self, old: Tensor, new: Tensor) -> Tensor:
         pairs = zip(self._split(old), self._split(new), strict=True)
@@ -74,5 +74,5 @@ class GroupedCategorical(Head):
         )
 
     def _split(self, distribution: Tensor) -> list[tuple[Categorical, Tensor]]:
-        parts = distribution.split(self.distribution_sizes, -1)
-        return list(zip(self.groups, parts, strict=True))
+        chunks = distribution.split(self.distribution_sizes, -1)
+        return list(zip(self.groups, chunks, strict=True))

@@ -220,9 +220,9 @@ class ActorCriticNetworks(Agent):
 
     def _initialize(self) -> None:
         gains: dict[Any, float] = {self.actor_output: 0.01, self.critic_output: 1.0}
-        parts = [m for m in self.modules() if isinstance(m, Encoder | Memory | ValueHead)]
-        # Users' parts and frozen layers may hold pretrained weights.
-        kept = {module for part in parts if type(part) is not CNN for module in part.modules()}
+        given = [m for m in self.modules() if isinstance(m, Encoder | Memory | ValueHead)]
+        # Users' own layers, and frozen ones, may hold pretrained weights.
+        kept = {module for each in given if type(each) is not CNN for module in each.modules()}
         for module in self.modules():
             if (
                 isinstance(module, nn.Linear | nn.Conv2d)

@@ -71,7 +71,7 @@ class NumpyActor:
         )
         self.bounds = None
         if isinstance(head, Gaussian):
-            self.bounds = [rows(part) for part in (head.scale, head.center, head.low, head.high)]
+            self.bounds = [rows(each) for each in (head.scale, head.center, head.low, head.high)]
 
     def __call__(self, observation: Arrays, mask: np.ndarray | None, is_init: np.ndarray) -> Arrays:
         (x,) = observation.values()

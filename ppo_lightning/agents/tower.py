@@ -63,11 +63,11 @@ class Tower(nn.Module):
         """
         first = observation[self.names[0]]
         lead = first.shape[: first.ndim - len(self.shapes[0])]
-        parts = [
+        encoded = [
             encoder(observation[name].reshape(-1, *shape))
             for name, shape, encoder in zip(self.names, self.shapes, self.encoders, strict=True)
         ]
-        features = self.body(parts[0] if len(parts) == 1 else torch.cat(parts, -1))
+        features = self.body(encoded[0] if len(encoded) == 1 else torch.cat(encoded, -1))
         if len(lead) != 1:
             features = features.reshape(*lead, features.shape[-1])
         if self.memory is None or state is None:

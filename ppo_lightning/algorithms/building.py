@@ -1,4 +1,4 @@
-"""Making an algorithm's networks once the spaces are known, and checking that all parts fit."""
+"""Making an algorithm's networks once the spaces are known, and checking that everything fits."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -7,6 +7,8 @@ from torch import nn
 
 from ppo_lightning.agents import Agent
 from ppo_lightning.agents.teams import Teams
+from ppo_lightning.algorithms import streaming
+from ppo_lightning.algorithms.continuing import attributes_of
 from ppo_lightning.batch import require_whole_sequences
 from ppo_lightning.errors import SettingError, warn
 from ppo_lightning.rollouts.base import Rollouts
@@ -48,9 +50,9 @@ def take_rules(module: "OnPolicy", trained: Spaces) -> None:
     pairs = list(zip(before.observation, spaces.observation, strict=True))
     if any(ours.is_image != theirs.is_image for ours, theirs in pairs):
         module.agent.build_for(spaces, critic=module.has_critic)
-    for part in module.agent.modules():
-        if isinstance(part, RunningMoments) and any(theirs.rules == 1 for _, theirs in pairs):
-            part.any_scale = False
+    for layer in module.agent.modules():
+        if isinstance(layer, RunningMoments) and any(theirs.rules == 1 for _, theirs in pairs):
+            layer.any_scale = False
     module.spaces, module.agent.built_for = spaces, (spaces, module.has_critic)
 
 
@@ -78,7 +80,18 @@ def forget_networks(module: "OnPolicy") -> None:
     module.spaces = None
 
 
-def require_critic(module: "OnPolicy") -> None:
+def check_components(module: "OnPolicy") -> None:
+    """They may be replaced at any time, so this runs before each rollout too."""
+    _require_critic(module)
+    module.find_components()
+    streaming.require_unscheduled(module.components.streams, module.schedules)
+    module.coefficients.follow(module.components)
+    module.coefficients.require_known(module.schedules, is_built=module.spaces is not None)
+    if module.spaces is not None:
+        attributes_of(module)  # which notes how each new component starts
+
+
+def _require_critic(module: "OnPolicy") -> None:
     has_loss = "value_loss" in module.objectives
     if module.spaces is None:
         module.has_critic = has_loss
@@ -102,6 +115,7 @@ def require_fitting(module: "OnPolicy", data: Rollouts) -> None:
     minibatch_size = getattr(module, "minibatch_size", None)
     if minibatch_size is not None and minibatch_size < data.rows * data.rollout_steps:
         require_whole_sequences("minibatch_size", minibatch_size, length or data.rollout_steps)
+    streaming.require_signals(module.components.streams, data)
 
 
 def warn_if_not_plain(agent: Agent) -> None:

@@ -33,7 +33,7 @@ class Changes:
         self.learning_rate = getattr(module, "learning_rate", None)
 
     def update_optimizer(self, module: "OnPolicy") -> None:
-        """Take in parameters that are new or thawed, and let go of those of a replaced part."""
+        """Take in parameters that are new or thawed, and let go of a replaced component's."""
         if module.optimizer is not self.maker:
             module.trainer.strategy.optimizers = [module.configure_optimizers()]
             self.start(module)

@@ -1,4 +1,4 @@
-"""The parts' scalar buffers, which schedules set, and the values that they were configured with."""
+"""The components' scalar buffers, which schedules set, and their configured values."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -19,16 +19,16 @@ class Coefficients:
         self._outdated: list[str] = []
 
     def __getitem__(self, name: str) -> Tensor:
-        part, buffer = self._owners[name]
-        return part.get_buffer(buffer)
+        component, buffer = self._owners[name]
+        return component.get_buffer(buffer)
 
-    def follow(self, parts: Iterable[tuple[str, nn.Module]]) -> None:
-        """Note the values of parts that are new."""
+    def follow(self, components: Iterable[tuple[str, nn.Module]]) -> None:
+        """Note the values of components that are new."""
         known = self._owners
         self._owners = {
-            f"{prefix}/{name}": (part, name)
-            for prefix, part in parts
-            for name, buffer in part.named_buffers(recurse=False)
+            f"{prefix}/{name}": (component, name)
+            for prefix, component in components
+            for name, buffer in component.named_buffers(recurse=False)
             if buffer.ndim == 0
         }
         self.configured = {

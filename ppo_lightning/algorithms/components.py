@@ -1,6 +1,7 @@
 """An algorithm's components by name, and calling each one's hooks."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING
 
 import torch
 from tensordict import TensorDict
@@ -8,15 +9,20 @@ from torch import nn
 
 from ppo_lightning.advantages import AdvantageEstimator
 from ppo_lightning.agents import Agent
+from ppo_lightning.algorithms.slots import MODULE_SLOTS
 from ppo_lightning.component import Component
 from ppo_lightning.errors import SettingError
 from ppo_lightning.objectives import Objective
 from ppo_lightning.runtime import processes
 from ppo_lightning.spaces import Spaces
 from ppo_lightning.streams import Stream
+from ppo_lightning.streams.stream import all_streams
 from ppo_lightning.transforms import Transform
 from ppo_lightning.transforms.base import named_transforms
 from ppo_lightning.updates import Learner
+
+if TYPE_CHECKING:
+    from ppo_lightning.algorithms.on_policy import OnPolicy
 
 #: Those that are written after the streams have taken their places.
 BATCH_KEYS = {"advantage", "value_target", "value_error", "log_prob", "log_ratio", "kl"}
@@ -42,7 +48,7 @@ class Components:
     ) -> None:
         self.agent, self.estimator, self.objectives = agent, estimator, objectives
         self.transforms = named_transforms(transforms)
-        self.streams = _brought_by(self.transforms.values()) | dict(streams.items())
+        self.streams = all_streams(self.transforms.values(), streams)
         self._outer: list[Named] = [
             *objectives.items(),
             *self.transforms.items(),
@@ -161,14 +167,27 @@ class Components:
             )
 
 
-def _brought_by(transforms: Iterable[Transform]) -> dict[str, Stream]:
-    found: dict[str, Stream] = {}
-    for transform in transforms:
-        for name, stream in getattr(transform, "own_streams", {}).items():
-            if name in found:
-                raise SettingError(f"two transforms write the stream '{name}'; keep one")
-            found[name] = stream
-    return found
+class LatestComponents:
+    """Finds and builds them anew only after a change, since each rollout asks several times."""
+
+    def __init__(self) -> None:
+        self.made_of: list[object] = []
+        self.spaces: Spaces | None = None
+
+    def of(self, module: "OnPolicy") -> Components:
+        agent, objectives = module.agent, module.objectives.copy()
+        held = {name: each for name, each in module.named_children() if name != "agent"}
+        layers = [layer for name, each in held.items() for layer in each.named_modules(prefix=name)]
+        made_of = [layers, objectives, agent, agent.critic_feature_count]
+        if made_of != self.made_of or module.spaces is not self.spaces:
+            others = {name: each for name, each in held.items() if name not in MODULE_SLOTS}
+            self.components = Components(
+                agent, module.transforms, module.estimator, objectives, module.streams, others
+            )
+            if module.spaces is not None:
+                self.components.build(module.spaces, module.device)
+            self.made_of, self.spaces = made_of, module.spaces
+        return self.components
 
 
 def _learners_in(layer: nn.Module, name: str) -> list[Named]:
@@ -177,9 +196,7 @@ def _learners_in(layer: nn.Module, name: str) -> list[Named]:
 
 
 def _is_unbuilt(component: Component, spaces: Spaces) -> bool:
-    if not component.overrides_hook("build"):
-        return False
-    return getattr(component, "built_for", ()) != component.shaped_by(spaces)
+    return component.overrides_hook("build") and component.built_for != component.shaped_by(spaces)
 
 
 def _place(component: Component, device: torch.device) -> None:

@@ -20,38 +20,38 @@ NEUTRAL = {"worker_timeout", "info_keys", "eval_prompts"}
 NEUTRAL |= {"optimizer"}  # compared once it is made
 #: Nor do these change the environments, and the collector knows what to do about them.
 SIZES = {"total_steps", "num_envs", "rollout_steps", "backend", "num_workers"}
-#: Of a part with weights, these are read at each use. Any other may have shaped the weights.
+#: Of a component with weights, these are read at each use. Any other may have shaped the weights.
 READ_AT_EACH_USE = {"freeze_normalizer", "responses_per_pass", "gradient_checkpointing", "model"}
 READ_AT_EACH_USE |= {"source", "teacher", "weight", "gamma", "limit", "rate", "reaction"}
 READ_AT_EACH_USE |= {"epochs", "minibatch_size", "accumulation", "max_grad_norm", "compile"}
 
 
 def attributes_of(module: "OnPolicy", data: Any = None) -> Attributes:
-    """Of every part of a run, each under a name that the same script gives it again."""
-    parts = dict(module.named_modules(prefix="model"))
+    """Of every component of a run, each under a name that the same script gives it again."""
+    components = dict(module.named_modules(prefix="model"))
     for name, schedule in module.schedules.items():
-        if hasattr(schedule, "__dict__"):
-            parts[f"model.schedules.{name}"] = schedule
+        components[f"model.schedules.{name}"] = schedule
     trainer = private.attached_trainer(module)
     optimizers = enumerate(trainer.optimizers) if trainer else ()
     others = {f"optimizer.{number}": optimizer for number, optimizer in optimizers}
-    return Attributes(parts | dict(_parts_in(data, "data")), others | {"trainer": trainer})
+    components |= dict(_components_in(data, "data"))
+    return Attributes(components, others | {"trainer": trainer})
 
 
-def _parts_in(value: Any, name: str) -> Iterator[tuple[str, Any]]:
+def _components_in(value: Any, name: str) -> Iterator[tuple[str, Any]]:
     if isinstance(type(value), Recorded):
         yield name, value
         value = arguments_of(value)
     if isinstance(value, Mapping):
         for key, each in value.items():
-            yield from _parts_in(each, f"{name}.{key}")
+            yield from _components_in(each, f"{name}.{key}")
 
 
 def record(module: "OnPolicy") -> dict[str, Any]:
-    parts = attributes_of(module, module.data)
-    recorded = (name for name, part in parts.components.items() if isinstance(type(part), Recorded))
+    held = attributes_of(module, module.data)
+    recorded = (name for name, each in held.components.items() if isinstance(type(each), Recorded))
     return {
-        "arguments": {name: parts.arguments(name) for name in recorded},
+        "arguments": {name: held.arguments(name) for name in recorded},
         "sources": module.source_digests(module.data),
         "hooked": hooked(module),
     }
@@ -75,11 +75,12 @@ def changes(module: "OnPolicy", saved: Mapping[str, Any]) -> list[str]:
 
 
 def _changes_of_arguments(module: "OnPolicy", saved: Mapping[str, Any]) -> list[str]:
-    parts, found = attributes_of(module, module.data).components, []
-    for name in sorted(parts.keys() & saved["arguments"].keys()):
-        part = parts[name]
-        for argument in arguments.differing(arguments.digests_of(part), saved["arguments"][name]):
-            if part is not module and _may_be_overruled(part, argument):
+    components, found = attributes_of(module, module.data).components, []
+    for name in sorted(components.keys() & saved["arguments"].keys()):
+        component = components[name]
+        now = arguments.digests_of(component)
+        for argument in arguments.differing(now, saved["arguments"][name]):
+            if component is not module and _may_be_overruled(component, argument):
                 raise SettingError(
                     f"{name}.{argument} differs from the checkpoint's, and cannot change on a "
                     f"resume; {arguments.REMEDY}"
@@ -94,11 +95,11 @@ def changed_sources(module: "OnPolicy", saved: Mapping[str, Any]) -> list[str]:
     return [name for name, digest in now.items() if before.get(name, digest) != digest]
 
 
-def _may_be_overruled(part: Any, argument: str) -> bool:
-    if not isinstance(part, nn.Module) or argument in READ_AT_EACH_USE:
+def _may_be_overruled(component: Any, argument: str) -> bool:
+    if not isinstance(component, nn.Module) or argument in READ_AT_EACH_USE:
         return False
-    coefficients = {name for name, each in part.named_buffers(recurse=False) if each.ndim == 0}
-    has_weights = bool(list(part.parameters())) or any(each.ndim for each in part.buffers())
+    coefficients = {name for name, each in component.named_buffers(recurse=False) if each.ndim == 0}
+    has_weights = bool(list(component.parameters())) or any(b.ndim for b in component.buffers())
     return has_weights and argument not in coefficients
 
 
@@ -122,7 +123,7 @@ def require_same_shapes(module: "OnPolicy", weights: Mapping[str, Any]) -> None:
 
 
 def require_same_names(module: "OnPolicy", left_over: Any) -> None:
-    """After loading, when each part has taken what earlier releases kept under other names."""
+    """After loading, when each component has taken what earlier releases kept under other names."""
     if module._run_state.awaits_weights:
         module._run_state.awaits_weights = False
         _refuse_weights(module, [*left_over.missing_keys, *left_over.unexpected_keys])
@@ -132,6 +133,6 @@ def _refuse_weights(module: "OnPolicy", unfit: list[str]) -> None:
     """In place of torch's error, which lists tensors and no remedy."""
     if unfit and module.strict_loading:
         raise SettingError(
-            f"the model's parts are not those of the checkpoint, which differs in {unfit[:3]}; "
-            "give it the same parts, or start a new run from these weights with warm_start"
+            f"the model's components are not those of the checkpoint, as in {unfit[:3]}; "
+            "give it the same components, or start a new run from these weights with warm_start"
         )

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from statistics import fmean
-from typing import Any
 
 import torch
 from tensordict import TensorDict
@@ -14,6 +13,7 @@ from ppo_lightning.agents.passes import Passes
 from ppo_lightning.batch import by_team, require_keys, unpack, valid_rows, valid_steps
 from ppo_lightning.runtime.moments import pooled_moments
 from ppo_lightning.spaces import Spaces
+from ppo_lightning.transforms import Transform
 from ppo_lightning.transforms.standardizing import standardized
 
 
@@ -29,11 +29,17 @@ def add_next_images(spaces: Spaces, batch: TensorDict) -> None:
             earlier.copy_(torch.where(goes_on, now[entry.name][:, 1:], earlier))
 
 
-def transformed(owner: Any, batch: TensorDict) -> TensorDict:
-    """The batch after the transforms of an algorithm or a stream."""
+def annotated(agent: Agent, rollout: TensorDict, has_critic: bool) -> TensorDict:
+    batch = agent.annotate(rollout)
+    keys = ["old_log_prob", "old_value", "next_value"] if has_critic else ["old_log_prob"]
+    require_keys(f"{type(agent).__name__}.annotate", batch, keys, rollout.batch_size)
+    return batch
+
+
+def transformed(transforms: Iterable[Transform], gamma: float, batch: TensorDict) -> TensorDict:
     shape = batch.batch_size
-    for transform in owner.transforms:
-        batch = transform(batch, owner.estimator.gamma)
+    for transform in transforms:
+        batch = transform(batch, gamma)
         require_keys(f"{type(transform).__name__}.forward", batch, ["reward"], shape)
     return batch
 

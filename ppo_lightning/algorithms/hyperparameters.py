@@ -1,4 +1,4 @@
-"""An algorithm's parts and settings as plain data: for ``hparams``, loggers and checkpoints."""
+"""An algorithm's components and settings as plain data, for loggers and checkpoints."""
 
 import copy
 import inspect
@@ -54,9 +54,8 @@ class Hyperparameters:
 
 def current_settings(module: "OnPolicy") -> dict[str, Any]:
     """Each argument of the library's own constructor, as the module holds it now."""
-    algorithm = next(c for c in type(module).__mro__ if c.__module__.startswith("ppo_lightning."))
     settings = {}
-    for name in inspect.signature(algorithm).parameters:
+    for name in inspect.signature(module.stock_class()).parameters:
         attribute = "compile_update" if name == "compile" else name
         if hasattr(module, attribute):
             settings[name] = getattr(module, attribute)
@@ -68,6 +67,6 @@ def warn_of_edits(module: "OnPolicy") -> None:
     for name, value in describe_all(current_settings(module)).items():
         unedited = (value, arguments.get(name, value))
         shown = hparams.get(name, value)
-        # A subclass's save_hyperparameters keeps the parts themselves, and not their descriptions.
+        # A subclass's save_hyperparameters keeps components themselves, not their descriptions.
         if shown not in unedited and describe_all({name: shown}).get(name, value) not in unedited:
             warn(f"hparams is a record, and editing it changes nothing; set model.{name} instead.")

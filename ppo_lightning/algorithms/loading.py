@@ -9,7 +9,7 @@ from lightning.pytorch.core.saving import load_hparams_from_tags_csv, load_hpara
 from torch import Tensor
 
 from ppo_lightning.algorithms import building
-from ppo_lightning.algorithms.continuing import attributes_of
+from ppo_lightning.algorithms.continuing import attributes_of, require_same_names
 from ppo_lightning.algorithms.episodes import Episodes
 from ppo_lightning.algorithms.hyperparameters import current_settings
 from ppo_lightning.errors import SettingError, first_line, warn
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 
 def make_module(cls: type, checkpoint: dict[str, Any], overrides: Mapping[str, Any]) -> Any:
-    """A new module with the saved parts and settings. Whatever cannot be as it was is named."""
+    """A new module with the saved components and settings. It names what it cannot restore."""
     record = checkpoint[KEY].get("algorithm")
     if record is None:
         return _from_first_release(cls, checkpoint, overrides)
@@ -55,9 +55,10 @@ def load_state(module: "OnPolicy", checkpoint: dict[str, Any], strict: bool | No
     try:
         left = module.load_state_dict(weights, module.strict_loading if strict is None else strict)
     except RuntimeError as error:
+        reason = " ".join(str(error).split())[:400]
         raise UnfitWeights(
-            f"the saved weights do not fit these parts ({' '.join(str(error).split())[:400]}). "
-            "Give load_from_checkpoint the parts that were trained, or strict=False"
+            f"the saved weights do not fit these components ({reason}). "
+            "Give load_from_checkpoint the components that were trained, or strict=False"
         ) from error
     if left.missing_keys or left.unexpected_keys:
         warn(f"Not in the checkpoint: {left.missing_keys}. Not loaded: {left.unexpected_keys}.")
@@ -77,7 +78,19 @@ def read_hparams_file(path: Any) -> dict[str, Any]:
     return {name: rebuild(value) for name, value in read(path).items()}
 
 
-def note_networks(module: "OnPolicy", state: Any, prefix: str, metadata: dict[str, Any]) -> None:
+def register_hooks(module: "OnPolicy") -> None:
+    module.register_state_dict_pre_hook(_build_new_components)
+    module.register_state_dict_post_hook(_note_networks)
+    module.register_load_state_dict_pre_hook(_build_as_noted)
+    module.register_load_state_dict_post_hook(require_same_names)
+
+
+def _build_new_components(module: "OnPolicy", *_: Any) -> None:
+    """One has no weights to save until it is built."""
+    module.find_components()
+
+
+def _note_networks(module: "OnPolicy", state: Any, prefix: str, metadata: dict[str, Any]) -> None:
     """A state dict says what its networks were built for, so that a new module can load it."""
     if module.spaces is None:
         return
@@ -94,14 +107,14 @@ def note_networks(module: "OnPolicy", state: Any, prefix: str, metadata: dict[st
         }
 
 
-def build_as_noted(
+def _build_as_noted(
     module: "OnPolicy", state: Any, prefix: str, metadata: dict[str, Any], *_: Any
 ) -> None:
     noted = metadata.get(KEY, {})
     if noted and module.spaces is None:
         building.build_networks(module, Spaces.from_plain(noted["spaces"]), critic=noted["critic"])
         module.find_components()
-        attributes_of(module)  # which notes how each part starts
+        attributes_of(module)  # which notes how each component starts
     if progress := noted.get("progress"):
         module.env_steps, module.seed = progress["env_steps"], progress["seed"]
         module.metrics, module.episodes = progress["metrics"], Episodes(progress["episodes"])
@@ -142,7 +155,7 @@ def _from_first_release(cls: type, checkpoint: dict[str, Any], overrides: Mappin
     else:
         warn(
             "This checkpoint is from a release that saved only the agent's settings, so the other "
-            "parts are the defaults. Pass load_from_checkpoint any that were not."
+            "components are the defaults. Pass load_from_checkpoint any that were not."
         )
     module = cls(**_accepted(cls, arguments) | dict(overrides))
     if checkpoint[KEY]["agent"] is not None and "agent" not in overrides:
@@ -157,7 +170,7 @@ def _from_config(cls: type, config: dict[str, Any]) -> dict[str, Any]:
         made = parser.instantiate(parser.parse_object({k: config[k] for k in names if k in config}))
     except (jsonargparse.ArgumentError, ValueError) as error:
         raise SettingError(
-            f"cannot make the saved parts ({first_line(error)}); "
+            f"cannot make the saved components ({first_line(error)}); "
             "pass load_from_checkpoint that one by name"
         ) from error
     return {name: made[name] for name in names if name in config}

@@ -1,4 +1,4 @@
-"""The one base of on-policy algorithms: their parts, their steps, and Lightning's hooks."""
+"""The one base of on-policy algorithms: their components, their steps, and Lightning's hooks."""
 
 import copy
 import functools
@@ -27,11 +27,11 @@ from ppo_lightning.algorithms import (
 )
 from ppo_lightning.algorithms.changes import Changes
 from ppo_lightning.algorithms.coefficients import LEARNING_RATE, Coefficients
-from ppo_lightning.algorithms.components import Components
+from ppo_lightning.algorithms.components import LatestComponents
 from ppo_lightning.algorithms.episodes import Episodes
 from ppo_lightning.algorithms.metrics import Clock, Row, require_finite
-from ppo_lightning.algorithms.run_state import FinishResume, RunState
-from ppo_lightning.batch import as_samples, require_keys
+from ppo_lightning.algorithms.run_state import RunState
+from ppo_lightning.batch import as_samples, valid_steps
 from ppo_lightning.callbacks import evaluation
 from ppo_lightning.callbacks.attaching import attach_callbacks
 from ppo_lightning.component import Component
@@ -54,15 +54,15 @@ from ppo_lightning.updates.losses import LatestLosses
 class OnPolicy(LightningModule, metaclass=Recorded):
     """An algorithm that learns from each rollout once. A subclass writes ``training_step``.
 
-    One rollout is one Lightning epoch. A part that is assigned to its attribute, as in
-    ``model.entropy = EntropyBonus(0.1)``, is the part that trains and is saved.
+    One rollout is one Lightning epoch. A component that is assigned to its attribute, as in
+    ``model.entropy = EntropyBonus(0.1)``, is the one that trains and is saved.
 
     Args:
         agent: The networks.
         transforms: Changes to each rollout before advantages are estimated.
         estimator: How advantages are estimated.
         objectives: The terms of the loss, by name. A critic is built if there is a ``value_loss``.
-        schedules: A schedule for ``learning_rate``, or for a part's coefficient.
+        schedules: A schedule for ``learning_rate``, or for a component's coefficient.
         normalize_advantages: Give each rollout's advantages mean 0 and deviation 1.
         extra_objectives: More objectives, under names that prefix their metrics.
         streams: More rewards, likewise.
@@ -101,7 +101,7 @@ class OnPolicy(LightningModule, metaclass=Recorded):
         self.extra_objectives: Any = extra_objectives
         self.streams: Any = streams
         self.objectives.update(
-            {name: part for name, part in objectives.items() if part is not None}
+            {name: each for name, each in objectives.items() if each is not None}
         )
         self.schedules: dict[str, Schedule] = schedules  # type: ignore[assignment]
         self.normalize_advantages = normalize_advantages
@@ -122,18 +122,20 @@ class OnPolicy(LightningModule, metaclass=Recorded):
         self._learner: list[Learner] = []
         #: The rollout that Lightning's hooks get, and what estimating has made of it.
         self._batches: list[TensorDict] = []
-        #: What ``components`` was last found from, which is looked at several times a rollout.
-        self._made_of: list[object] = []
-        self._made_for: Spaces | None = None
         self._begun: list[Component] = []
-        self._changes, self._losses = Changes(), LatestLosses()
+        self._components, self._losses = LatestComponents(), LatestLosses()
+        self._changes = Changes()
         self._hyperparameters = hyperparameters.Hyperparameters()
         private.log_hyperparameters(self)
-        self.register_state_dict_pre_hook(OnPolicy._build_before_saving)
-        self.register_state_dict_post_hook(loading.note_networks)
-        self.register_load_state_dict_pre_hook(loading.build_as_noted)
-        self.register_load_state_dict_post_hook(continuing.require_same_names)
-        self._check_parts()
+        loading.register_hooks(self)
+        if type(self) is self.stock_class():
+            self.needs_reference = False  # a subclass may read a language model's
+        building.check_components(self)
+
+    @classmethod
+    def stock_class(cls) -> type["OnPolicy"]:
+        """The library's algorithm that it is or extends, whose arguments are its attributes too."""
+        return OnPolicy
 
     def set_optimization(
         self,
@@ -172,7 +174,7 @@ class OnPolicy(LightningModule, metaclass=Recorded):
 
     def apply_schedules(self) -> None:
         """Give each scheduled coefficient this rollout's value."""
-        self._check_parts()
+        building.check_components(self)
         for name in self.schedules:
             if name != LEARNING_RATE:
                 value = self.scheduled(name, self.coefficients.configured[name])
@@ -183,18 +185,14 @@ class OnPolicy(LightningModule, metaclass=Recorded):
     def annotate_rollout(self, rollout: TensorDict) -> TensorDict:
         """Count the rollout, and have the agent add its old log-probabilities and values."""
         played = self.data.played(rollout)
-        valid = played.get("valid", None)
-        steps = played.numel() if valid is None else int(valid.sum())
-        self.env_steps += sum(processes.gather(steps))
+        self.env_steps += sum(processes.gather(int(valid_steps(played).sum())))
         private.set_logging_step(self.trainer, self.env_steps)
         self.episodes.add(played)
         self._batches = [rollout]
         if self.components.needs_next_observations:
             estimating.add_next_images(self.data.spaces, rollout)
         with self.agent.using_passes(self._passes):
-            batch = self.agent.annotate(rollout)
-            keys = ["old_log_prob", *(["old_value", "next_value"] if self.has_critic else [])]
-            require_keys(f"{type(self.agent).__name__}.annotate", batch, keys, rollout.batch_size)
+            batch = estimating.annotated(self.agent, rollout, self.has_critic)
             streaming.begin(self.components.streams, self.agent, batch)
         return batch
 
@@ -203,7 +201,7 @@ class OnPolicy(LightningModule, metaclass=Recorded):
         """Pass the batch through each transform in turn, and then each stream through its own."""
         self._begin_components()
         with self._full_precision():
-            batch = estimating.transformed(self, batch)
+            batch = estimating.transformed(self.transforms, self.estimator.gamma, batch)
             streaming.apply_transforms(self.components.streams, batch)
         return batch
 
@@ -249,7 +247,7 @@ class OnPolicy(LightningModule, metaclass=Recorded):
         return False
 
     def samples(self, batch: TensorDict) -> TensorDict:
-        """The batch cut into the agent's units, without next images unless a part asks for them."""
+        """The batch in the agent's units, without next images unless a component needs them."""
         assert self.spaces is not None
         has_images = any(entry.is_image for entry in self.spaces.observation)
         if has_images and not self.components.needs_next_observations:
@@ -271,7 +269,7 @@ class OnPolicy(LightningModule, metaclass=Recorded):
         return metrics | streaming.diagnostics(self.components.streams, batch)
 
     def conclude(self, batch: TensorDict, update_metrics: dict[str, float], adapt: bool) -> None:
-        """The steps after the update: log it, let parts react if ``adapt``, and finish."""
+        """The steps after the update: log it, let components react if ``adapt``, and finish."""
         self.record_update(update_metrics)
         if adapt:
             self.adapt_parts()
@@ -369,18 +367,7 @@ class OnPolicy(LightningModule, metaclass=Recorded):
 
     def find_components(self) -> None:
         """Find the ``components`` as they are now, and build those that are new."""
-        held = {name: each for name, each in self.named_children() if name != "agent"}
-        layers = [layer for name, each in held.items() for layer in each.named_modules(prefix=name)]
-        slotted = self.objectives.copy()
-        made_of = [layers, slotted, self.agent, self.agent.critic_feature_count]
-        if made_of != self._made_of or self.spaces is not self._made_for:
-            others = {name: each for name, each in held.items() if name not in slots.MODULE_SLOTS}
-            self.components = Components(
-                self.agent, self.transforms, self.estimator, slotted, self.streams, others
-            )
-            if self.spaces is not None:
-                self.components.build(self.spaces, self.device)
-            self._made_of, self._made_for = made_of, self.spaces
+        self.components = self._components.of(self)
         self.agent.serve([self, *(component for _, component in self.components)])
 
     def build(self, data: Rollouts) -> None:
@@ -388,10 +375,9 @@ class OnPolicy(LightningModule, metaclass=Recorded):
         data.require_suitable(self.agent)
         if self.spaces is None:
             building.build_networks(self, data.spaces, critic="value_loss" in self.objectives)
-        self._check_parts()
+        building.check_components(self)
         continuing.attributes_of(self, data)
         building.require_fitting(self, data)
-        streaming.require_signals(self.components.streams, data)
 
     def source_digests(self, data: Rollouts) -> dict[str, str]:
         """A digest of everything that a run on ``data`` reads beside its settings."""
@@ -400,20 +386,6 @@ class OnPolicy(LightningModule, metaclass=Recorded):
     def policy_record(self) -> dict[str, Any]:
         """All that a checkpoint needs, beside the weights, to rebuild the policy and the module."""
         return self._run_state.capture_policy()
-
-    def _check_parts(self) -> None:
-        """Parts may be replaced at any time, so this runs before each rollout too."""
-        building.require_critic(self)
-        self.find_components()
-        streaming.require_unscheduled(self.components.streams, self.schedules)
-        self.coefficients.follow(self.components)
-        self.coefficients.require_known(self.schedules, is_built=self.spaces is not None)
-        if self.spaces is not None:
-            continuing.attributes_of(self)  # which notes how each new part starts
-
-    def _build_before_saving(self, *_: Any) -> None:
-        """A new component has no weights until it is built."""
-        self.find_components()
 
     def _begin_components(self) -> None:
         for learner in self.components.learners.values():
@@ -440,32 +412,21 @@ class OnPolicy(LightningModule, metaclass=Recorded):
         LightningModule.trainer.fset(self, trainer)  # type: ignore[attr-defined]
         if trainer is not None:
             attach_callbacks(trainer, self)
-            callbacks = trainer.callbacks  # type: ignore[attr-defined]
-            if not any(isinstance(callback, FinishResume) for callback in callbacks):
-                callbacks.insert(1, FinishResume())
 
     def setup(self, stage: str) -> None:
         self.build(self.data)
         if self.seed is None and (stage == "fit" or self.evaluation_seed is None):
             self.seed = starting.shared_seed()
         if stage == "fit":
-            self.agent.train()  # a pretrained model comes in eval mode, which Lightning warns about
             self.evaluation_seed, self._changes = None, Changes()
-            starting.require_learners_in_sight(self)
-            starting.warn_of_surprises(self)
-            for learner in self.components.learners.values():
-                learner.restart()
+            starting.prepare_to_fit(self)
         starting.announce_masks(self.data.spaces)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._run_state.load(checkpoint)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        # With a GradScaler, a fused optimiser would show hooks gradients that are still scaled.
-        fuse = getattr(self.trainer.precision_plugin, "scaler", None) is None
-        groups = optimizers.groups_by_role(set(self.agent.actor_parameters()), self.optimized()[1])
-        named = dict(self.named_parameters())
-        made = optimizers.make_optimizer(self.optimizer, groups, named, fuse, self.learning_rate)
+        made = planning.own_optimizer(self)
         self._run_state.check_optimizer(made)
         self._changes.regroup(self, made)
         self._changes.start(self)
@@ -486,6 +447,10 @@ class OnPolicy(LightningModule, metaclass=Recorded):
         self._row.restart()
         self._clock.start(self.env_steps)
         starting.stop_if_finished(self)
+
+    def finish_resume(self) -> None:
+        """Called after every ``on_train_start``, to say whether a resumed run is exact."""
+        self._run_state.finish()
 
     def log(
         self,
@@ -527,7 +492,7 @@ class OnPolicy(LightningModule, metaclass=Recorded):
 
     @property
     def hparams(self) -> Any:
-        """The parts and settings as plain data, which the constructor takes back."""
+        """The components and settings as plain data, which the constructor takes back."""
         hparams = super().hparams
         if isinstance(hparams, dict):
             self._hyperparameters.refresh(self, hparams)
@@ -556,7 +521,7 @@ class OnPolicy(LightningModule, metaclass=Recorded):
         trust: bool = False,
         **kwargs: Any,
     ) -> Self:
-        """The saved parts, settings and weights. A keyword replaces the argument of its name."""
+        """The saved components, settings and weights. A keyword replaces that argument."""
         checkpoint = checkpoints.load(checkpoint_path, map_location, weights_only)
         if hparams_file is not None:
             kwargs = loading.read_hparams_file(hparams_file) | kwargs

@@ -3,6 +3,8 @@
 from functools import partial
 from typing import TYPE_CHECKING
 
+from torch.optim import Optimizer
+
 from ppo_lightning.algorithms.coefficients import LEARNING_RATE
 from ppo_lightning.callbacks.stock import steps_per_update
 from ppo_lightning.updates import Learner, optimizers
@@ -15,6 +17,15 @@ if TYPE_CHECKING:
 
 # Compiling takes tens of seconds, and saves about a millisecond on each optimiser step.
 STEPS_THAT_REPAY_COMPILING = 20_000
+
+
+def own_optimizer(module: "OnPolicy") -> Optimizer:
+    """The one that the Trainer holds."""
+    # With a GradScaler, a fused optimiser would show hooks gradients that are still scaled.
+    fuse = getattr(module.trainer.precision_plugin, "scaler", None) is None
+    groups = optimizers.groups_by_role(set(module.agent.actor_parameters()), module.optimized()[1])
+    named = dict(module.named_parameters())
+    return optimizers.make_optimizer(module.optimizer, groups, named, fuse, module.learning_rate)
 
 
 def own_learner(module: "OnPolicy") -> Learner:

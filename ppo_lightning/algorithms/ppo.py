@@ -20,7 +20,7 @@ from ppo_lightning.updates.optimizers import OptimizerMaker
 
 
 class PPO(OnPolicy):
-    """Proximal policy optimisation, composed of swappable parts.
+    """Proximal policy optimisation, composed of swappable components.
 
     Args:
         agent: The networks.
@@ -37,7 +37,7 @@ class PPO(OnPolicy):
             ``policy_loss/epsilon``.
         update_epochs: Passes over each rollout. Usually 3 to 20.
         minibatch_size: Steps in each optimiser step, in each process.
-        accumulation: Each minibatch goes through the networks in this many parts, to save memory.
+        accumulation: Each minibatch is cut into this many micro-batches, to save memory.
         max_grad_norm: The gradient is shrunk to this norm. None leaves it as it is.
         max_kl: An update ends early after an epoch whose mean KL is above this.
         normalize_advantages: Give each rollout's advantages mean 0 and deviation 1.
@@ -114,3 +114,7 @@ class PPO(OnPolicy):
         self.max_kl = max_kl
         self.recompute_advantages = recompute_advantages
         self.critic_warmup_steps = critic_warmup_steps
+
+    @classmethod
+    def stock_class(cls) -> type[OnPolicy]:
+        return PPO

@@ -46,9 +46,9 @@ def _own_state(module: "OnPolicy") -> dict[str, Any]:
         "attributes": attributes_of(module, module.data).capture(),
         "own_weights": _own_weights(module),
         "local": {
-            name: {key: value.cpu() for key, value in part.local_state.items()}
-            for name, part in module.components.with_local_state()
-            if part.local_state
+            name: {key: value.cpu() for key, value in owner.local_state.items()}
+            for name, owner in module.components.with_local_state()
+            if owner.local_state
         },
     }
 
@@ -92,8 +92,8 @@ def restore(module: "OnPolicy", states: list[dict[str, Any]], changes: list[str]
         return f"episodes restart, since the simulators could not be restored ({reason})"
     randomness.restore_global_state(own["generators"], module.device)
     local = own["local"] if "local" in own else _by_name(module.components, own["parts"])
-    for name, part in module.components.with_local_state():
-        part.local_state = {k: value.to(module.device) for k, value in local.get(name, {}).items()}
+    for name, owner in module.components.with_local_state():
+        owner.local_state = {k: value.to(module.device) for k, value in local.get(name, {}).items()}
     return flaw
 
 

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
-from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.utilities import rank_zero_info
 from lightning_utilities import apply_to_collection
 from torch import nn
@@ -69,7 +68,7 @@ class RunState:
             "scheduled": list(module.schedules),
             "started_from": module.started_from,
             "parent_variant": module.parent_variant,
-            "classes": part_classes(module),
+            "classes": component_classes(module),
             "attributes": Attributes.of_agent(module.agent).capture(),
         }
 
@@ -105,7 +104,8 @@ class RunState:
             self._shape_networks(saved)
             if is_resuming:
                 self.changes = continuing.changes(module, saved)
-                restore_attributes(module, saved)  # or a part that has moved on would be made anew
+                # Or a component that has moved on would be made anew.
+                restore_attributes(module, saved)
                 self.changes += module._changes.repeat(module, saved.get("changes"))
                 self._shape_networks(saved)
         restore_attributes(module, saved)  # it may add buffers and layers, which the weights fill
@@ -154,7 +154,7 @@ class RunState:
         if module.spaces is None:  # load_from_checkpoint, which knows no data module
             building.build_networks(module, spaces, critic=saved["critic"])
         building.take_rules(module, spaces)
-        module._check_parts()
+        building.check_components(module)
 
     def _take_progress(self, saved: dict[str, Any]) -> None:
         module = self.module
@@ -183,20 +183,11 @@ class RunState:
             yield "the optimiser starts anew, since fit was given no ckpt_path"
 
 
-class FinishResume(Callback):
-    """The first moment after every ``on_train_start``, or the end of a run with nothing to do."""
-
-    def on_train_epoch_start(self, trainer: Trainer, pl_module: Any) -> None:
-        pl_module._run_state.finish()
-
-    on_train_end = on_train_epoch_start
-
-
-def part_classes(module: nn.Module) -> dict[str, str]:
+def component_classes(module: nn.Module) -> dict[str, str]:
     """The class of each objective, transform and stream, by its place among the weights."""
     named = module.named_modules()
     return {
-        name: type(part).__name__ for name, part in named if isinstance(part, Objective | Transform)
+        name: type(each).__name__ for name, each in named if isinstance(each, Objective | Transform)
     }
 
 

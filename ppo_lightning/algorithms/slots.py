@@ -1,9 +1,11 @@
-"""The places in an algorithm that hold its parts, and what each will take."""
+"""The places in an algorithm that hold its components, and what each will take."""
 
 from collections.abc import Iterator, Mapping, MutableMapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from tensordict.nn import TensorDictModuleBase
 from torch import nn
+from torchrl.envs import Transform as EnvTransform
 
 from ppo_lightning.advantages import AdvantageEstimator
 from ppo_lightning.agents import Agent
@@ -64,13 +66,13 @@ def fitted(slot: str, value: Any) -> Any:
     """``value`` as the slot holds it. An attribute that is no slot takes anything."""
     match slot:
         case "agent":
-            return _part(slot, value, AGENT)
+            return _checked(slot, value, AGENT)
         case "estimator":
-            return _part(slot, value, ESTIMATOR)
+            return _checked(slot, value, ESTIMATOR)
         case "policy_loss" | "value_loss" | "entropy":
-            return None if value is None else _part(slot, value, OBJECTIVE)
+            return None if value is None else _checked(slot, value, OBJECTIVE)
         case "transforms":
-            return nn.ModuleList(_part(slot, part, TRANSFORM) for part in _listed(value))
+            return nn.ModuleList(_checked(slot, each, TRANSFORM) for each in _listed(value))
         case "extra_objectives":
             return nn.ModuleDict(_by_prefix(slot, value, OBJECTIVE))
         case "streams":
@@ -109,26 +111,23 @@ class Objectives(MutableMapping[str, Objective]):
     def __len__(self) -> int:
         return len(self.copy())
 
-    def __or__(self, others: Mapping[str, Any]) -> dict[str, Any]:
-        return {**self.copy(), **others}
-
     def copy(self) -> dict[str, Objective]:
         slots = {name: getattr(self.module, name) for name in self.module.objective_slots}
-        filled = {name: part for name, part in slots.items() if part is not None}
+        filled = {name: component for name, component in slots.items() if component is not None}
         return filled | dict(self.module.extra_objectives.items())
 
 
-def _part(slot: str, value: Any, kind: Kind) -> Any:
-    part = as_schedule(rebuild(value)) if kind is SCHEDULE else rebuild(value)
-    if isinstance(part, type):
-        raise SettingError(f"{slot} was given the class {part.__name__}; give {part.__name__}()")
+def _checked(slot: str, value: Any, kind: Kind) -> Any:
+    given = as_schedule(rebuild(value)) if kind is SCHEDULE else rebuild(value)
+    if isinstance(given, type):
+        raise SettingError(f"{slot} was given the class {given.__name__}; give {given.__name__}()")
     for other, place in ((TRANSFORM, "transforms"), (STREAM, "streams")):
-        if isinstance(part, other.base) and kind is not other:
-            raise SettingError(f"{slot} was given a {type(part).__name__}, which goes in {place}")
-    if isinstance(part, kind.base):
-        return part
-    name, wanted = type(part).__name__, f"ppo_lightning.{kind.base.__name__}"
-    if any(cls.__module__.startswith(("torchrl.", "tensordict.")) for cls in type(part).__mro__):
+        if isinstance(given, other.base) and kind is not other:
+            raise SettingError(f"{slot} was given a {type(given).__name__}, which goes in {place}")
+    if isinstance(given, kind.base):
+        return given
+    name, wanted = type(given).__name__, f"ppo_lightning.{kind.base.__name__}"
+    if isinstance(given, TensorDictModuleBase | EnvTransform):
         raise SettingError(
             f"{slot} takes a {wanted}, and TorchRL's {name} works on another batch; "
             f"{kind.counterpart}"
@@ -142,14 +141,14 @@ def _listed(transforms: Any) -> list[Any]:
     return list(transforms or ())
 
 
-def _named(slot: str, parts: Any, kind: Kind) -> dict[str, Any]:
-    if not isinstance(parts, Mapping | nn.ModuleDict | None):
-        raise SettingError(f"{slot} takes a dict by name, and was given a {type(parts).__name__}")
-    return {name: _part(slot, part, kind) for name, part in (parts or {}).items()}
+def _named(slot: str, values: Any, kind: Kind) -> dict[str, Any]:
+    if not isinstance(values, Mapping | nn.ModuleDict | None):
+        raise SettingError(f"{slot} takes a dict by name, and was given a {type(values).__name__}")
+    return {name: _checked(slot, given, kind) for name, given in (values or {}).items()}
 
 
-def _by_prefix(slot: str, parts: Any, kind: Kind) -> dict[str, Any]:
-    named = _named(slot, parts, kind)
+def _by_prefix(slot: str, values: Any, kind: Kind) -> dict[str, Any]:
+    named = _named(slot, values, kind)
     for name in named:
         if name in RESERVED_NAMES or "." in name or hasattr(nn.ModuleDict(), name):
             raise SettingError(f"{slot} cannot use the name '{name}'; choose another")

@@ -28,20 +28,16 @@ def shared_seed() -> int:
     return processes.gather(int(torch.randint(2**31, ())))[0]
 
 
-def warn_of_surprises(module: "OnPolicy") -> None:
+def prepare_to_fit(module: "OnPolicy") -> None:
+    module.agent.train()  # a pretrained model comes in eval mode, which Lightning warns about
+    _require_learners_in_sight(module)
     hyperparameters.warn_of_edits(module)
     building.warn_if_not_plain(module.agent)
-    learners = module.components.learners.values()
-    trained = {each for owner in (module.optimized()[0], *learners) for each in owner.parameters()}
-    for transform in module.transforms:
-        if any(each.requires_grad and each not in trained for each in transform.parameters()):
-            warn(
-                f"{type(transform).__name__} has weights and no loss, so PPO's optimiser does not "
-                "train them. Write loss(minibatch), give them to a Learner, or freeze them."
-            )
+    for learner in module.components.learners.values():
+        learner.restart()
 
 
-def require_learners_in_sight(module: "OnPolicy") -> None:
+def _require_learners_in_sight(module: "OnPolicy") -> None:
     """One in a plain container would go without the run's precision, processes and checkpoints."""
     known = module.components.learners.values()
     for layer in module.modules():
@@ -72,8 +68,8 @@ def start_collecting(module: "OnPolicy") -> None:
         randomness.seed_globals(others)
         # Or the first rollout would undo what a resume gives each process's buffers.
         module.trainer.strategy.model.broadcast_buffers = False
-    for _, part in module.components.with_local_state():
-        part.local_state = {}
+    for _, owner in module.components.with_local_state():
+        owner.local_state = {}
     building.agree_on_spaces(module)
     module.data.start(module.agent, acting)
     if evaluation.periodic_evaluations(module.trainer):

@@ -10,13 +10,14 @@ from ppo_lightning.agents import Agent
 from ppo_lightning.algorithms import estimating
 from ppo_lightning.batch import require_keys, valid_rows, valid_steps
 from ppo_lightning.errors import SettingError
+from ppo_lightning.rollouts.base import Rollouts
 from ppo_lightning.runtime.moments import pooled_moments
 from ppo_lightning.streams import Constraint, Stream
 
 Streams = Mapping[str, Stream]
 
 
-def require_signals(streams: Streams, data: Any) -> None:
+def require_signals(streams: Streams, data: Rollouts) -> None:
     for name, stream in streams.items():
         if isinstance(stream, Constraint) and name not in getattr(data, "signals", [name]):
             raise SettingError(
@@ -57,7 +58,8 @@ def apply_transforms(streams: Streams, batch: TensorDict) -> None:
             )
         require_keys(f"A transform for the stream '{name}'", own, ["reward"], batch.batch_size)
         own["reward"] = own["reward"].float()
-        stream.keep(batch, stream.run(partial(estimating.transformed, stream), batch))
+        transform = partial(estimating.transformed, stream.transforms, stream.estimator.gamma)
+        stream.keep(batch, stream.run(transform, batch))
 
 
 def add_advantages(streams: Streams, batch: TensorDict) -> None:

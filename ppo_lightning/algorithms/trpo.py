@@ -121,6 +121,10 @@ class TRPO(OnPolicy):
             optimizer, learning_rate, update_epochs, minibatch_size, max_grad_norm, compile
         )
 
+    @classmethod
+    def stock_class(cls) -> type[OnPolicy]:
+        return TRPO
+
     @property
     def surrogate(self) -> Losses:
         objectives = {k: v for k, v in self.objectives.items() if k != "value_loss"}

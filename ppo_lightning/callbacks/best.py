@@ -16,6 +16,7 @@ from ppo_lightning.reports.measure import EVALUATED, RETURN, Measure
 from ppo_lightning.storage import checkpoints
 from ppo_lightning.storage.descriptions import describe_all
 from ppo_lightning.streams import Constraint
+from ppo_lightning.streams.stream import all_streams
 
 if TYPE_CHECKING:
     from ppo_lightning.algorithms.on_policy import OnPolicy
@@ -196,11 +197,9 @@ class BestPolicy:
 
 def measure_of(module: "OnPolicy") -> Measure:
     key = EVALUATED if periodic_evaluations(module.trainer) else module.data.score_key
-    brought = [getattr(transform, "own_streams", {}) for transform in module.transforms]
-    streams = {name: each for own in (*brought, module.streams) for name, each in own.items()}
     limits = {
         f"episode/{name}": float(stream.limit)
-        for name, stream in streams.items()
+        for name, stream in all_streams(module.transforms, module.streams).items()
         if isinstance(stream, Constraint)
     }
     return Measure(key, limits, module.data.score_is_constant)

@@ -38,10 +38,10 @@ class PeriodicEvaluation(Callback):
         self.episodes = episodes
         self.due = False
 
-    def on_train_batch_start(self, trainer: Trainer, pl_module: Any, *_: Any) -> None:
+    def on_train_batch_start(self, trainer: Trainer, pl_module: "OnPolicy", *_: Any) -> None:
         self.steps_before = pl_module.env_steps
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *_: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, pl_module: "OnPolicy", *_: Any) -> None:
         if self.every is None:
             return
         passed = pl_module.env_steps // self.every > self.steps_before // self.every
@@ -49,7 +49,7 @@ class PeriodicEvaluation(Callback):
         if self.due and not _has_validation_data(pl_module.data):
             trainer.limit_val_batches = 1
 
-    def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: "OnPolicy") -> None:
         if self.due and "eval/return" not in pl_module.metrics:  # the user's own loop ran instead
             play_and_log(pl_module, "eval/return")
         self.due = False
@@ -63,7 +63,7 @@ class ValidationOnRequest(Callback):
         self.known_metrics: set[str] = set()
         self.validation_metrics: set[str] = set()
 
-    def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_fit_start(self, trainer: Trainer, pl_module: "OnPolicy") -> None:
         if _has_validation_data(pl_module.data):
             return
         if trainer.check_val_every_n_epoch != 1 or trainer.val_check_interval != 1:
@@ -76,25 +76,27 @@ class ValidationOnRequest(Callback):
         self.settings = trainer.limit_val_batches, trainer.check_val_every_n_epoch
         trainer.limit_val_batches, trainer.check_val_every_n_epoch = 0, 1
 
-    def on_train_epoch_start(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: "OnPolicy") -> None:
         if self.settings is not None:
             trainer.limit_val_batches = 0
             # Left in place, each would count as a new value to a monitoring callback.
             while self.validation_metrics:
                 trainer.callback_metrics.pop(self.validation_metrics.pop(), None)
 
-    def on_validation_start(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_validation_start(self, trainer: Trainer, pl_module: "OnPolicy") -> None:
         self.known_metrics = set(trainer.callback_metrics)
 
-    def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_validation_end(self, trainer: Trainer, pl_module: "OnPolicy") -> None:
         self.validation_metrics = trainer.callback_metrics.keys() - self.known_metrics
 
-    def on_fit_end(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_fit_end(self, trainer: Trainer, pl_module: "OnPolicy") -> None:
         if self.settings is not None:
             trainer.limit_val_batches, trainer.check_val_every_n_epoch = self.settings
             self.settings = None
 
-    def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
+    def on_exception(
+        self, trainer: Trainer, pl_module: "OnPolicy", exception: BaseException
+    ) -> None:
         self.on_fit_end(trainer, pl_module)
 
 

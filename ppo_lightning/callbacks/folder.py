@@ -102,13 +102,13 @@ class RunFiles(Callback):
         self._holds_claim = False
         self._unwritten: str | None = None
 
-    def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+    def setup(self, trainer: Trainer, pl_module: "OnPolicy", stage: str) -> None:
         """Before Lightning reads the checkpoint."""
         if stage == "fit" and trainer.is_global_zero:
             self.claim.take()
             self._holds_claim = True
 
-    def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_fit_start(self, trainer: Trainer, pl_module: "OnPolicy") -> None:
         """The checkpoint is loaded, and nothing is written yet."""
         if not trainer.is_global_zero:
             return
@@ -132,19 +132,21 @@ class RunFiles(Callback):
             if isinstance(logger, RunWandbLogger):
                 logger.begin(pl_module.env_steps, self.claim)
 
-    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_train_start(self, trainer: Trainer, pl_module: "OnPolicy") -> None:
         if trainer.is_global_zero and not (self.folder / names.CONFIG).exists():
             (self.folder / names.METRICS).touch()  # by which the config is known to be a run's
             self._write_config()
 
-    def on_train_batch_start(self, trainer: Trainer, pl_module: Any, *_: Any) -> None:
+    def on_train_batch_start(self, trainer: Trainer, pl_module: "OnPolicy", *_: Any) -> None:
         """A resume that is refused, or has nothing to train, leaves the config as it was."""
         self._write_config()
 
-    def teardown(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+    def teardown(self, trainer: Trainer, pl_module: "OnPolicy", stage: str) -> None:
         self._release(None)
 
-    def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
+    def on_exception(
+        self, trainer: Trainer, pl_module: "OnPolicy", exception: BaseException
+    ) -> None:
         self._release(exception)
 
     def _write_config(self) -> None:

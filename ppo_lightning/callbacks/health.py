@@ -1,11 +1,14 @@
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from lightning.pytorch import Callback, Trainer
 
 from ppo_lightning.agents.heads import WIDEST, Gaussian
 from ppo_lightning.errors import warn
+
+if TYPE_CHECKING:
+    from ppo_lightning.algorithms.on_policy import OnPolicy
 
 RATIO_ERROR = {"32-true": 0.01, "16-mixed": 0.1, "bf16-mixed": 0.5}
 EXPLODED_KL = 1.0
@@ -21,7 +24,7 @@ class HealthChecks(Callback):
     def __init__(self) -> None:
         self.warned: set[str] = set()
 
-    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_train_start(self, trainer: Trainer, pl_module: "OnPolicy") -> None:
         for head in pl_module.agent.modules():
             if trainer.is_global_zero and isinstance(head, Gaussian) and _out_of_reach(head):
                 self._warn(
@@ -31,7 +34,7 @@ class HealthChecks(Callback):
                     "policy explores only around 0. Wrap it in RescaleAction, with finite bounds.",
                 )
 
-    def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: "OnPolicy") -> None:
         if not trainer.is_global_zero:
             return
         metrics, data = pl_module.metrics, pl_module.data

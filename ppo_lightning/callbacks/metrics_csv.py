@@ -1,12 +1,15 @@
 import csv
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
 from ppo_lightning.errors import PPOError
 from ppo_lightning.storage.tables import as_text, read_table, write_table
+
+if TYPE_CHECKING:
+    from ppo_lightning.algorithms.on_policy import OnPolicy
 
 FIRST_COLUMNS = ["env_steps", "episode/return", "episode/length"]
 
@@ -23,15 +26,15 @@ class MetricsCSV(Checkpoint):
         self.written_steps = 0
         self.has_begun = False
 
-    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_train_start(self, trainer: Trainer, pl_module: "OnPolicy") -> None:
         self.written_steps, self.has_begun = pl_module.env_steps, False
         if trainer.is_global_zero and not self._read()[0]:
             write_table(self.path, FIRST_COLUMNS, [])
 
-    def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: "OnPolicy") -> None:
         self.write_row(trainer, pl_module)
 
-    def write_row(self, trainer: Trainer, pl_module: Any) -> None:
+    def write_row(self, trainer: Trainer, pl_module: "OnPolicy") -> None:
         """The latest rollout's, unless it is there already."""
         if not trainer.is_global_zero or self.written_steps == pl_module.env_steps:
             return

@@ -1,13 +1,16 @@
 import importlib.util
 import sys
 import time
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ProgressBar, RichProgressBar, TQDMProgressBar
 from tqdm import tqdm
 
 from ppo_lightning.reports.summary import number
+
+if TYPE_CHECKING:
+    from ppo_lightning.algorithms.on_policy import OnPolicy
 
 SECONDS_BETWEEN_LINES = 15
 
@@ -26,7 +29,7 @@ class Progress(ProgressBar):
     def enable(self) -> None:
         self.enabled = True
 
-    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_train_start(self, trainer: Trainer, pl_module: "OnPolicy") -> None:
         self.since = self.printed = time.perf_counter()
         self.steps_then = pl_module.env_steps
         if self.enabled and sys.stderr.isatty():
@@ -34,7 +37,7 @@ class Progress(ProgressBar):
                 total=pl_module.data.total_steps, bar_format="{percentage:3.0f}%|{bar}| {desc}"
             )
 
-    def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: "OnPolicy") -> None:
         if not self.enabled:
             return
         now, steps, total = time.perf_counter(), pl_module.env_steps, pl_module.data.total_steps
@@ -53,12 +56,14 @@ class Progress(ProgressBar):
             self.printed = now
             print(text, file=sys.stderr, flush=True)
 
-    def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_train_end(self, trainer: Trainer, pl_module: "OnPolicy") -> None:
         if self.bar is not None:
             self.bar.close()
             self.bar = None
 
-    def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
+    def on_exception(
+        self, trainer: Trainer, pl_module: "OnPolicy", exception: BaseException
+    ) -> None:
         self.on_train_end(trainer, pl_module)
 
 

@@ -1,5 +1,5 @@
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from lightning.pytorch import Callback, Trainer
 
@@ -8,6 +8,9 @@ from ppo_lightning.reports.page import write_report
 from ppo_lightning.reports.runs import read_runs
 from ppo_lightning.storage import names
 
+if TYPE_CHECKING:
+    from ppo_lightning.algorithms.on_policy import OnPolicy
+
 
 class Report(Callback):
     """Writes ``report.html`` when training ends or diverges."""
@@ -15,10 +18,12 @@ class Report(Callback):
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
-    def on_fit_end(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_fit_end(self, trainer: Trainer, pl_module: "OnPolicy") -> None:
         self._write(trainer, None)
 
-    def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
+    def on_exception(
+        self, trainer: Trainer, pl_module: "OnPolicy", exception: BaseException
+    ) -> None:
         if isinstance(exception, DivergedError) and (self.folder / names.CHECKPOINTS).exists():
             self._write(trainer, exception)
 

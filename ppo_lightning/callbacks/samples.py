@@ -1,6 +1,6 @@
 import json
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.loggers import WandbLogger
@@ -8,6 +8,9 @@ from lightning.pytorch.loggers import WandbLogger
 from ppo_lightning.errors import PPOError
 from ppo_lightning.reports.samples import read_lines
 from ppo_lightning.storage.files import write_atomically
+
+if TYPE_CHECKING:
+    from ppo_lightning.algorithms.on_policy import OnPolicy
 
 ROLLOUTS_BETWEEN, ROWS = 10, 8
 
@@ -18,7 +21,7 @@ class Samples(Callback):
     def __init__(self, path: Path) -> None:
         self.path = path
 
-    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_train_start(self, trainer: Trainer, pl_module: "OnPolicy") -> None:
         if trainer.is_global_zero and self.path.exists():
             # A kill can leave lines from after the checkpoint.
             kept = b"".join(
@@ -28,7 +31,7 @@ class Samples(Callback):
             )
             write_atomically(self.path, lambda partial: partial.write_bytes(kept))
 
-    def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: "OnPolicy") -> None:
         steps, data = pl_module.env_steps, pl_module.data
         due = trainer.current_epoch % ROLLOUTS_BETWEEN == 0 or steps >= data.total_steps
         if not (due and trainer.is_global_zero and data.samples()):

@@ -7,7 +7,7 @@ import time
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from lightning.pytorch import Trainer
@@ -24,6 +24,9 @@ from ppo_lightning.reports.summary import number
 from ppo_lightning.runtime import private, processes, signals, slurm
 from ppo_lightning.storage import checkpoints, names
 from ppo_lightning.storage.files import write_atomically
+
+if TYPE_CHECKING:
+    from ppo_lightning.algorithms.on_policy import OnPolicy
 
 
 class RunCheckpoints(Checkpoint):
@@ -62,7 +65,7 @@ class RunCheckpoints(Checkpoint):
         self.best_model_score = score if math.isfinite(score) else None
 
     def on_save_checkpoint(
-        self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]
+        self, trainer: Trainer, pl_module: "OnPolicy", checkpoint: dict[str, Any]
     ) -> None:
         checkpoint["config"] = self.config
         if self.record.origin:  # a fit has begun
@@ -73,7 +76,7 @@ class RunCheckpoints(Checkpoint):
             checkpoint["best_policy"] = self.picker.state_dict(self.stored)
 
     def on_load_checkpoint(
-        self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]
+        self, trainer: Trainer, pl_module: "OnPolicy", checkpoint: dict[str, Any]
     ) -> None:
         if trainer.state.fn != "fit":
             return
@@ -107,7 +110,7 @@ class RunCheckpoints(Checkpoint):
                     return policy
         return None
 
-    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_train_start(self, trainer: Trainer, pl_module: "OnPolicy") -> None:
         self.saved_at, self.saved_steps = -math.inf, pl_module.env_steps
         self.stored = None
         self.picker.start(pl_module)
@@ -125,17 +128,21 @@ class RunCheckpoints(Checkpoint):
             raise KeyboardInterrupt
         self._received = number
 
-    def on_train_batch_start(self, trainer: Trainer, pl_module: Any, batch: Any, *_: Any) -> None:
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: "OnPolicy", batch: Any, *_: Any
+    ) -> None:
         self.picker.before_update(pl_module, batch)
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *_: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, pl_module: "OnPolicy", *_: Any) -> None:
         self.picker.after_update(pl_module)
 
-    def on_validation_batch_end(self, trainer: Trainer, pl_module: Any, *_: Any, **__: Any) -> None:
+    def on_validation_batch_end(
+        self, trainer: Trainer, pl_module: "OnPolicy", *_: Any, **__: Any
+    ) -> None:
         if trainer.state.fn == "fit":
             self.picker.after_evaluation(pl_module)
 
-    def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: "OnPolicy") -> None:
         self.picker.after_evaluation(pl_module)  # one that ran beside the user's own validation
         self.current_score = pl_module.metrics.get(self.picker.key)
         due = time.monotonic() - self.saved_at >= self.seconds
@@ -148,7 +155,7 @@ class RunCheckpoints(Checkpoint):
         if any(dues) or trainer.should_stop or _is_at_limit(trainer):
             self._save(trainer, pl_module)
 
-    def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_train_end(self, trainer: Trainer, pl_module: "OnPolicy") -> None:
         if self.saved_steps != pl_module.env_steps:
             self._save(trainer, pl_module)
         for kind, handler in self._handlers.items():
@@ -156,17 +163,19 @@ class RunCheckpoints(Checkpoint):
         if self.stored and trainer.is_global_zero:
             _warn_if_beyond_limits(self.stored, measure_of(pl_module))
 
-    def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
+    def on_exception(
+        self, trainer: Trainer, pl_module: "OnPolicy", exception: BaseException
+    ) -> None:
         if isinstance(exception, DivergedError) and self.record.origin:
             self._write_record(trainer, pl_module, exception)
 
-    def teardown(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+    def teardown(self, trainer: Trainer, pl_module: "OnPolicy", stage: str) -> None:
         if self.stopped_by and self.exits:  # or the script would go on as if the run had finished
             if self.stopped_by == requeue_signal(trainer) and trainer.is_global_zero:
                 slurm.requeue()
             raise SystemExit(128 + self.stopped_by)
 
-    def _save(self, trainer: Trainer, pl_module: Any) -> None:
+    def _save(self, trainer: Trainer, pl_module: "OnPolicy") -> None:
         for callback in trainer.checkpoint_callbacks:
             if isinstance(callback, MetricsCSV):  # or a kill could lose the checkpoint's own row
                 callback.write_row(trainer, pl_module)
@@ -187,7 +196,7 @@ class RunCheckpoints(Checkpoint):
                 logger.after_save_checkpoint(self)  # type: ignore[arg-type]
         self.saved_at, self.saved_steps = time.monotonic(), pl_module.env_steps
 
-    def _save_best(self, trainer: Trainer, pl_module: Any, best: Candidate) -> None:
+    def _save_best(self, trainer: Trainer, pl_module: "OnPolicy", best: Candidate) -> None:
         if best is not self.stored and best.policy and trainer.is_global_zero:
             measure = measure_of(pl_module)
             within = not measure.excess(best.values)
@@ -200,7 +209,7 @@ class RunCheckpoints(Checkpoint):
         self.stored = best
 
     def _write_record(
-        self, trainer: Trainer, pl_module: Any, diverged: DivergedError | None = None
+        self, trainer: Trainer, pl_module: "OnPolicy", diverged: DivergedError | None = None
     ) -> None:
         if trainer.is_global_zero and self.folder.name == names.CHECKPOINTS:
             self.record.write(self.folder.with_name(names.RECORD), pl_module, diverged)

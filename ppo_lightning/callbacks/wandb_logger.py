@@ -122,7 +122,7 @@ class RunWandbLogger(WandbLogger):
             warn(f"W&B cannot be reached ({first_line(error)}), so this run logs offline.")
             wandb.teardown()  # or the failed attempt keeps the id in use
         if run is None:
-            # With "allow" in its record, wandb sync appends this part to the earlier ones.
+            # With "allow" in its record, wandb sync appends this segment to the earlier ones.
             arguments.update(mode="offline", resume="allow")
             run = wandb.init(**arguments)
             folder = shlex.quote(str(self.run_dir / names.WANDB))
@@ -131,13 +131,13 @@ class RunWandbLogger(WandbLogger):
 
     def _catch_up(self) -> None:
         """Open W&B, and send the rows so far that it lacks."""
-        parts = sorted((self.run_dir / names.WANDB).glob(f"*run-*/run-{self.version}.wandb"))
+        segments = sorted((self.run_dir / names.WANDB).glob(f"*run-*/run-{self.version}.wandb"))
         is_new, run = not self._stored_id(), self._opened()
-        # With an old id and no parts, they were uploaded and then deleted.
-        if self.borrowed or run.disabled or not (is_new or parts or run.resumed):
+        # With an old id and no segments, they were uploaded and then deleted.
+        if self.borrowed or run.disabled or not (is_new or segments or run.resumed):
             return
         try:
-            self.received = _received(run, parts)
+            self.received = _received(run, segments)
         except Exception as error:
             warn(f"Which rows W&B has is unknown ({first_line(error)}), so none is sent again.")
             return
@@ -242,18 +242,22 @@ def _close(run: Any, exit_code: int) -> bool:
     return True
 
 
-def _received(run: Any, parts: list[Path]) -> int:
+def _received(run: Any, segments: list[Path]) -> int:
     if not run.resumed:
-        return _latest_rollout(parts)
-    # The server knows best: an online part's file also has the rows that it had yet to upload.
-    offline = [part for part in parts if part.parent.name.startswith("offline")]
+        return _latest_rollout(segments)
+    # The server knows best: an online segment's file also has the rows that it had yet to upload.
+    offline = [segment for segment in segments if segment.parent.name.startswith("offline")]
     return max(int(run.summary.get("env_steps", 0)), _latest_rollout(offline))
 
 
-def _latest_rollout(parts: list[Path]) -> int:
-    """Each part holds only rows beyond those of the earlier ones."""
-    for part in sorted(parts, key=lambda path: path.parent.name.partition("run-")[2], reverse=True):
-        if steps := [row["env_steps"] for row in wandb_records.rows(part) if OF_A_ROLLOUT in row]:
+def _latest_rollout(segments: list[Path]) -> int:
+    """Each segment holds only rows beyond those of the earlier ones."""
+    for segment in sorted(
+        segments, key=lambda path: path.parent.name.partition("run-")[2], reverse=True
+    ):
+        if steps := [
+            row["env_steps"] for row in wandb_records.rows(segment) if OF_A_ROLLOUT in row
+        ]:
             return int(max(steps))
     return 0
 

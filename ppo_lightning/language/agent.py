@@ -18,6 +18,7 @@ from ppo_lightning.errors import SettingError, require_positive, require_range
 from ppo_lightning.language import agreement, pretrained, trunk, weights
 from ppo_lightning.language.adapters import Adapters, Lora, Source, source_of
 from ppo_lightning.language.frozen import leave_frozen_weights_out
+from ppo_lightning.language.reference import may_read_reference
 from ppo_lightning.language.text_model import TextModel
 from ppo_lightning.language.tokens import TOKEN_SPACES, per_step, prompts_and_responses
 from ppo_lightning.spaces import Spaces
@@ -31,8 +32,8 @@ class LanguageAgent(Agent):
         model: Its name on the Hugging Face Hub, or a folder. A LoRA adapter is trained further.
         critic_model: The critic's own model, with the same vocabulary. By default, ``model``.
         shared: Put the value head on the actor's trunk, in place of a second model.
-        reference: Offer the untrained model to parts that read it, as ``ReferenceKL`` does. With
-            LoRA it costs no memory.
+        reference: Offer the untrained model to components that read it, as ``ReferenceKL`` does.
+            With LoRA it costs no memory.
         lora_rank: Train LoRA adapters of this rank, and freeze the rest. None trains everything.
         lora_alpha: Adapters are scaled by ``lora_alpha / lora_rank``. By default, by 1.
         lora_targets: The layers that get adapters. By default, every linear one but the output.
@@ -147,7 +148,7 @@ class LanguageAgent(Agent):
         self.policy = self._text_model(source, self._dtype_for(source))
         self._digests = {"the tokenizer": self.policy.tokenizer_digest()}
         self._adapters = self._make_trainable(self.policy.network, source, "the")
-        self._references: list[TextModel] = []  # in a list, so that it is no part of the state
+        self._references: list[TextModel] = []  # in a list, so that it stays out of the state dict
         self.critic, width = None, self.policy.width
         if critic and not self.shared:
             self.critic, width = self._critic_trunk()
@@ -163,7 +164,7 @@ class LanguageAgent(Agent):
         return dict(self._digests)
 
     def serve(self, readers: Sequence[object]) -> None:
-        self._reference_is_read = any(map(_may_read_reference, readers))
+        self._reference_is_read = any(map(may_read_reference, readers))
         self._serves_streams = any(isinstance(reader, Stream) for reader in readers)
         if self.built_for is not None:
             self._frozen.follow_thawing(self)
@@ -196,8 +197,8 @@ class LanguageAgent(Agent):
         return self._references[0].to(self.policy.network.device)
 
     def critic_parameters(self) -> Iterator[nn.Parameter]:
-        for part in (self.critic, self.value_head):
-            yield from () if part is None else part.parameters()
+        for layer in (self.critic, self.value_head):
+            yield from () if layer is None else layer.parameters()
 
     def gains_from_compiling(self) -> bool:
         return False
@@ -288,18 +289,12 @@ def _for_each_step(features: Tensor, batch: TensorDict) -> Tensor:
     return pad(features.float(), (0, 0, 0, batch.shape[1] - features.shape[1]))
 
 
-def _may_read_reference(part: object) -> bool:
-    """The library's parts say if they do. A user's may, unless it has ``needs_reference=False``."""
-    is_users = not type(part).__module__.startswith("ppo_lightning.")
-    return getattr(part, "needs_reference", is_users)
-
-
 @contextmanager
 def _in_eval_mode(module: nn.Module) -> Iterator[None]:
-    training = [part for part in module.modules() if part.training]
+    training = [layer for layer in module.modules() if layer.training]
     module.eval()
     try:
         yield
     finally:
-        for part in training:
-            part.training = True
+        for layer in training:
+            layer.training = True

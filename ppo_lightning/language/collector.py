@@ -128,7 +128,7 @@ class TokenCollector(RolloutCollector):
         lengths = (tokens != PADDING).sum(1).tolist()
         texts = list(map(self.policy.decode, encoded, tokens.tolist()))
         with Autocast(self.autocast.device).entered():
-            parts = self.reward.parts(prompts, texts)
+            parts = self.reward.scores_by_name(prompts, texts)
         scores = map(self._score, map(self.reward.total, parts), finished)
         columns = (prompts, encoded, tokens, log_probs, texts, lengths, finished, scores, parts)
         responses = [Response(*row) for row in zip(*columns, strict=True)]

@@ -15,9 +15,9 @@ from ppo_lightning.language import weights
 CHECKSUM = "frozen_checksum"
 
 
-def leave_frozen_weights_out(module: nn.Module, parts: tuple[str, ...], source: str) -> "Frozen":
-    """Under ``parts``, the state dict keeps each weight that trains or has changed, once."""
-    frozen = Frozen(module, parts, source)
+def leave_frozen_weights_out(module: nn.Module, networks: tuple[str, ...], source: str) -> "Frozen":
+    """Under ``networks``, the state dict keeps each weight that trains or has changed, once."""
+    frozen = Frozen(module, networks, source)
     module.register_state_dict_post_hook(partial(Frozen.leave_out, frozen))
     module.register_load_state_dict_pre_hook(partial(Frozen.fill_in, frozen))
     return frozen
@@ -26,10 +26,10 @@ def leave_frozen_weights_out(module: nn.Module, parts: tuple[str, ...], source: 
 class Frozen:
     """The weights and buffers that were frozen when ``module`` was built. Any may thaw later."""
 
-    def __init__(self, module: nn.Module, parts: tuple[str, ...], source: str) -> None:
+    def __init__(self, module: nn.Module, networks: tuple[str, ...], source: str) -> None:
         self.source = source
         state = module.state_dict(keep_vars=True)
-        stored = {name: value for name, value in state.items() if name.startswith(parts)}
+        stored = {name: value for name, value in state.items() if name.startswith(networks)}
         #: The later names of weights that have several, as tied embeddings do.
         self.aliases = stored.keys() - _named(module).keys()
         self.checksums = {
@@ -39,7 +39,8 @@ class Frozen:
         }
         #: What each thawed weight was before.
         self.first: dict[str, Tensor] = {}
-        actor = [v for v in module.get_submodule(parts[0][:-1]).parameters() if not v.requires_grad]
+        of_actor = module.get_submodule(networks[0].removesuffix(".")).parameters()
+        actor = [each for each in of_actor if not each.requires_grad]
         self.total = sum(float(v.detach().cpu().abs().sum(dtype=torch.float64)) for v in actor)
 
     def follow_thawing(self, module: nn.Module, loaded: Container[str] = ()) -> None:
@@ -53,11 +54,11 @@ class Frozen:
         self.first |= {name: each.detach().to("cpu", copy=True) for name, each in thawed.items()}
         weights.hold_in_float32(module, thawed.values())
 
-    def forget(self, part: str) -> None:
+    def forget(self, network: str) -> None:
         """Its weights have other names and values from now on, as after a merge."""
-        self.checksums = {k: v for k, v in self.checksums.items() if not k.startswith(part)}
-        self.first = {k: v for k, v in self.first.items() if not k.startswith(part)}
-        self.aliases = {name for name in self.aliases if not name.startswith(part)}
+        self.checksums = {k: v for k, v in self.checksums.items() if not k.startswith(network)}
+        self.first = {k: v for k, v in self.first.items() if not k.startswith(network)}
+        self.aliases = {name for name in self.aliases if not name.startswith(network)}
 
     def as_at_first(self, module: nn.Module) -> AbstractContextManager[None]:
         return weights.swapped({module.get_parameter(k): v for k, v in self.first.items()})

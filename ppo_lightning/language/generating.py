@@ -73,7 +73,7 @@ class Drafts:
 
 
 def generate_sharing_prompts(network: Any, drafts: Drafts) -> None:
-    """The model reads each different text once: rows share it until their tokens part."""
+    """The model reads each different text once: rows share it until their tokens differ."""
     prompts = drafts.prompts
     prefixes = trunk.PrefixCache(network, len(prompts), prompts.device)
     for start, end in pairwise([0, *stages(prompts, prompts.shape[1])]):

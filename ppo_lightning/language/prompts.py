@@ -64,7 +64,7 @@ def load_prompts(source: Any, name: str = "prompts") -> list[Prompt]:
         source = source.to_dict("records")
     if isinstance(source, Mapping):
         raise SettingError(
-            f"{name} has the parts {list(source)[:10]}; give one split, or a list of rows"
+            f"{name} has the keys {list(source)[:10]}; give one split, or a list of rows"
         )
     has_rows = isinstance(source, Iterable) or hasattr(source, "__getitem__")
     if isinstance(source, Set) or not has_rows:  # a set's order differs from run to run

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ppo_lightning.language.prompts import Prompt
 from ppo_lightning.language.tokens import PADDING, fold, pad_left
-from ppo_lightning.language.weighted_rewards import Parts
+from ppo_lightning.language.weighted_rewards import NamedScores
 
 
 @dataclass
@@ -24,7 +24,7 @@ class Response:
     length: int
     finished: bool  #: it ended by itself, and was not cut at the limit
     score: float | None  #: None if every reward declined it
-    parts: Parts
+    by_name: NamedScores
 
     def as_sample(self) -> dict[str, Any]:
         return {
@@ -33,7 +33,7 @@ class Response:
             "reward": self.score,
             "length": self.length,
             "finished": self.finished,
-            **{f"reward/{name}": score for name, score in self.parts.items()},
+            **{f"reward/{name}": score for name, score in self.by_name.items()},
         }
 
 
@@ -53,8 +53,8 @@ def is_equal(group: Group) -> bool:
 def reward_metrics(responses: Sequence[Response]) -> dict[str, float]:
     """Each reward's mean over the responses that it scored, and the share that it declined."""
     metrics = {}
-    for name in responses[0].parts:
-        scores = [score for each in responses if (score := each.parts[name]) is not None]
+    for name in responses[0].by_name:
+        scores = [score for each in responses if (score := each.by_name[name]) is not None]
         metrics[f"declined/{name}"] = 1 - len(scores) / len(responses)
         if scores:
             metrics[f"reward/{name}"] = fmean(scores)

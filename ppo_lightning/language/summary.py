@@ -24,7 +24,7 @@ def all_declined() -> SettingError:
 
 def summarize(groups: Sequence[Group]) -> dict[str, Any]:
     responses = flattened(groups)
-    metrics, names = reward_metrics(responses), responses[0].parts
+    metrics, names = reward_metrics(responses), responses[0].by_name
     return {
         "prompts": len({id(each.prompt) for each in responses if each.score is not None}),
         "rewards": {name: metrics.get(f"reward/{name}") for name in names},
@@ -42,7 +42,7 @@ def pass_rates(groups: Sequence[Group], passing: Passing) -> dict[str, float]:
     size, score, reward = passing
 
     def score_of(response: Response) -> float | None:
-        return response.score if reward is None else response.parts[reward]
+        return response.score if reward is None else response.by_name[reward]
 
     scored = [[each for each in map(score_of, group) if each is not None] for group in groups]
     passes = [sum(each >= score for each in scores) for scores in scored if scores]

@@ -28,15 +28,15 @@ class TextModel(nn.Module):
         dtype: str,
         temperature: float,
         chat_template: bool,
-        stop: Sequence[str] = (),
-        tokenizer: Any = None,
-        revision: str | None = None,
+        stop: Sequence[str],
+        tokenizer: Any,
+        revision: str | None,
     ) -> None:
         super().__init__()
         self.name = name
         self.temperature = temperature
         self.stop = list(stop)
-        self.tokenizer = pretrained.load_tokenizer(name) if tokenizer is None else tokenizer
+        self.tokenizer = tokenizer
         self.network = pretrained.load_model("AutoModelForCausalLM", name, dtype, revision=revision)
         self.chat = chat_template and self.tokenizer.chat_template is not None
         head = self.network.get_output_embeddings()

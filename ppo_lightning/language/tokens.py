@@ -54,7 +54,7 @@ def by_length(
         for length, rows in groups.items()
     ]
     order = torch.cat(list(groups.values())).argsort()
-    return tuple(torch.cat(parts)[order] for parts in zip(*results, strict=True))
+    return tuple(torch.cat(outputs)[order] for outputs in zip(*results, strict=True))
 
 
 def prompts_and_responses(batch: TensorDict) -> tuple[Tensor, Tensor]:

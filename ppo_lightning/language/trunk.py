@@ -97,7 +97,7 @@ def switch_on_checkpointing(network: Any) -> None:
 def _checkpointing_in_eval_mode(network: Any) -> Iterator[None]:
     """transformers checkpoints only a layer that is in train mode, where it would also drop out.
 
-    So each is in train mode as it is entered, and out of it again once it calls a part of its own.
+    So each is in train mode as it is entered, and out of it again once it calls a layer of its own.
     """
     with ExitStack() as undo:
         for layer in _recomputed_layers(network):
@@ -120,8 +120,8 @@ def _enter_in_train_mode(layer: torch.nn.Module, undo: ExitStack) -> None:
 
     layer.training = True
     undo.callback(leave)
-    for part in layer.children():
-        undo.enter_context(part.register_forward_pre_hook(leave))
+    for child in layer.children():
+        undo.enter_context(child.register_forward_pre_hook(leave))
 
 
 def call(network: Any, **arguments: Any) -> Any:

@@ -14,7 +14,7 @@ from ppo_lightning.language.rewards import FunctionReward, Reward, Scores, as_re
 from ppo_lightning.storage import digests
 
 #: One response's score from each reward, by name; None where that reward declined it.
-Parts = dict[str, float | None]
+NamedScores = dict[str, float | None]
 
 
 class WeightedRewards(Reward):
@@ -69,9 +69,11 @@ class WeightedRewards(Reward):
         return found | {"the rewards' names and weights": digests.of_records([weights])}
 
     def __call__(self, prompts: Sequence[Prompt], responses: Sequence[str]) -> Scores:
-        return [self.total(parts) for parts in self.parts(prompts, responses)]
+        return [self.total(by_name) for by_name in self.scores_by_name(prompts, responses)]
 
-    def parts(self, prompts: Sequence[Prompt], responses: Sequence[str]) -> list[Parts]:
+    def scores_by_name(
+        self, prompts: Sequence[Prompt], responses: Sequence[str]
+    ) -> list[NamedScores]:
         @torch.no_grad()  # which a new thread does not inherit
         def score(name: str) -> Scores:
             return checked_scores(name, self.rewards[name], prompts, responses)
@@ -83,6 +85,8 @@ class WeightedRewards(Reward):
             columns = list(map(score, self.rewards))
         return [dict(zip(self.rewards, row, strict=True)) for row in zip(*columns, strict=True)]
 
-    def total(self, parts: Parts) -> float | None:
-        weighed = [self.weights[name] * score for name, score in parts.items() if score is not None]
+    def total(self, by_name: NamedScores) -> float | None:
+        weighed = [
+            self.weights[name] * score for name, score in by_name.items() if score is not None
+        ]
         return sum(weighed) if weighed else None

@@ -90,6 +90,8 @@ def _leave_out_plain_units(module: nn.Module, state: dict[str, Any], prefix: str
         del state[f"{prefix}unit"]
 
 
-def _assume_plain_units(module: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
+def _assume_plain_units(
+    module: RunningMoments, state: dict[str, Any], prefix: str, *_: Any
+) -> None:
     if f"{prefix}variance" in state:
         state.setdefault(f"{prefix}unit", torch.ones_like(module.unit))

@@ -50,43 +50,43 @@ def modules_in(module: nn.Module) -> list[nn.Module]:
     found: dict[int, nn.Module] = {}
     waiting: list[Any] = [module]
     while waiting:
-        part = waiting.pop()
-        if part is not None and id(part) not in found:
-            found[id(part)] = part
-            waiting += reversed(part._modules.values())
+        layer = waiting.pop()
+        if layer is not None and id(layer) not in found:
+            found[id(layer)] = layer
+            waiting += reversed(layer._modules.values())
     return list(found.values())
 
 
 def parameters_in(module: nn.Module) -> list[nn.Parameter]:
     """As ``module.parameters()``, likewise."""
-    owned = (each for part in modules_in(module) for each in part._parameters.values())
+    owned = (each for layer in modules_in(module) for each in layer._parameters.values())
     return list({id(each): each for each in owned if each is not None}.values())
 
 
-def persistence_of_buffers(part: object) -> dict[str, bool]:
+def persistence_of_buffers(layer: object) -> dict[str, bool]:
     """For each of a module's own buffers, whether its state dict holds it."""
-    if not isinstance(part, nn.Module):
+    if not isinstance(layer, nn.Module):
         return {}
-    return {name: name not in part._non_persistent_buffers_set for name in part._buffers}
+    return {name: name not in layer._non_persistent_buffers_set for name in layer._buffers}
 
 
 def has_forward_hooks(module: nn.Module) -> bool:
-    return any(part._forward_hooks or part._forward_pre_hooks for part in modules_in(module))
+    return any(layer._forward_hooks or layer._forward_pre_hooks for layer in modules_in(module))
 
 
 def forward_hooks(module: nn.Module) -> list[int]:
     """The hooks' ids. Dynamo does not notice one that is added after it has traced."""
-    parts = modules_in(module)
-    return [hook for part in parts for hook in (*part._forward_pre_hooks, *part._forward_hooks)]
+    layers = modules_in(module)
+    return [hook for layer in layers for hook in (*layer._forward_pre_hooks, *layer._forward_hooks)]
 
 
 def has_backward_hooks(module: nn.Module) -> bool:
-    return any(part._backward_hooks or part._backward_pre_hooks for part in modules_in(module))
+    return any(layer._backward_hooks or layer._backward_pre_hooks for layer in modules_in(module))
 
 
-def has_own_hooks(part: nn.Module) -> bool:
-    forward = part._forward_hooks or part._forward_pre_hooks
-    return bool(forward or part._backward_hooks or part._backward_pre_hooks)
+def has_own_hooks(layer: nn.Module) -> bool:
+    forward = layer._forward_hooks or layer._forward_pre_hooks
+    return bool(forward or layer._backward_hooks or layer._backward_pre_hooks)
 
 
 def has_gradient_hooks(parameter: nn.Parameter) -> bool:

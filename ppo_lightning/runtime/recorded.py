@@ -5,7 +5,7 @@ import inspect
 from abc import ABCMeta
 from typing import Any, TypeVar
 
-Part = TypeVar("Part")
+T = TypeVar("T")
 SCALARS = (bool, int, float, str)
 
 
@@ -46,7 +46,7 @@ def arguments_of(instance: Any) -> dict[str, Any]:
     now = {name: attributes.get(name) for name in attributes.get("_kept_as_given", ())}
     arguments = attributes.get("_arguments", {})
     changed = {name: value for name, value in now.items() if type(value) in SCALARS}
-    # A part that works with copies of the parts that it was given names those copies.
+    # One that works with copies of the components that it was given names those copies.
     live = instance._live_arguments() if hasattr(type(instance), "_live_arguments") else {}
     return arguments | changed | {name: live[name] for name in live.keys() & arguments.keys()}
 
@@ -57,9 +57,9 @@ def settings_of(instance: Any) -> dict[str, Any]:
     return arguments_of(instance) | assigned
 
 
-def own_copy(module: type, part: Part) -> Part:
+def own_copy(module: type, given: T) -> T:
     """Defaults stand in the signature for the command line to read; each instance gets a copy."""
     for parameter in inspect.signature(module).parameters.values():
-        if part is parameter.default:
-            return copy.deepcopy(part)
-    return part
+        if given is parameter.default:
+            return copy.deepcopy(given)
+    return given

@@ -1,4 +1,4 @@
-"""An algorithm's arguments as plain data: recipes for its parts, and its optimiser by class."""
+"""An algorithm's arguments as plain data: components as recipes, and its optimiser by class."""
 
 import functools
 from collections.abc import Mapping
@@ -12,11 +12,11 @@ from ppo_lightning.storage import recipes
 from ppo_lightning.storage.secrets import with_secrets, without_secrets
 
 #: What a checkpoint may name. Of these, only a class that records its arguments is ever made.
-PARTS = (nn.Module, Schedule)
+BASES = (nn.Module, Schedule)
 
 
 def describe_all(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that are not plain data, nor parts made of it, are left out, as secrets are."""
+    """Those that are not plain data, nor components made of it, are left out, as secrets are."""
     described = {}
     for name, value in values.items():
         try:
@@ -27,7 +27,7 @@ def describe_all(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def describe(value: Any) -> Any:
-    """A part becomes its ``class_path`` and ``init_args``, as in a config file."""
+    """A component becomes its ``class_path`` and ``init_args``, as in a config file."""
     if isinstance(value, nn.ModuleList):
         return [describe(item) for item in value]
     if isinstance(value, list | tuple):
@@ -53,9 +53,9 @@ def _rebuilt(value: Any) -> Any:
         return value
     if "class_path" not in value:
         return {key: _rebuilt(item) for key, item in value.get("items", value).items()}
-    cls = recipes.import_subclass(value["class_path"], (*PARTS, Optimizer))
+    cls = recipes.import_subclass(value["class_path"], (*BASES, Optimizer))
     if not issubclass(cls, Optimizer):
-        return recipes.from_recipe(value, PARTS, PARTS)
+        return recipes.from_recipe(value, BASES, BASES)
     return functools.partial(cls, **value["init_args"]) if "init_args" in value else cls
 
 

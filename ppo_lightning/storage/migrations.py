@@ -41,14 +41,14 @@ def migrate_checkpoint(checkpoint: dict[str, Any], saved: dict[str, Any]) -> Non
     """Add to this library's entry, ``saved``, what an earlier release kept elsewhere."""
     described = saved.get("algorithm", {}).get("settings", {}).get("transforms", [])
     classes = {
-        f"transforms.{index}": part["class_path"].rpartition(".")[2]
-        for index, part in enumerate(described)
+        f"transforms.{index}": recipe["class_path"].rpartition(".")[2]
+        for index, recipe in enumerate(described)
     }
     saved.setdefault("classes", classes)
     names = {"Cloning": "the demonstrations", "Distillation": "the teacher"}
     sources = {
-        names[name]: f"{int(checkpoint['state_dict'][f'{part}.checksum']):08x}"
-        for part, name in classes.items()
-        if name in names and f"{part}.checksum" in checkpoint["state_dict"]
+        names[name]: f"{int(checkpoint['state_dict'][f'{place}.checksum']):08x}"
+        for place, name in classes.items()
+        if name in names and f"{place}.checksum" in checkpoint["state_dict"]
     }
     saved.setdefault("sources", sources)

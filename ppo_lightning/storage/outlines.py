@@ -20,7 +20,7 @@ LONGEST = 50
 
 
 def outline(value: Any) -> Any:
-    """A part becomes its ``class_path`` and ``init_args``, as in a config file."""
+    """A component becomes its ``class_path`` and ``init_args``, as in a config file."""
     if value is None or type(value) in SCALARS:
         return value
     if isinstance(value, np.ndarray | np.generic | torch.Tensor):

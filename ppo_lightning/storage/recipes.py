@@ -105,8 +105,8 @@ def from_recipe(recipe: Any, base: Bases, argument_base: Bases) -> Any:
 
 
 def _rebuilt(recipe: Any, base: Bases, argument_base: Bases) -> Any:
-    def rebuild(part: Any) -> Any:
-        return _rebuilt(part, argument_base, argument_base)
+    def rebuild(inner: Any) -> Any:
+        return _rebuilt(inner, argument_base, argument_base)
 
     if isinstance(recipe, list):
         return [rebuild(item) for item in recipe]

@@ -195,7 +195,7 @@ def _is_literal(place: Place, value: Any) -> bool:
 def _mapped(
     value: Any, change: Callable[[Place, Any, bool], Any], place: Place = (), named_so: bool = False
 ) -> Any:
-    """Change each leaf. All that lies under a secret's name is named so, unless it is a part."""
+    """Change each leaf. All that lies under a secret's name is named so, except a component."""
     if isinstance(value, dict):
         inherited = named_so and "class_path" not in value
         return {

@@ -63,7 +63,7 @@ def require_fit_to_call(function: Any, path: str) -> None:
     is_general = module.startswith(GENERAL_PURPOSE) and not isinstance(function, type)
     if is_general or module.partition(".")[0] in sys.stdlib_module_names:
         raise Untrusted(
-            f"the run's settings would call {path}, which is no part of a run. {REMEDY}"
+            f"the run's settings would call {path}, which a run has no use for. {REMEDY}"
         )
 
 

@@ -160,8 +160,8 @@ def _parsed(source: str | bytes, loader: type[Loader]) -> Any:
         raise _too_large() from None
     except error.MarkedYAMLError as problem:
         told = [(problem.context, problem.context_mark), (problem.problem, problem.problem_mark)]
-        parts = (words + _at(mark) for words, mark in told if words)
-        raise yaml.YAMLError(", ".join(parts)) from None
+        clauses = (words + _at(mark) for words, mark in told if words)
+        raise yaml.YAMLError(", ".join(clauses)) from None
     except (ValueError, LookupError, AttributeError, TypeError, AssertionError):
         # ruamel.yaml lets these through from a value such as 0x_ or !!bool maybe.
         raise yaml.YAMLError("a value is not of the kind that it looks like; quote it") from None

@@ -1,6 +1,7 @@
 import copy
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
 from tensordict import TensorDict
@@ -65,7 +66,7 @@ class Stream(Objective):
             raise SettingError("a return that never ends needs a value; keep value_loss")
         self.register_buffer("weight", torch.tensor(float(weight)))
         self.estimator = own_copy(Stream, estimator)
-        self.transforms = nn.ModuleList(transforms)
+        self.transforms: Any = nn.ModuleList(transforms)
         self.value_head = None if value_loss is None else copy.deepcopy(value_head)
         self.value_loss = own_copy(Stream, value_loss)
         self.episodic = episodic
@@ -101,14 +102,14 @@ class Stream(Objective):
         """The batch with this stream's keys in place of the main reward's."""
         return batch.exclude(self.name, *KEYS, *KEYS_OF_SCORING).update(batch[self.name])
 
-    def run(self, part: Callable[[TensorDict], TensorDict], batch: TensorDict) -> TensorDict:
-        """What a part makes of its ``view``. A return that runs on meets no padding on the way."""
+    def run(self, function: Callable[[TensorDict], TensorDict], batch: TensorDict) -> TensorDict:
+        """What a function makes of its ``view``. A return that runs on meets no padding."""
         view = self.view(batch)
         order = view.get("order", None)
         if order is None or bool((order.diff() > 0).all()):
-            return part(view)
+            return function(view)
         rows = torch.arange(len(order), device=order.device)[:, None]
-        return part(view[rows, order])[rows, order.argsort(1)]
+        return function(view[rows, order])[rows, order.argsort(1)]
 
     def keep(self, batch: TensorDict, view: TensorDict) -> None:
         """The inverse of ``view``: what is new in it goes under this stream's name too."""
@@ -140,9 +141,20 @@ class Stream(Objective):
         return {"weight": float(self.weight)}
 
     def _live_arguments(self) -> dict[str, object]:
-        parts = {name: getattr(self, name) for name in ("estimator", "value_head", "value_loss")}
-        held = {name: part for name, part in parts.items() if part is not None}
+        inner = {name: getattr(self, name) for name in ("estimator", "value_head", "value_loss")}
+        held = {name: each for name, each in inner.items() if each is not None}
         return held | {"transforms": list(self.transforms)}
+
+
+def all_streams(transforms: Iterable[Transform], given: Mapping[str, Stream]) -> dict[str, Stream]:
+    """The transforms' ``own_streams``, and the algorithm's, which take their place by name."""
+    found: dict[str, Stream] = {}
+    for transform in transforms:
+        for name, stream in getattr(transform, "own_streams", {}).items():
+            if name in found:
+                raise SettingError(f"two transforms write the stream '{name}'; keep one")
+            found[name] = stream
+    return found | dict(given.items())
 
 
 def _join_episodes(own: TensorDict, valid: Tensor | None) -> None:

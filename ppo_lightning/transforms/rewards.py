@@ -69,7 +69,7 @@ class ScaleRewards(Transform):
         return {"return_std": float(self.returns.std)} | own
 
 
-def _start_teams_from_all(scale: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
+def _start_teams_from_all(scale: ScaleRewards, state: dict[str, Any], prefix: str, *_: Any) -> None:
     """Earlier releases kept one deviation for all teams."""
     for key in ("samples", "mean", "variance"):
         if (joint := state.get(f"{prefix}returns.{key}")) is not None:

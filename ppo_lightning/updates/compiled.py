@@ -60,8 +60,8 @@ class CompiledGradient(Update):
         self.addresses = [parameter.data_ptr() for parameter in self.parameters]
 
     def views(self, vector: Tensor) -> list[Tensor]:
-        parts = vector.split([parameter.numel() for parameter in self.parameters])
-        return [part.view(p.shape) for part, p in zip(parts, self.parameters, strict=True)]
+        chunks = vector.split([parameter.numel() for parameter in self.parameters])
+        return [chunk.view(p.shape) for chunk, p in zip(chunks, self.parameters, strict=True)]
 
     def refresh(self) -> None:
         self.find_weights()
@@ -78,8 +78,8 @@ class CompiledGradient(Update):
             minibatch.set(key, column[indices])
 
         def loss(weights: Tensor) -> Any:
-            parts = zip(self.layout, weights.split(self.sizes), strict=True)
-            parameters = {name: part.view(shape) for (name, shape), part in parts}
+            chunks = zip(self.layout, weights.split(self.sizes), strict=True)
+            parameters = {name: chunk.view(shape) for (name, shape), chunk in chunks}
             return torch.func.functional_call(self.losses, parameters, (minibatch,))
 
         return torch.func.grad(loss, has_aux=True)(self.weights)
@@ -172,7 +172,7 @@ class CompiledGradient(Update):
             self.graph, self.description = None, Update.description
             if isinstance(getattr(error, "inner_exception", error), HeldParameter):
                 rank_zero_info(
-                    "The update runs eagerly, since a part holds a parameter of another's, and "
+                    "The update runs eagerly, since a component holds another's parameter, and "
                     "compiled code would give it no gradient."
                 )
                 return None
@@ -190,7 +190,7 @@ class CompiledGradient(Update):
 class CompiledStep(CompiledGradient):
     """Clips and applies Adam on the one vector too. Adam's state stays the optimiser's own.
 
-    With one process that is part of the graph. With more, a second graph follows the averaging.
+    With one process that is in the graph. With more, a second graph follows the averaging.
     """
 
     description = "compiled step"
@@ -209,9 +209,9 @@ class CompiledStep(CompiledGradient):
         self.mean, self.square = torch.zeros_like(self.weights), torch.zeros_like(self.weights)
         self.steps = self.weights.new_zeros(len(self.parameters))
         views = zip(self.steps, self.views(self.mean), self.views(self.square), strict=True)
-        for parameter, parts in zip(self.parameters, views, strict=True):
+        for parameter, own in zip(self.parameters, views, strict=True):
             state = self.optimizer.state[parameter]
-            for key, view in zip(ADAM_STATE, parts, strict=True):
+            for key, view in zip(ADAM_STATE, own, strict=True):
                 if key in state:
                     view.copy_(torch.as_tensor(state[key]))
                 state[key] = view

@@ -101,25 +101,25 @@ class Update:
 
 def views_of(vector: Tensor, parameters: Sequence[nn.Parameter]) -> list[Tensor]:
     """One for each parameter, laid out in memory as it is, such as with channels last."""
-    parts = vector.split([parameter.numel() for parameter in parameters])
+    chunks = vector.split([parameter.numel() for parameter in parameters])
     strides = (torch.empty_like(parameter, device="meta").stride() for parameter in parameters)
-    shaped = zip(parts, parameters, strides, strict=True)
-    return [part.as_strided(parameter.shape, stride) for part, parameter, stride in shaped]
+    shaped = zip(chunks, parameters, strides, strict=True)
+    return [chunk.as_strided(parameter.shape, stride) for chunk, parameter, stride in shaped]
 
 
 def clip_(gradient: Sequence[Tensor], max_norm: float | None, scale: float = 1.0) -> Tensor:
     """Shrink a gradient that is ``scale`` times too large, and return its true norm."""
-    norms = [(part if scale == 1 else part / scale).norm().float() for part in gradient]
+    norms = [(each if scale == 1 else each / scale).norm().float() for each in gradient]
     norm = norms[0] if len(norms) == 1 else torch.stack(norms).norm()
     if max_norm is not None:
-        for part in gradient:
-            part *= (max_norm / (norm + 1e-6)).clamp(max=1)
+        for vector in gradient:
+            vector *= (max_norm / (norm + 1e-6)).clamp(max=1)
     # GradScaler overflows on purpose now and then, and skips that step.
     return norm if scale == 1 else norm.nan_to_num(0, 0)
 
 
 def _means(steps: list[tuple[list[str], Tensor]]) -> dict[str, float]:
-    """Each part holds the names of its terms, and one row of them for each minibatch."""
+    """Each item holds the names of its terms, and one row of them for each minibatch."""
     columns: dict[str, list[float]] = {}
     for names, rows in steps:
         for name, values in zip(names, rows.T.tolist(), strict=True):

@@ -1,6 +1,6 @@
 """One phase of optimisation: epochs of minibatches, for an optimiser and some objectives."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, get_args
 
 import torch
@@ -38,7 +38,7 @@ class Learner(Component):
         learning_rate: A schedule can move it, as ``NAME/learning_rate``.
         epochs: Passes over the batch in each ``fit``.
         minibatch_size: Steps in each optimiser step, in each process.
-        accumulation: Each minibatch goes through the networks in this many parts.
+        accumulation: Each minibatch is cut into this many micro-batches, to save memory.
         max_grad_norm: The gradient is shrunk to this norm. None leaves it as it is.
         compile: ``auto`` compiles it if the algorithm's own update is meant to be.
     """
@@ -167,7 +167,7 @@ class Learner(Component):
     def _make_optimizer(self) -> Optimizer:
         named = dict(self.objectives.named_parameters())
         if self.trains and self.agent is not None:
-            moved = set(getattr(self.agent, PARAMETERS[self.trains])())
+            moved = set(_parameters_of(self.agent, self.trains))
             of_agent = self.agent.named_parameters(prefix="agent")
             named = {name: each for name, each in of_agent if each in moved} | named
         # Frozen ones too, so that the saved state fits whichever have been thawed since.
@@ -207,7 +207,10 @@ class PlannedLearner(Learner):
         return self._plan()
 
 
-PARAMETERS = {"agent": "parameters", "actor": "actor_parameters", "critic": "critic_parameters"}
+def _parameters_of(agent: Agent, trains: Trained) -> Iterator[nn.Parameter]:
+    if trains == "agent":
+        return agent.parameters()
+    return agent.actor_parameters() if trains == "actor" else agent.critic_parameters()
 
 
 def require_settings(minibatch_size: int, max_grad_norm: float | None, compile: object) -> None:

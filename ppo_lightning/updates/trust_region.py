@@ -102,7 +102,7 @@ def _flat(tensors: Iterable[Tensor]) -> Tensor:
 
 
 def _assign(parameters: Sequence[nn.Parameter], vector: Tensor) -> None:
-    for parameter, part in zip(
+    for parameter, chunk in zip(
         parameters, vector.split([p.numel() for p in parameters]), strict=True
     ):
-        parameter.copy_(part.view_as(parameter))
+        parameter.copy_(chunk.view_as(parameter))

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from ppo_lightning.algorithms.run_state import part_classes
+from ppo_lightning.algorithms.run_state import component_classes
 
 Weights = dict[str, Any]
 IN_A_LIST = re.compile(r"\btransforms\.\d+")
@@ -14,7 +14,7 @@ IN_A_LIST = re.compile(r"\btransforms\.\d+")
 
 def in_new_places(model: nn.Module, weights: Weights, classes: dict[str, str]) -> Weights:
     """``weights`` under the names that ``model`` has for them. ``classes`` are of their parts."""
-    own, stored = part_classes(model), _parts_among(weights, classes)
+    own, stored = component_classes(model), _parts_among(weights, classes)
     # Where no part was stored in a slot, whatever lies there goes with the part that holds it.
     named = {_without_positions(name) for name in stored}
     own = {name: kind for name, kind in own.items() if _without_positions(name) in named}

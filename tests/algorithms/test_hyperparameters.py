@@ -101,7 +101,7 @@ def test_what_was_assigned_is_saved_and_a_keyword_replaces_it():
     assert (type(loaded.estimator), loaded.entropy.weight, loaded.update_epochs) == (NStep, 0.25, 1)
     loaded = PPO.load_from_checkpoint(LAST, entropy=EntropyBonus(0.5), update_epochs=7)
     assert (type(loaded.estimator), loaded.entropy.weight, loaded.update_epochs) == (NStep, 0.5, 7)
-    with pytest.raises(SettingError, match="do not fit these parts"):
+    with pytest.raises(SettingError, match="do not fit these components"):
         PPO.load_from_checkpoint(LAST, agent=ActorCritic(hidden_sizes=[3]))
 
 

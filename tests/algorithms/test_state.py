@@ -239,7 +239,7 @@ def test_a_longer_run_is_exact_unless_a_schedule_stretches(said):
     ("settings", "named"),
     [
         ({"transforms": [Fading(start=2.0)]}, "start cannot change.*self.bonus"),
-        ({"transforms": [Fading(), ScaleRewards()]}, "parts are not those of the checkpoint"),
+        ({"transforms": [Fading(), ScaleRewards()]}, "components are not those of the checkpoint"),
         ({"agent": ActorCritic(initial_log_std=-1)}, "model.agent.initial_log_std"),
         ({"optimizer": lambda groups: torch.optim.Adam(groups, eps=0.1)}, "optimizer's eps"),
         ({"optimizer": torch.optim.SGD}, "optimizer's class"),

@@ -190,7 +190,7 @@ def test_a_damaged_adapter_is_reported(damaged, message):
 
 
 class Reader(Objective):
-    """A user's, as written before parts said what they need."""
+    """A user's, which does not say whether it needs the reference."""
 
     def forward(self, batch):
         return {"loss": (batch["log_prob"] - batch["reference_log_prob"]).square()}

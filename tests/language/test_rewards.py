@@ -28,7 +28,7 @@ def test_rewards_add_up_by_their_weights_and_one_that_declines_adds_nothing():
     }
     several = WeightedRewards(rewards, weights={"long": -0.5})
     assert several(PROMPTS, RESPONSES) == [10, 18.5]
-    assert several.parts(PROMPTS, RESPONSES)[0] == {"long": None, "right": 10}
+    assert several.scores_by_name(PROMPTS, RESPONSES)[0] == {"long": None, "right": 10}
     assert scores(rewards["long"]) == [None, 3]
 
 

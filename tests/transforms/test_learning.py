@@ -54,6 +54,24 @@ def test_weights_that_no_loss_reaches_are_reported():
         check_transform(Partly(), small_data())
 
 
+class Waits(Idle):
+    """It has an optimiser, and has not stepped it yet."""
+
+    def before_training(self, env_steps):
+        self.optimizer = torch.optim.SGD(self.parameters(), 0.1)
+
+
+class StepsByHand(Idle):
+    def forward(self, batch, gamma):
+        self.layer.bias += 0.1
+        return batch
+
+
+def test_a_transform_that_trains_itself_gets_no_warning(recwarn):
+    fit(small_ppo(transforms=[Waits(), StepsByHand()], update_epochs=1), small_data(rollouts=1))
+    assert not [each for each in recwarn if "has weights" in str(each.message)]
+
+
 class KeepsItsOwn(GAE):
     def forward(self, batch):
         return super().forward(batch).set("own", batch["value_target"].clone())

@@ -19,11 +19,11 @@ from ppo_lightning.storage.state import trees
 REMEDY = "put it back, or start a new run from these weights with warm_start or --init_from"
 
 
-def digests_of(part: Any) -> dict[str, str]:
-    """Each argument's, and under ``class`` its class's. A part among them counts by its class."""
-    if not isinstance(type(part), Recorded):
+def digests_of(component: Any) -> dict[str, str]:
+    """Each argument's, and under ``class`` its class's. A component counts by its class."""
+    if not isinstance(type(component), Recorded):
         return {}
-    return digests_by_name({"class": type(part).__name__} | settings_of(part))
+    return digests_by_name({"class": type(component).__name__} | settings_of(component))
 
 
 def digests_by_name(values: Mapping[str, Any]) -> dict[str, str]:
@@ -65,12 +65,12 @@ def _form(value: Any, depth: int) -> Any:
         return [value.__name__, inner(_constants_of(value))]
     if isinstance(value, type):
         return value.__name__
-    if isinstance(value, nn.Module | gym.Env | gym.vector.VectorEnv) or _is_part(value):
+    if isinstance(value, nn.Module | gym.Env | gym.vector.VectorEnv) or _is_component(value):
         return type(value).__name__
     return trees.read(value, {}).digest
 
 
-def _is_part(value: Any) -> bool:
+def _is_component(value: Any) -> bool:
     return isinstance(type(value), Recorded)
 
 

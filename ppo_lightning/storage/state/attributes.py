@@ -37,11 +37,12 @@ class Attributes:
     ) -> None:
         self.components = components
         self.others = others or {}
-        for name, part in components.items():
-            if START not in vars(part):
-                start = vars(part)[START] = Start(arguments.digests_of(part), _layout(part))
-                if is_users(type(part)):
-                    vars(part)[START] = start._replace(attributes=self._read(name)[0])
+        for name, component in components.items():
+            if START not in vars(component):
+                start = Start(arguments.digests_of(component), _layout(component))
+                vars(component)[START] = start
+                if is_users(type(component)):
+                    vars(component)[START] = start._replace(attributes=self._read(name)[0])
 
     @classmethod
     def of_agent(cls, agent: nn.Module) -> Self:
@@ -49,56 +50,58 @@ class Attributes:
 
     def arguments(self, name: str) -> list[dict[str, str]]:
         """Digests of a component's arguments: as it was built, and as it has them now."""
-        part = self.components[name]
-        return [vars(part)[START].arguments, arguments.digests_of(part)]
+        component = self.components[name]
+        return [_start_of(component).arguments, arguments.digests_of(component)]
 
     def capture(self) -> dict[str, Any]:
         return {
-            name: self._capture(name, part, vars(part)[START].attributes)
-            for name, part in self.components.items()
-            if vars(part)[START].attributes is not None
+            name: self._capture(name, component, start)
+            for name, component in self.components.items()
+            if (start := _start_of(component).attributes) is not None
         }
 
     def restore(self, saved: Mapping[str, Any], device: torch.device) -> list[str]:
         """Put back what can be, and describe what cannot."""
         flaws = []
-        for name, part in self.components.items():
-            if name in saved and saved[name]["class"] == type(part).__name__:
+        for name, component in self.components.items():
+            if name in saved and saved[name]["class"] == type(component).__name__:
                 for path, reason in self._restore(name, saved[name], device).items():
-                    flaws.append(f"{'.'.join(map(str, [type(part).__name__, *path]))} {reason}")
+                    place = ".".join(map(str, [type(component).__name__, *path]))
+                    flaws.append(f"{place} {reason}")
         return flaws
 
     def changeable(self) -> list[str]:
         """The attributes that training may change, by what they hold or by who assigns them."""
         found = []
-        for name, part in self.components.items():
-            if vars(part)[START].attributes is not None:
+        for name, component in self.components.items():
+            if _start_of(component).attributes is not None:
                 held = self._read(name)[0].inner.items()
                 keys = {key for key, node in held if node.kind not in trees.IMMUTABLE}
-                keys -= of_class(type(part)).keys()  # mostly constants, such as metadata
-                for base in filter(is_users, type(part).__mro__):
-                    keys |= assigned(base, but=("__init__", "build")) - _registered(part).keys()
-                found += [f"{type(part).__name__}.{key}" for key in sorted(keys)]
+                keys -= of_class(type(component)).keys()  # mostly constants, such as metadata
+                registered = _registered(component).keys()
+                for base in filter(is_users, type(component).__mro__):
+                    keys |= assigned(base, but=("__init__", "build")) - registered
+                found += [f"{type(component).__name__}.{key}" for key in sorted(keys)]
         return found
 
-    def _capture(self, name: str, part: Any, start: trees.Node) -> dict[str, Any]:
+    def _capture(self, name: str, component: Any, start: trees.Node) -> dict[str, Any]:
         now = self._read(name)[0].inner
         return {
-            "class": type(part).__name__,
+            "class": type(component).__name__,
             "arguments": self.arguments(name),
             "attributes": {key: trees.store(now[key], start.inner.get(key)) for key in now},
             "gone": [key for key in start.inner if key not in now],
-            "registered": list(_late(part)),
-            "buffers": private.persistence_of_buffers(part),
+            "registered": list(_late(component)),
+            "buffers": private.persistence_of_buffers(component),
         }
 
     def _restore(
         self, name: str, saved: Mapping[str, Any], device: torch.device
     ) -> dict[trees.Path, str]:
-        part, (now, known) = self.components[name], self._read(name)
-        changed = arguments.differing(arguments.digests_of(part), saved["arguments"])
-        changed = [each for each in changed if each in _own_arguments(type(part))]
-        _require_same_start(part, saved["attributes"], changed)
+        component, (now, known) = self.components[name], self._read(name)
+        changed = arguments.differing(arguments.digests_of(component), saved["arguments"])
+        changed = [each for each in changed if each in _own_arguments(type(component))]
+        _require_same_start(component, saved["attributes"], changed)
         writer = trees.Writer(now, known, device, same_arguments=not changed)
         for key, stored in saved["attributes"].items():
             if key in changed:  # the new argument takes effect
@@ -109,22 +112,22 @@ class Attributes:
                 writer.flaws[key,] = str(reason)
                 continue
             if key not in saved["registered"]:
-                vars(part)[key] = value
+                vars(component)[key] = value
             elif key in saved["buffers"]:
-                vars(part).pop(key, None)
-                part.register_buffer(key, value, persistent=saved["buffers"][key])
+                vars(component).pop(key, None)
+                component.register_buffer(key, value, persistent=saved["buffers"][key])
             else:
-                setattr(part, key, value)
+                setattr(component, key, value)
         for key in saved["gone"]:
-            vars(part).pop(key, None)
+            vars(component).pop(key, None)
         return writer.flaws
 
     def _read(self, name: str) -> tuple[trees.Node, dict[str, Any]]:
         """A component's attributes, and all that they may refer to."""
-        part = self.components[name]
-        cls: type = type(part)
-        theirs, late = set_by_libraries(cls), _late(part)
-        held = of_class(cls) | vars(part) | late
+        component = self.components[name]
+        cls: type = type(component)
+        theirs, late = set_by_libraries(cls), _late(component)
+        held = of_class(cls) | vars(component) | late
         own = {key: value for key, value in held.items() if key not in theirs}
         inside = tuple(f"{name}.{key}." for key in late.keys() - theirs)
         known = {key: each for key, each in self._known.items() if not f"{key}.".startswith(inside)}
@@ -134,48 +137,56 @@ class Attributes:
     def _known(self) -> dict[str, Any]:
         registered = {
             f"{name}.{key}": value
-            for name, part in self.components.items()
-            for key, value in _registered(part).items()
+            for name, component in self.components.items()
+            for key, value in _registered(component).items()
         }
         return {**self.others, **self.components, **registered}
 
 
-def forget_start(part: Any) -> None:
+def _start_of(component: Any) -> Start:
+    """It lies in the component, so that a copy of that has it too."""
+    start: Start = vars(component)[START]
+    return start
+
+
+def forget_start(component: Any) -> None:
     """It is being built again."""
-    vars(part).pop(START, None)
+    vars(component).pop(START, None)
 
 
-def _require_same_start(part: Any, stored: Mapping[str, Any], changed: list[str]) -> None:
-    started = vars(part)[START].attributes.inner
+def _require_same_start(component: Any, stored: Mapping[str, Any], changed: list[str]) -> None:
+    attributes = _start_of(component).attributes
+    assert attributes is not None
+    started = attributes.inner
     for key in (stored.keys() & started.keys()) - set(changed) if changed else ():
         if stored[key].get("start") not in (None, started[key].digest):
             raise SettingError(
-                f"{type(part).__name__}'s {' and '.join(changed)} cannot change on a resume, since "
-                f"self.{key} started from that and has moved on; {arguments.REMEDY}"
+                f"{type(component).__name__}'s {' and '.join(changed)} cannot change on a resume, "
+                f"since self.{key} started from that and has moved on; {arguments.REMEDY}"
             )
 
 
-def _late(part: Any) -> dict[str, Any]:
+def _late(component: Any) -> dict[str, Any]:
     """What it has registered with torch, and the state dict of a new one would not take."""
-    layout, persistent = vars(part)[START].layout, private.persistence_of_buffers(part)
-    now = _layout(part)
+    layout, persistent = _start_of(component).layout, private.persistence_of_buffers(component)
+    now = _layout(component)
     return {
         key: value
-        for key, value in _registered(part).items()
+        for key, value in _registered(component).items()
         if key not in layout or layout[key] != now[key] or not persistent.get(key, True)
     }
 
 
-def _layout(part: Any) -> dict[str, Any]:
-    registered = _registered(part).items()
+def _layout(component: Any) -> dict[str, Any]:
+    registered = _registered(component).items()
     return {key: each.shape if isinstance(each, Tensor) else None for key, each in registered}
 
 
-def _registered(part: Any) -> dict[str, Any]:
-    if not isinstance(part, nn.Module):
+def _registered(component: Any) -> dict[str, Any]:
+    if not isinstance(component, nn.Module):
         return {}
-    tensors = [*part.named_parameters(recurse=False), *part.named_buffers(recurse=False)]
-    return dict([*part.named_children(), *tensors])
+    tensors = [*component.named_parameters(recurse=False), *component.named_buffers(recurse=False)]
+    return dict([*component.named_children(), *tensors])
 
 
 def _own_arguments(cls: type) -> set[str]:

@@ -26,9 +26,9 @@ def is_users(cls: type) -> bool:
     return cls.__module__.partition(".")[0] not in LIBRARIES
 
 
-def own_attributes(part: Any) -> dict[str, Any]:
-    cls: type = type(part)
-    return {key: value for key, value in vars(part).items() if key not in set_by_libraries(cls)}
+def own_attributes(owner: Any) -> dict[str, Any]:
+    cls: type = type(owner)
+    return {key: value for key, value in vars(owner).items() if key not in set_by_libraries(cls)}
 
 
 def of_class(cls: type) -> dict[str, Any]:

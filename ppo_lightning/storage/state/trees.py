@@ -57,11 +57,11 @@ class Node:
     inner: dict[Any, "Node"] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        parts = self.data if self.kind in ("tensor", "array", "torch generator") else ()
-        tensors = [part for part in parts if isinstance(part, Tensor)]
+        items = self.data if self.kind in ("tensor", "array", "torch generator") else ()
+        tensors = [item for item in items if isinstance(item, Tensor)]
         self.bytes: int = sum(each.nbytes for each in tensors) + (self.kind in GENERATORS)
         self.bytes += sum(node.bytes for node in self.inner.values())
-        own = [digests.of_tensors(tensors), tensors[0].shape, parts[1:]] if tensors else self.data
+        own = [digests.of_tensors(tensors), tensors[0].shape, items[1:]] if tensors else self.data
         inner = [(key, node.digest) for key, node in self.inner.items()]
         self.digest: str = hashlib.sha256(ascii((self.kind, own, inner)).encode()).hexdigest()[:16]
 
