@@ -10,7 +10,7 @@ from ppo_lightning.advantages import GAE, AdvantageEstimator
 from ppo_lightning.agents import ActorCritic, Agent
 from ppo_lightning.algorithms.on_policy import OnPolicy
 from ppo_lightning.batch import minibatches
-from ppo_lightning.errors import SettingError
+from ppo_lightning.errors import SettingError, require_range
 from ppo_lightning.objectives import EntropyBonus, Objective, UnclippedLoss, ValueLoss
 from ppo_lightning.runtime.recorded import own_copy
 from ppo_lightning.schedules import Schedule
@@ -51,6 +51,7 @@ class TRPO(OnPolicy):
             ``entropy/weight``.
         update_epochs: The critic's passes over each rollout.
         minibatch_size: Steps in each of the critic's optimiser steps, in each process.
+        accumulation: Each of those minibatches is cut into this many micro-batches.
         max_grad_norm: The critic's gradient is shrunk to this norm. None leaves it as it is.
         normalize_advantages: Give each rollout's advantages mean 0 and deviation 1.
         compile: Compile the critic's update. ``auto`` does so where it pays.
@@ -98,10 +99,12 @@ class TRPO(OnPolicy):
         schedules: dict[str, Schedule] | None = None,
         update_epochs: int = 10,
         minibatch_size: int = 256,
+        accumulation: int = 1,
         max_grad_norm: float | None = None,
         normalize_advantages: bool = True,
         compile: bool | Literal["auto"] = "auto",
     ) -> None:
+        require_range("accumulation", accumulation, 1)
         super().__init__(
             own_copy(TRPO, agent),
             transforms,
@@ -120,6 +123,7 @@ class TRPO(OnPolicy):
         self.set_optimization(
             optimizer, learning_rate, update_epochs, minibatch_size, max_grad_norm, compile
         )
+        self.accumulation = accumulation
 
     @classmethod
     def stock_class(cls) -> type[OnPolicy]:

@@ -61,6 +61,7 @@ class TokenCollector(RolloutCollector):
         max_refills: int = 0,
         long_prompts: LongPrompts = "refuse",
         max_prompt_tokens: int | None = None,
+        signals: Sequence[str] = (),
     ) -> None:
         super().__init__(agent, num_envs, steps, greedy)
         self.policy = agent.policy
@@ -74,6 +75,7 @@ class TokenCollector(RolloutCollector):
         self.group_size = responses_per_prompt
         self.drop_equal_groups = drop_equal_groups
         self.max_refills = max_refills if drop_equal_groups else 0
+        self.signals = signals
         self.equal_in_a_row = 0
         #: All that the latest rollout generated, whether or not it was dropped.
         self.groups: list[Group] = []
@@ -106,7 +108,7 @@ class TokenCollector(RolloutCollector):
 
         # Where refilling fell short, dropped groups keep the batch's shape, and count in no loss.
         groups = sorted(self.groups, key=self._is_kept, reverse=True)[:wanted]
-        batch = as_batch(flattened(groups))
+        batch = as_batch(flattened(groups), self.signals)
         valid, scored = batch["valid"], batch["episode_length"].any(1, keepdim=True)
         kept = valid.new_tensor([[self._is_kept(group)] for group in groups for _ in group])
         batch["valid"] = valid & scored & kept

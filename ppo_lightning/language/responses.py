@@ -61,7 +61,7 @@ def reward_metrics(responses: Sequence[Response]) -> dict[str, float]:
     return metrics
 
 
-def as_batch(responses: Sequence[Response]) -> TensorDict:
+def as_batch(responses: Sequence[Response], signals: Sequence[str] = ()) -> TensorDict:
     """A row for each, with every token valid. A declined response counts as no episode."""
     action = torch.stack([each.tokens for each in responses])
     log_prob = torch.stack([each.log_probs for each in responses])
@@ -88,4 +88,9 @@ def as_batch(responses: Sequence[Response]) -> TensorDict:
         "episode_length": torch.where(last & scored, length, 0),
         "info": {"finished": (last & finished).float()},
     }
-    return TensorDict(rollout, batch_size=valid.shape)
+    batch = TensorDict(rollout, batch_size=valid.shape)
+    for name in signals:
+        signal = log_prob.new_tensor([[each.by_name[name] or 0] for each in responses])
+        batch["info", name] = torch.where(last, signal, 0)
+        batch["episode_signals", name] = batch["info", name].clone()
+    return batch

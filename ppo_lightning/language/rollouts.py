@@ -22,6 +22,7 @@ from ppo_lightning.language.weighted_rewards import WeightedRewards
 from ppo_lightning.rollouts.base import Rollouts
 from ppo_lightning.rollouts.collector import RolloutCollector
 from ppo_lightning.rollouts.evaluation import Request, Results, details_of
+from ppo_lightning.rollouts.infos import signal_names
 from ppo_lightning.runtime import processes
 from ppo_lightning.spaces import Spaces
 
@@ -43,6 +44,8 @@ class TokenRollouts(Rollouts):
         long_prompts: For a prompt that is too long: ``refuse`` the run, ``skip`` the prompt, or
             ``cut`` the start of its text.
         max_prompt_tokens: What is too long. By default, what leaves no room for a response.
+        signals: Names of ``WeightedRewards`` that a stream or a Constraint reads, at each
+            response's last token. Give one a weight of 0 to keep it out of the reward.
     """
 
     argument_classes = (Reward,)
@@ -61,6 +64,7 @@ class TokenRollouts(Rollouts):
         max_refills: int = 3,
         long_prompts: LongPrompts = "refuse",
         max_prompt_tokens: int | None = None,
+        signals: Sequence[str] = (),
     ) -> None:
         super().__init__(num_envs, rollout_steps, total_steps)
         require_range("unfinished_penalty", unfinished_penalty, 0)
@@ -80,6 +84,10 @@ class TokenRollouts(Rollouts):
         self.prompts = _path_as_text(prompts)
         self.eval_prompts = self.prompts if eval_prompts is None else _path_as_text(eval_prompts)
         self.reward = as_reward(reward)
+        self.signals = signal_names(signals, ["finished"])
+        for name in self.signals:
+            if name not in (names := list(WeightedRewards.of(self.reward).rewards)):
+                raise SettingError(f"signals names '{name}'; use one of the rewards, {names}")
         self.unfinished_penalty = unfinished_penalty
         self.responses_per_prompt = responses_per_prompt
         self.drop_equal_groups = drop_equal_groups
@@ -138,6 +146,7 @@ class TokenRollouts(Rollouts):
             responses_per_prompt=self.responses_per_prompt,
             drop_equal_groups=self.drop_equal_groups,
             max_refills=self.max_refills,
+            signals=self.signals,
         )
         self._evaluated = agent, collector if other is None else other
         return collector
@@ -157,7 +166,7 @@ class TokenRollouts(Rollouts):
             return rollout
         responses = flattened(self.collector.groups)
         whole = not self.drop_equal_groups and all(each.score is not None for each in responses)
-        return rollout if whole else as_batch(responses)
+        return rollout if whole else as_batch(responses, self.signals)
 
     def rollout_metrics(self) -> dict[str, float]:
         return self.collector.metrics() if isinstance(self.collector, TokenCollector) else {}

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ppo_lightning.errors import require_positive, require_range
 from ppo_lightning.runtime import processes
@@ -38,7 +39,9 @@ class TrustRegion:
                 )
             )
 
-        terms = _weighed_terms(losses, samples)
+        # Fused attention and cuDNN's recurrent layers have no second derivative.
+        with sdpa_kernel(SDPBackend.MATH), torch.backends.cudnn.flags(enabled=False):
+            terms = _weighed_terms(losses, samples)
         gradient = processes.average_(gradient_of(losses.total(terms)))
         slope = gradient_of(terms[KL], again=True)
 
