@@ -2,6 +2,7 @@
 
 import math
 from abc import abstractmethod
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -46,6 +47,26 @@ class Memory(nn.Module, metaclass=Recorded):
             state = self.step(inputs, torch.where(restart, 0, state)).float()
             states.append(state)
         return torch.stack(states, 1)
+
+
+class Recurrent(Memory):
+    """An LSTM or a GRU, which ``ActorCritic`` takes by name."""
+
+    def __init__(self, kind: Literal["lstm", "gru"], inputs: int, size: int) -> None:
+        super().__init__()
+        self.kind, self.size = kind, size
+        self.state_size = 2 * size if kind == "lstm" else size
+        self.build(inputs)
+
+    def build(self, inputs: int) -> None:
+        self.cell = (nn.LSTMCell if self.kind == "lstm" else nn.GRUCell)(inputs, self.size)
+
+    def step(self, features: Tensor, state: Tensor) -> Tensor:
+        if isinstance(self.cell, nn.LSTMCell):
+            return torch.cat(
+                self.cell(features, (state[:, : self.size], state[:, self.size :])), -1
+            ).float()
+        return self.cell(features, state).float()
 
 
 class Attention(Memory):

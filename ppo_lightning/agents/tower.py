@@ -7,32 +7,12 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from ppo_lightning.agents import memory as memories
 from ppo_lightning.agents.encoders import Encoder
+from ppo_lightning.agents.memory import Memory, Recurrent
 from ppo_lightning.errors import ContractError
 from ppo_lightning.spaces import Entry
 
-MemoryChoice = Literal["lstm", "gru"] | memories.Memory | None
-
-
-class Memory(memories.Memory):
-    """An LSTM or a GRU, which ``ActorCritic`` takes by name."""
-
-    def __init__(self, kind: Literal["lstm", "gru"], inputs: int, size: int) -> None:
-        super().__init__()
-        self.kind, self.size = kind, size
-        self.state_size = 2 * size if kind == "lstm" else size
-        self.build(inputs)
-
-    def build(self, inputs: int) -> None:
-        self.cell = (nn.LSTMCell if self.kind == "lstm" else nn.GRUCell)(inputs, self.size)
-
-    def step(self, features: Tensor, state: Tensor) -> Tensor:
-        if isinstance(self.cell, nn.LSTMCell):
-            return torch.cat(
-                self.cell(features, (state[:, : self.size], state[:, self.size :])), -1
-            ).float()
-        return self.cell(features, state).float()
+MemoryChoice = Literal["lstm", "gru"] | Memory | None
 
 
 class Tower(nn.Module):
@@ -81,9 +61,9 @@ class Tower(nn.Module):
         return torch.cat([features, self.memory.read(features, after)], -1), after
 
 
-def _built(choice: MemoryChoice, inputs: int, size: int) -> memories.Memory | None:
+def _built(choice: MemoryChoice, inputs: int, size: int) -> Memory | None:
     if choice is None or isinstance(choice, str):
-        return choice and Memory(choice, inputs, size)
+        return choice and Recurrent(choice, inputs, size)
     memory, name = copy.deepcopy(choice), type(choice).__name__
     memory.build(inputs)
     if not (hasattr(memory, "size") and hasattr(memory, "state_size")):

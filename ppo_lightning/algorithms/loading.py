@@ -17,9 +17,9 @@ from ppo_lightning.runtime import private
 from ppo_lightning.spaces import Spaces
 from ppo_lightning.storage import digests, recipes
 from ppo_lightning.storage.checkpoints import KEY
-from ppo_lightning.storage.config_files import parse_yaml
 from ppo_lightning.storage.descriptions import describe_all, rebuild
 from ppo_lightning.storage.secrets import MissingSecret
+from ppo_lightning.storage.yaml_text import parse_yaml
 
 if TYPE_CHECKING:
     from ppo_lightning.algorithms.on_policy import OnPolicy

@@ -172,8 +172,8 @@ class CompiledGradient(Update):
             self.graph, self.description = None, Update.description
             if isinstance(getattr(error, "inner_exception", error), HeldParameter):
                 rank_zero_info(
-                    "The update runs eagerly, since a component holds another's parameter, and "
-                    "compiled code would give it no gradient."
+                    "The update runs eagerly, since a component holds a parameter of another's, "
+                    "and compiled code would give it no gradient."
                 )
                 return None
             if self.required:
