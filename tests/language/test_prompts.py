@@ -140,7 +140,7 @@ def test_prompts_come_from_a_list_a_table_or_a_stream_with_their_columns(kind, c
         ([], "holds no prompt"),
         (["fine", 3], r"prompts\[1\]: a prompt is text"),
         ([{"question": "?"}], r"prompts\[0\] has no 'prompt'; it has \['question'\]"),
-        ({"train": ["a"], "test": ["b"]}, r"parts \['train', 'test'\]; give one split"),
+        ({"train": ["a"], "test": ["b"]}, r"keys \['train', 'test'\]; give one split"),
         ({"a", "b"}, "give a file's path, a list or a table"),
         (itertools.repeat("a"), r"goes on past 5 prompts.* \.take\(n\)"),
         (
