@@ -36,9 +36,9 @@ class Walker(gym.Env):
 
 
 @contextmanager
-def collecting(env, **settings):
+def collecting(env, module=GymRollouts, **settings):
     torch.manual_seed(0)
-    data = GymRollouts(env, **{"num_envs": 2, "rollout_steps": 5} | settings)
+    data = module(env, **{"num_envs": 2, "rollout_steps": 5} | settings)
     agent = ActorCritic(hidden_sizes=[4])
     agent.build(data.spaces, critic=True)
     try:
@@ -52,13 +52,17 @@ def following(collector):
     return next(iter(collector))["observation"]
 
 
+def checkpointed(collector):
+    file = io.BytesIO()
+    torch.save(collector.state_dict(), file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
 def saved(env, **settings):
     """The state after two rollouts, as a checkpoint gives it back; and the next observations."""
     with collecting(env, **settings) as collector:
         following(collector), following(collector)
-        file = io.BytesIO()
-        torch.save(collector.state_dict(), file)
-        return torch.load(io.BytesIO(file.getvalue()), weights_only=True), following(collector)
+        return checkpointed(collector), following(collector)
 
 
 def continued(state, env, **settings):

@@ -214,6 +214,8 @@ def test_tensors_stay_on_the_device_from_the_simulator_to_the_optimiser(simulato
         env = Doors if simulator is Doors else simulator(device=DEVICE)
         fit(small_ppo(agent=ActorCritic(memory="gru")), small_data(env), [watch], accelerator="mps")
     assert pretend.faults == [] and len(reads) == 2
+    if simulator is LikeManiSkill:  # it can be saved, so its first rollout records a trial
+        reads[0] = [read for read in reads[0] if "rollouts/snapshots/" not in read]
     assert all(len(each) <= 1 and "a copy" not in str(each) for each in reads)
 
 

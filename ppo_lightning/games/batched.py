@@ -17,6 +17,7 @@ from ppo_lightning.games.vmas import OwnRandomness
 from ppo_lightning.rollouts.backends import attributes
 from ppo_lightning.rollouts.backends.torchrl_specs import as_space
 from ppo_lightning.rollouts.environments import BatchedEnvironments
+from ppo_lightning.rollouts.snapshots.in_place import InPlace
 from ppo_lightning.spaces import MASK, Spaces
 from ppo_lightning.spaces.teams import TEAM, seats, with_identity
 from ppo_lightning.spaces.tensors import Tensors, read_observation
@@ -84,7 +85,7 @@ class BatchedGames(BatchedEnvironments):
     def __init__(self, env: Any, spaces: Spaces, info_keys: Sequence[str] = ()) -> None:
         self.games, self.seats = env.batch_size[0], seats(spaces)
         super().__init__(spaces, self.games * len(self.seats), info_keys)
-        self.env, self.randomness = env, OwnRandomness()
+        self.env, self.randomness, self.saver = env, OwnRandomness(), InPlace(env)
         #: Each agent's group, and its place in it.
         self.found = {
             str(a): (g, at) for g, agents in env.group_map.items() for at, a in enumerate(agents)
@@ -174,6 +175,14 @@ class BatchedGames(BatchedEnvironments):
     def call(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         with self.randomness.in_place():
             return attributes.call(self.env, self.games, name, args, kwargs)
+
+    def snapshot(self) -> dict[str, Any]:
+        own = self.current, self.observation, self.mask, self.randomness.state
+        return self.saver.snapshot(own, self.current["done"].device)
+
+    def restore(self, snapshot: Any) -> None:
+        own = self.saver.restore(snapshot, self.current["done"].device)
+        self.current, self.observation, self.mask, self.randomness.state = own
 
     def close(self) -> None:
         self.env.close(raise_if_closed=False)

@@ -16,6 +16,8 @@ from ppo_lightning.rollouts.backends import attributes
 from ppo_lightning.rollouts.backends import torchrl_specs as specs
 from ppo_lightning.rollouts.environments import BatchedEnvironments, one_each, require_another
 from ppo_lightning.rollouts.making import EnvMaker
+from ppo_lightning.rollouts.snapshots.in_place import InPlace
+from ppo_lightning.rollouts.snapshots.layers import simulator
 from ppo_lightning.spaces import MASK, Entry, Spaces
 from ppo_lightning.spaces.reading import as_array, warn_of_rounding
 from ppo_lightning.spaces.tensors import Tensors, per_row, read_entry, read_mask
@@ -23,6 +25,8 @@ from ppo_lightning.spaces.tensors import Tensors, per_row, read_entry, read_mask
 
 class TorchRL(BatchedEnvironments):
     """A batched environment is used as it is; ``num_envs=None`` accepts any size."""
+
+    saver: InPlace
 
     def __init__(
         self, make: EnvMaker, spaces: Spaces, num_envs: int | None, info_keys: Sequence[str]
@@ -67,7 +71,13 @@ class TorchRL(BatchedEnvironments):
     def open(
         cls, make: EnvMaker, spaces: Spaces, num_envs: int, info_keys: Sequence[str]
     ) -> "TorchRL":
-        return cls(make, spaces, num_envs, info_keys)
+        envs = cls(make, spaces, num_envs, info_keys)
+        group = simulator(envs.env)
+        if isinstance(group, SerialEnv) and group.is_closed:
+            group.start()  # or it would make its copies only at the first reset
+        makers = [make.env_id, make.env_kwargs, *make.wrappers]
+        envs.saver = InPlace(envs.env, makers, lambda: cls(make, spaces, num_envs, info_keys).env)
+        return envs
 
     @classmethod
     def open_for_evaluation(cls, make: EnvMaker, spaces: Spaces, episodes: int) -> "TorchRL":
@@ -141,6 +151,12 @@ class TorchRL(BatchedEnvironments):
             return attributes.set_attr(_owner(self.env, name), self.num_envs, name, values)
         for env, value in zip(self.copies, one_each(values, self.num_envs), strict=True):
             setattr(_owner(env, name), name, value)
+
+    def snapshot(self) -> dict[str, Any]:
+        return self.saver.snapshot(self.current, self.current["done"].device)
+
+    def restore(self, snapshot: Any) -> None:
+        self._observe(self.saver.restore(snapshot, self.current["done"].device))
 
     def close(self) -> None:
         self.env.close(raise_if_closed=False)

@@ -17,6 +17,7 @@ from ppo_lightning.rollouts.backends import vector_making as making
 from ppo_lightning.rollouts.backends.vector_adapters import (
     find,
     is_isaac_lab,
+    is_lab,
     layer_with,
     setting,
     wrappers_of,
@@ -27,8 +28,10 @@ from ppo_lightning.rollouts.backends.vector_checks import (
     ModeGuess,
     Report,
 )
+from ppo_lightning.rollouts.backends.vector_snapshots import VectorSnapshots
 from ppo_lightning.rollouts.environments import (
     BatchedEnvironments,
+    CannotSnapshot,
     no_attribute,
     not_evaluable,
     one_each,
@@ -41,6 +44,9 @@ from ppo_lightning.spaces.tensors import Tensors, choose, each
 
 FINAL_KEYS = ("final_obs", "final_observation")
 Info = Mapping[str, Any]
+#: The attributes that change as it steps, and those that hold a check which does.
+STATE = ("observation", "mask", "mode", "padding", "without_final")
+CHECKS = ("guess", "finals", "types")
 
 
 class Vector(BatchedEnvironments):
@@ -72,6 +78,7 @@ class Vector(BatchedEnvironments):
             self.lossless = [groups.Lossless(own, info_keys) for own in group.envs]
         self.guess: ModeGuess | None = None
         self.types = InfoTypes(info_keys if isinstance(group, AsyncVectorEnv) else (), report)
+        self.saver: VectorSnapshots | None = None
 
     @classmethod
     def read_spaces(cls, make: EnvMaker, drop: Sequence[str], use_masks: bool) -> Spaces:
@@ -86,7 +93,10 @@ class Vector(BatchedEnvironments):
         cls, make: EnvMaker, spaces: Spaces, num_envs: int, info_keys: Sequence[str]
     ) -> "Vector":
         owned = not making.is_vector(make.env_id)
-        return cls(making.sized_vector(make), spaces, info_keys, owned, make.report_flaw)
+        envs = cls(making.sized_vector(make), spaces, info_keys, owned, make.report_flaw)
+        if not is_lab(envs.env.unwrapped):
+            envs.saver = VectorSnapshots(envs.env, make)
+        return envs
 
     @classmethod
     def open_for_evaluation(cls, make: EnvMaker, spaces: Spaces, episodes: int) -> "Vector":
@@ -256,6 +266,27 @@ class Vector(BatchedEnvironments):
         if (owner := layer_with(self.env, name)) is None:
             raise no_attribute(name)
         return owner
+
+    def snapshot(self) -> list[Any]:
+        own = {name: getattr(self, name) for name in STATE}
+        for name in CHECKS:
+            if (check := getattr(self, name)) is not None:
+                own[name] = {key: value for key, value in vars(check).items() if key != "report"}
+        return self._saver().snapshot(own, self.padding.device)
+
+    def restore(self, snapshot: Any) -> None:
+        own = self._saver().restore(snapshot, self.padding.device)
+        vars(self).update({name: own[name] for name in STATE})
+        for name in CHECKS:
+            if (check := getattr(self, name)) is not None:
+                vars(check).update(own.get(name, {}))
+        if self.lossless:  # a copy that pickles in its own way has been replaced
+            self.lossless = [groups.Lossless(e, self.info_keys) for e in self.env.unwrapped.envs]
+
+    def _saver(self) -> VectorSnapshots:
+        if self.saver is None:
+            raise CannotSnapshot("Isaac Lab and mjlab keep their state outside Python")
+        return self.saver
 
     def close(self) -> None:
         if self.owned:

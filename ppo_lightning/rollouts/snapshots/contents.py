@@ -17,7 +17,7 @@ from gymnasium.utils import EzPickle
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.loggers import Logger
 
-from ppo_lightning.rollouts.snapshots import own_code
+from ppo_lightning.rollouts.snapshots import own_code, torchrl_state
 from ppo_lightning.rollouts.snapshots.trust import plain
 
 RESTORED_BY_LIGHTNING = (Trainer, LightningDataModule, Logger)
@@ -44,7 +44,7 @@ def kind_of(value: Any) -> Kind | None:
     if isinstance(value, torch.Tensor):
         return TENSOR
     if isinstance(value, torch.nn.Module):
-        return NETWORK
+        return TORCHRL if torchrl_state.is_module(value) else NETWORK
     if isinstance(value, torch.optim.Optimizer):
         return OPTIMIZER
     if own_code.package(cls) == "pygame" and cls.__name__ in ("Surface", "Font", "Clock"):
@@ -153,7 +153,8 @@ def _write_array(array: np.ndarray, saved: np.ndarray) -> None:
 
 def _read_tensor(tensor: torch.Tensor) -> bytes:
     # Not pickled as a tensor, whose bytes differ between equal copies.
-    return tensor.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes()
+    flat = tensor.detach().cpu().flatten().clone(memory_format=torch.contiguous_format)
+    return flat.view(torch.uint8).numpy().tobytes()
 
 
 def _write_tensor(tensor: torch.Tensor, saved: bytes) -> None:
@@ -187,6 +188,11 @@ def _write_network(network: torch.nn.Module, saved: Any) -> None:
             setattr(layer, key, item)
         elif own_code.is_users(layer):
             vars(layer)[key] = item
+
+
+def _write_torchrl(module: torch.nn.Module, saved: Any) -> None:
+    # Older snapshots hold one as any other network.
+    (torchrl_state.write if type(saved) is dict else _write_network)(module, saved)
 
 
 def _write_optimizer(optimizer: torch.optim.Optimizer, saved: Any) -> None:
@@ -249,6 +255,7 @@ SEQUENCE = Kind(list, _refill("extend"), _emptied)
 ARRAY = Kind(np.array, _write_array, _new_array)
 TENSOR = Kind(_read_tensor, _write_tensor)
 NETWORK = Kind(_read_network, _write_network)
+TORCHRL = Kind(torchrl_state.read, _write_torchrl)
 OPTIMIZER = Kind(lambda optimizer: optimizer.state_dict(), _write_optimizer)
 CELL = Kind(_read_cell, _write_cell)
 FUNCTION = FIXED._replace(read=lambda function: function.__closure__)  # so its cells are reached

@@ -10,10 +10,13 @@ import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+
 from ppo_lightning.errors import first_line
 from ppo_lightning.rollouts.environments import CannotSnapshot
 from ppo_lightning.rollouts.making import Env
 from ppo_lightning.rollouts.snapshots import contents, released, secrets, sticky
+from ppo_lightning.rollouts.snapshots.layers import with_copies
 from ppo_lightning.rollouts.snapshots.parts import Parts
 from ppo_lightning.rollouts.snapshots.pickling import CPU
 from ppo_lightning.rollouts.snapshots.restricted.allowed import Allowed, same
@@ -25,13 +28,16 @@ from ppo_lightning.runtime import randomness
 Loaded = tuple[Any, list[tuple[Any, Any]]]
 
 
-def load(snapshot: Any, fresh: Sequence[Env], parts: Parts) -> tuple[list[Env], Any]:
+def load(
+    snapshot: Any, fresh: Sequence[Env], parts: Parts, device: torch.device = CPU
+) -> tuple[list[Env], Any]:
     """The saved environments, made of the parts of ``fresh``. Only a trusted one runs code."""
     if not (isinstance(snapshot, bytes) or (isinstance(snapshot, dict) and "stream" in snapshot)):
         raise CannotSnapshot("the checkpoint was saved by another back end")
     try:
         if parts.allowed is None:  # or one snapshot could widen what the next may do
-            parts.allowed, parts.own_secrets = Allowed(fresh, parts), parts.secrets_now(fresh)
+            parts.allowed = Allowed(with_copies(fresh), parts)
+            parts.own_secrets = parts.secrets_now(fresh)
         if isinstance(snapshot, bytes):
             envs, generators, extra = released.load(snapshot, fresh, parts.allowed)
         else:
@@ -40,9 +46,10 @@ def load(snapshot: Any, fresh: Sequence[Env], parts: Parts) -> tuple[list[Env], 
             # The innermost first, since a __setstate__ may read what it is given.
             for part, held in reversed(saved):
                 contents.kind_or_fixed(part).write(part, held)
-            for env, action in zip(envs, _notes(snapshot).get("sticky", ()), strict=False):
+            actions = _notes(snapshot).get("sticky", ())
+            for env, action in zip(with_copies(envs), actions, strict=False):
                 sticky.write(env, action)
-        randomness.restore_global_state(generators, CPU)
+        randomness.restore_global_state(generators, device)
     except CannotSnapshot:
         raise
     except Exception as error:

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from ppo_lightning.rollouts.snapshots.layers import is_group, layers, simulator
+
 #: Environments are built on them, but most of their code has other jobs.
 FRAMEWORKS = {
     *("gym", "gymnasium", "pettingzoo", "supersuit", "numpy", "torch", "torchrl", "tensordict"),
@@ -55,22 +57,13 @@ def _is_installed(file: str) -> bool:
     return is_site or any(folder.glob("*.dist-info"))
 
 
-def layers(env: Any) -> list[Any]:
-    """The wrappers from the outermost, and then the environment."""
-    found = [env]
-    while found[-1] is not env.unwrapped and len(found) < MOST_ITEMS:
-        inside = getattr(found[-1], "__dict__", {})
-        inner = inside.get("env", inside.get("aec_env"))
-        found.append(env.unwrapped if inner is None else inner)
-    return found
-
-
 def of_environments(envs: Sequence[Any]) -> Callable[[Any], bool]:
     """Tells the user's code, and that of the packages which the environments come from."""
     classes = {cls for env in envs for layer in layers(env) for cls in type(layer).__mro__}
     packages = {package(cls) for cls in classes} - FRAMEWORKS
     # In a framework, that is a folder such as pettingzoo.classic.go.
-    paths = {tuple(module_of(type(env.unwrapped)).split(".")[:3]) for env in envs}
+    simulators = [simulator(env) for env in envs if not is_group(env)]
+    paths = {tuple(module_of(type(each)).split(".")[:3]) for each in simulators}
     return lambda value: (
         package(value) in packages
         or tuple(module_of(value).split(".")[:3]) in paths

@@ -16,6 +16,7 @@ import numpy as np
 import torch
 
 from ppo_lightning.rollouts.snapshots import contents, secrets, surroundings
+from ppo_lightning.rollouts.snapshots.layers import layers, simulator, with_copies
 
 #: Beyond these, what an object holds is saved by value.
 MOST_ITEMS, MOST_PARTS, DEEPEST, DEEPEST_GLOBAL = 1_000, 10_000, 64, 3
@@ -31,7 +32,7 @@ class Parts:
     Args:
         envs: The environments.
         makers: What made them, and may have shared its own objects with them.
-        make: Their ``EnvMaker``.
+        make: Makes another, as their ``EnvMaker`` does.
     """
 
     def __init__(self, envs: Sequence[Any], makers: Sequence[Any] = (), make: Any = None) -> None:
@@ -45,18 +46,21 @@ class Parts:
         #: What the environments held when a snapshot was first loaded, and their secrets then.
         self.allowed: Any = None
         self.own_secrets = secrets.Secrets({})
-        self.globals = surroundings.Globals(envs)
-        classes = {cls for env in envs for cls in type(env.unwrapped).__mro__}
+        every = with_copies(envs)
+        self.globals = surroundings.Globals(every)
+        # Not named by the program's variables, which on a resume may hold other environments.
+        stop = [layer for env in every for layer in layers(env)]
+        classes = {cls for env in every for cls in type(simulator(env)).__mro__}
         modules = {"__main__", *(getattr(each, "__module__", "") for each in (*classes, *makers))}
         modules.discard("typing")  # every Env is a Generic, and it lists each library's overloads
         program: list[tuple[str, Any]] = []
         for module in sorted(modules & sys.modules.keys()):
             program.append((module, vars(sys.modules[module])))
-            program += self._add(_named(module, vars(sys.modules[module])), DEEPEST_GLOBAL)
+            program += self._add(_named(module, vars(sys.modules[module])), DEEPEST_GLOBAL, stop)
         for cls in sorted(classes, key=repr):
             program.append((repr(cls), dict(vars(cls))))
-            program += self._add(_named(repr(cls), vars(cls)), DEEPEST_GLOBAL)
-        given = self._add(_named("maker", dict(enumerate(makers))), DEEPEST)
+            program += self._add(_named(repr(cls), vars(cls)), DEEPEST_GLOBAL, stop)
+        given = self._add(_named("maker", dict(enumerate(makers))), DEEPEST, stop)
         given += self._walk([("env_kwargs", dict(getattr(make, "env_kwargs", {})))], DEEPEST)
         self._add(_named("process", _of_process() | self.globals.generators), 0)
         shared = set(self.names)
@@ -75,9 +79,11 @@ class Parts:
         later = secrets.in_objects(held, later=True)
         return secrets.Secrets(self.secrets.by_name | secrets.in_variables() | later)
 
-    def _add(self, roots: Iterable[tuple[str, Any]], deepest: int) -> list[tuple[str, Any]]:
+    def _add(
+        self, roots: Iterable[tuple[str, Any]], deepest: int, stop: Sequence[Any] = ()
+    ) -> list[tuple[str, Any]]:
         found = []
-        for name, value in self._walk(roots, deepest):
+        for name, value in self._walk(roots, deepest, stop):
             found.append((name, value))
             if contents.kind_of(value) and self.by_name.setdefault(name, value) is value:
                 self.names.setdefault(id(value), []).append(name)
@@ -85,10 +91,13 @@ class Parts:
                 self.tables[id(value)] = hashlib.sha256(table).digest()
         return found
 
-    def _walk(self, roots: Iterable[tuple[str, Any]], deepest: int) -> Iterator[tuple[str, Any]]:
+    def _walk(
+        self, roots: Iterable[tuple[str, Any]], deepest: int, stop: Sequence[Any] = ()
+    ) -> Iterator[tuple[str, Any]]:
         waiting = deque((name, value, 0) for name, value in roots)
-        seen: dict[int, Any] = {}
-        while waiting and len(seen) < MOST_PARTS:
+        seen = {id(each): each for each in stop}
+        most = len(seen) + MOST_PARTS
+        while waiting and len(seen) < most:
             name, value, depth = waiting.popleft()
             if type(value) in SCALARS or id(value) in seen:
                 continue
@@ -129,7 +138,8 @@ def as_table(value: Any) -> bytes | None:
 
 
 def _roots(envs: Sequence[Any]) -> list[list[tuple[str, Any]]]:
-    return [[(f"{at}", env.unwrapped), (f"{at} wrapped", env)] for at, env in enumerate(envs)]
+    every = enumerate(with_copies(envs))
+    return [[(f"{at}", simulator(env)), (f"{at} wrapped", env)] for at, env in every]
 
 
 def _of_process() -> dict[str, Any]:
@@ -157,6 +167,8 @@ def _inside(value: Any, kind: contents.Kind | None) -> Mapping[Any, Any]:
         return dict(enumerate(value)) if len(value) <= MOST_ITEMS else {}
     if kind is not None and kind.write is contents.INSTANCE.write:
         return {**vars(value), "its class": type(value)}
+    if kind is contents.TORCHRL:
+        return {**kind.read(value), "its class": type(value)}
     if kind is contents.NETWORK:
         return contents.network_attributes(value)
     if isinstance(value, type):

@@ -16,26 +16,30 @@ import cloudpickle
 import numpy as np
 import torch
 from gymnasium.utils import EzPickle
+from tensordict import LazyStackedTensorDict, TensorDict
 
 from ppo_lightning.errors import first_line
 from ppo_lightning.rollouts.environments import CannotSnapshot
 from ppo_lightning.rollouts.making import Env
 from ppo_lightning.rollouts.snapshots import contents, secrets, sticky
+from ppo_lightning.rollouts.snapshots.layers import with_copies
 from ppo_lightning.rollouts.snapshots.parts import LARGE_BYTES, Parts, as_table
 from ppo_lightning.runtime import private, randomness
 
 CPU = torch.device("cpu")
 
 
-def dump(envs: Sequence[Env], extra: Any, parts: Parts) -> dict[str, Any]:
+def dump(
+    envs: Sequence[Env], extra: Any, parts: Parts, device: torch.device = CPU
+) -> dict[str, Any]:
     writer = Writer(parts, secrets.Secrets(parts.secrets.by_name | secrets.in_variables()))
     try:
-        writer.write(envs, extra)
+        writer.write(envs, extra, device)
         if writer.new_secrets:  # copies of them may have been written before they were met
             met = {f"{key} {at}": text for at, (text, key) in enumerate(writer.new_secrets.items())}
             writer = Writer(parts, secrets.Secrets(parts.secrets_now(envs).by_name | met))
-            writer.write(envs, extra)
-        notes, arguments = _notes(envs, writer), parts.arguments.unchanged(envs[0])
+            writer.write(envs, extra, device)
+        notes, arguments = _notes(with_copies(envs), writer), parts.arguments.unchanged(envs[0])
     except Exception as error:
         raise CannotSnapshot(writer.secrets.hide(first_line(error))) from error
     return {
@@ -86,9 +90,9 @@ class Writer(cloudpickle.Pickler):
         self.new_secrets: dict[str, str] = {}
         self.copies_of_environ: dict[int, Reduced] = {}
 
-    def write(self, envs: Sequence[Env], extra: Any) -> None:
+    def write(self, envs: Sequence[Env], extra: Any, device: torch.device) -> None:
         # Users' environments often draw from the global generators, or from one in their module.
-        generators = randomness.global_state(CPU)
+        generators = randomness.global_state(device)
         generators["others"] = list(self.parts.globals.generators.values())
         self.dump((list(envs), generators, extra))
         for part in self.reached:  # which grows as it goes
@@ -159,9 +163,12 @@ class Writer(cloudpickle.Pickler):
             )
         if type(value) is np.ndarray and not value.dtype.hasobject:
             return self._reduce_view(value) or NotImplemented
-        base = private.base_of(value) if type(value) is torch.Tensor else None
-        if base is not None and base.dtype == value.dtype:
-            return torch.as_strided, (base, value.shape, value.stride(), value.storage_offset())
+        if type(value) is torch.Tensor:
+            return _reduce_tensor(value) or NotImplemented
+        if type(value) is TensorDict:
+            return _tensordict, (dict(value.items()), value.batch_size, value.device)
+        if type(value) is LazyStackedTensorDict:
+            return _stack, (list(value.tensordicts), value.stack_dim)
         if type(value) is types.CellType:
             return _cell, (), contents.CELL.read(value), None, None, _fill_cell
         if type(value) is types.FunctionType and _has_module(value):
@@ -197,6 +204,17 @@ class Reduced:
         return self.function, self.args
 
 
+def _reduce_tensor(tensor: torch.Tensor) -> tuple[Any, ...] | None:
+    base = private.base_of(tensor)
+    if base is not None and base.dtype == tensor.dtype:
+        return torch.as_strided, (base, tensor.shape, tensor.stride(), tensor.storage_offset())
+    is_plain = tensor.layout is torch.strided and not (tensor.requires_grad or tensor.is_quantized)
+    if not is_plain or vars(tensor) or not tensor.is_contiguous() or tensor.storage_offset():
+        return None
+    # Torch would write a file for each, and a batched simulator has hundreds.
+    return _tensor, (contents.TENSOR.read(tensor), tensor.dtype, tensor.shape, tensor.device)
+
+
 def _has_module(function: types.FunctionType) -> bool:
     module = sys.modules.get(function.__globals__.get("__name__", ""))
     return getattr(module, "__dict__", None) is function.__globals__
@@ -219,6 +237,21 @@ def _view(root: np.ndarray, offset: int, shape: Any, strides: Any, dtype: Any) -
     if root.dtype.hasobject or np.dtype(dtype).hasobject:
         raise TypeError("an array's memory cannot be read as objects")
     return np.ndarray(shape, dtype, root, offset, strides)
+
+
+def _tensor(data: bytes, dtype: torch.dtype, shape: Any, device: torch.device) -> torch.Tensor:
+    tensor = torch.empty(shape, dtype=dtype, device="cpu")
+    if tensor.numel():
+        tensor.copy_(torch.frombuffer(bytearray(data), dtype=dtype).view(shape))
+    return tensor.to(device)
+
+
+def _tensordict(entries: dict[str, Any], batch_size: Any, device: Any) -> TensorDict:
+    return TensorDict(entries, batch_size, device)
+
+
+def _stack(tensordicts: list[TensorDict], dim: int) -> LazyStackedTensorDict:
+    return LazyStackedTensorDict(*tensordicts, stack_dim=dim)
 
 
 def _environment(changed: dict[str, Any], missing: list[str]) -> dict[str, Any]:

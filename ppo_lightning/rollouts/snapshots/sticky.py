@@ -8,13 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from ppo_lightning.rollouts.snapshots.layers import simulator
+
 #: How often it may outlast those frames.
 RISK = 1e-6
 
 
 def read(env: Any) -> int | None:
     """The place of an action that has the same effect; None where none is held, or can be found."""
-    ale: Any = getattr(env.unwrapped, "ale", None)
+    ale: Any = getattr(simulator(env), "ale", None)
     if not _frames(ale) or is_lost(env):
         return None
     state, memory = ale.cloneState(include_rng=True), ale.getRAM().copy()
@@ -35,7 +37,7 @@ def read(env: Any) -> int | None:
 
 def write(env: Any, place: int | None) -> None:
     if place is not None:
-        ale = env.unwrapped.ale
+        ale = simulator(env).ale
         state = ale.cloneState(include_rng=True)
         _hold(ale, place, state)
         ale.restoreState(state)
@@ -43,10 +45,8 @@ def write(env: Any, place: int | None) -> None:
 
 def is_lost(env: Any) -> bool:
     """A continuous action also has a strength, for which there is no list to search."""
-    simulator = env.unwrapped
-    return bool(
-        _frames(getattr(simulator, "ale", None)) and getattr(simulator, "continuous", False)
-    )
+    game = simulator(env)
+    return bool(_frames(getattr(game, "ale", None)) and getattr(game, "continuous", False))
 
 
 def _frames(ale: Any) -> int:

@@ -14,6 +14,7 @@ import numpy as np
 
 from ppo_lightning.rollouts.environments import CannotSnapshot
 from ppo_lightning.rollouts.snapshots import contents, own_code
+from ppo_lightning.rollouts.snapshots.layers import copies, layers
 from ppo_lightning.rollouts.snapshots.secrets import Secrets, is_secret_name
 from ppo_lightning.runtime import randomness
 
@@ -25,12 +26,7 @@ class Arguments:
 
     def __init__(self, envs: Sequence[Any], make: Any, secrets: Secrets) -> None:
         self.make, self.secrets = make, secrets
-        first, *others = map(self._of, envs)
-        self.made = {
-            name: text
-            for name, text in first.items()
-            if all(other.get(name) == text for other in others)
-        }
+        self.made = self._agreed(envs)
 
     def unchanged(self, env: Any) -> dict[str, str]:
         """One that has changed since then is state."""
@@ -50,17 +46,23 @@ class Arguments:
                 "effect; to continue the saved episodes, make the environments as they were"
             )
 
+    def _agreed(self, envs: Sequence[Any]) -> dict[str, str]:
+        first, *others = map(self._of, envs)
+        return {n: text for n, text in first.items() if all(o.get(n) == text for o in others)}
+
     def _of(self, env: Any) -> dict[str, str]:
-        layers = own_code.layers(env)
-        found = {"the stack of wrappers": "/".join(type(layer).__name__ for layer in layers)}
-        for layer in layers:
+        stack = layers(env)
+        found = {"the stack of wrappers": "/".join(type(layer).__name__ for layer in stack)}
+        if inside := copies(env):
+            found |= {f"in each copy, {n}": text for n, text in self._agreed(inside).items()}
+        for layer in stack:
             held = getattr(layer, "__dict__", {})
             given = dict(getattr(held.get("spec"), "kwargs", None) or {})
             given |= held.get("_ezpickle_kwargs", {})
             for name in _parameters(layer.__class__):
                 if name in held or f"_{name}" in held:
                     given[name] = held.get(name, held.get(f"_{name}"))
-            for inner in layers:
+            for inner in stack:
                 given = {name: value for name, value in given.items() if value is not inner}
             found |= _leaves(type(layer).__name__, given, DEEPEST + 1, ())
         return {n: text for n, text in found.items() if not self.secrets.split(f"{n} {text}")}
@@ -70,7 +72,10 @@ class Globals:
     """The data that the user's environment reads from modules, classes and enclosing functions."""
 
     def __init__(self, envs: Sequence[Any]) -> None:
-        classes = {type(layer) for env in envs for layer in own_code.layers(env)}
+        held_by = [layer for env in envs for layer in layers(env)]
+        # The user's code in a VMAS game is its scenario.
+        held_by += [getattr(layer, "__dict__", {}).get("scenario") for layer in held_by]
+        classes = set(map(type, held_by))
         self.named = own_code.Named(sorted(classes, key=repr), own_code.is_users)
         held = {name: self.named.value_of(name) for name in sorted(self.named.variables)}
         #: These are saved, as the global generators are.

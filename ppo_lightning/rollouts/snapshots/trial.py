@@ -7,9 +7,10 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
+import torch
 
-from ppo_lightning.errors import SimulatorError
-from ppo_lightning.rollouts.environments import Backend, CannotSnapshot, Ending
+from ppo_lightning.rollouts.environments import Backend, BatchedEnvironments, CannotSnapshot
+from ppo_lightning.rollouts.snapshots.contents import TENSOR
 from ppo_lightning.rollouts.snapshots.restricted.unpickler import load_values
 from ppo_lightning.spaces import Arrays
 
@@ -34,7 +35,7 @@ class Trial:
                 self.snapshot = _snapshot(self.envs)
         if self.snapshot is None or number not in self.recorded:
             return self.envs.step(actions)
-        self.actions.append({name: values.copy() for name, values in actions.items()})
+        self.actions.append({name: _copied(values) for name, values in actions.items()})
         return _step(self.envs, actions, self.outcome)
 
     def record(self) -> dict[str, Any] | None:
@@ -52,8 +53,8 @@ def replay(envs: Backend, record: dict[str, Any]) -> tuple[dict[str, Any], bool]
     record = record | {"snapshot": _snapshot(envs)}
     for actions in steps:
         try:
-            _step(envs, actions, outcome)
-        except SimulatorError:  # as when they have drifted to where the action is masked
+            _step(envs, _as_given(envs, actions), outcome)
+        except Exception:  # as when they have drifted to where the action is masked
             return record, False
     return record, outcome.digest() == record["outcome"]
 
@@ -74,7 +75,23 @@ def _snapshot(envs: Backend) -> Any:
     return snapshot
 
 
-def _step(envs: Any, actions: Arrays, outcome: Any) -> list[Ending]:
+def _copied(values: Any) -> np.ndarray:
+    return np.array(values.cpu().numpy() if torch.is_tensor(values) else values)
+
+
+def _as_given(envs: Backend, actions: Arrays) -> Any:
+    if not isinstance(envs, BatchedEnvironments):
+        return actions
+    device = next(iter(envs.observation.values())).device
+    return {name: torch.from_numpy(values).to(device) for name, values in actions.items()}
+
+
+def _step(envs: Any, actions: Any, outcome: Any) -> Any:
+    if isinstance(envs, BatchedEnvironments):
+        step = envs.step(actions)
+        for tensor in (*envs.observation.values(), step["reward"], step["done"]):
+            outcome.update(TENSOR.read(tensor))
+        return step
     endings = envs.step(actions)
     ended = np.array([ending.env for ending in endings], np.int64)
     for values in (*envs.observation.values(), envs.reward, ended):

@@ -99,6 +99,8 @@ class Allowed:
             return list(value.flat) if value.dtype == object else [value.base]
         if isinstance(value, EzPickle):
             return [vars(value)]
+        if kind is contents.TORCHRL:
+            return [kind.read(value)]
         if isinstance(value, torch.Tensor) or type(value).__name__ in contents.BY_NAME:
             return ()
         reduction = _reduction(value)

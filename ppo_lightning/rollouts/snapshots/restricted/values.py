@@ -157,6 +157,7 @@ _AS_THEY_ARE: tuple[Any, ...] = (
     *(decimal.Decimal, fractions.Fraction, np.empty, np.zeros(1).__reduce_ex__(5)[0]),
     *(torch.Size, torch.device, torch.Generator, torch.as_strided),
     *(pickling._view, pickling._field, pickling._cell),
+    *(pickling._tensor, pickling._tensordict, pickling._stack),
     *(reduced(example)[0] for example in _EXAMPLES),
 )
 #: By the id of what a pickle calls: what is called in its place.
