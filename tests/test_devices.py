@@ -10,7 +10,7 @@ import pytest
 import torch
 from batched_envs import Doors, LikeIsaacLab, LikeManiSkill
 from gymnasium.spaces import Box, Discrete, MultiDiscrete
-from helpers import fit, small_data, small_ppo
+from helpers import ROOT, fit, small_data, small_ppo
 from lightning.pytorch.accelerators import MPSAccelerator
 from lightning.pytorch.callbacks import LambdaCallback
 from lightning_utilities import apply_to_collection
@@ -18,7 +18,7 @@ from pretend_device import DEVICE, Generator, PretendDevice, RealGenerator, is_t
 from tiny_language import small_agent, small_prompts
 from torchrl_modules import Actor, Critic
 from toy_envs import AnySpaces, CostlyRecall, Masked, Recall, write_recall_episodes
-from toy_games import TEAMS, Choir, Parts, Race
+from toy_games import TEAMS, Choir, Parts, Race, Tag
 
 from ppo_lightning import (
     PPO,
@@ -112,6 +112,10 @@ FITS = {
     "turns": lambda: (agent(memory="gru", sequence_length=4), games(Race, opponents=SelfPlay())),
     "teams": lambda: (small_ppo(), games(Parts, teams=TEAMS)),
     "batched games": lambda: (small_ppo(), games(Choir)),
+    "batched self-play": lambda: (
+        agent(memory="gru", sequence_length=4),
+        games(Tag, opponents=SelfPlay(), env_kwargs={"hare": (0, 2), "tells": ["done"]}),
+    ),
     "vector": lambda: (small_ppo(), small_data(backend="vector")),
     "torchrl modules": lambda: (small_ppo(agent=TorchRLAgent(Actor, Critic)), small_data()),
     "language": lambda: (
@@ -217,6 +221,27 @@ def test_tensors_stay_on_the_device_from_the_simulator_to_the_optimiser(simulato
     if simulator is LikeManiSkill:  # it can be saved, so its first rollout records a trial
         reads[0] = [read for read in reads[0] if "rollouts/snapshots/" not in read]
     assert all(len(each) <= 1 and "a copy" not in str(each) for each in reads)
+
+
+def test_self_play_on_a_batched_game_reads_nothing_back_as_it_steps(pretend):
+    def reads(steps):
+        game = {"hare": (0, 2), "tells": ["done", "mask"], "device": DEVICE}
+        data = games(Tag, rollout_steps=steps, opponents=SelfPlay(), env_kwargs=game)
+        player = ActorCritic(memory="gru")
+        player.build(data.spaces, critic=True)
+        collector = iter(data.start(player.to(DEVICE).eval(), 0))
+        next(collector)  # the first records a snapshot's trial
+        pretend.reads.clear()
+        batch = next(collector)
+        # TorchRL's own step_and_maybe_reset asks whether any game is done.
+        asks = next(at for at, line in enumerate(source, 1) if "step_and_maybe_reset" in line)
+        own = [read for read in pretend.reads if not read.endswith(f"batched.py:{asks}")]
+        return own, batch["valid"].tolist()
+
+    source = (ROOT / "ppo_lightning/games/batched.py").read_text().splitlines()
+    with pretend:
+        (few, _), (many, valid) = reads(4), reads(8)
+    assert few == many and pretend.faults == [] and not all(valid[1])
 
 
 @pytest.mark.parametrize(

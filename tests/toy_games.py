@@ -242,3 +242,65 @@ class Relay(Race):
             self.terminations = {"a": True, "b": True}
         else:
             self.agent_selection = self.order[self.moves]
+
+
+class Tag(EnvBase):
+    """A batched game for ``fox`` and ``hare``. Each step pays an agent its action, of 0, 1 or 2.
+
+    The copy with number n lasts ``3 + n`` steps, and is then truncated. ``hare`` is in play from
+    step ``hare[0]`` until step ``hare[1]``, and gets nonsense while it is out. ``tells`` has the
+    entries that say so. With ``forced``, masks leave ``fox`` only 2, and ``hare`` only 1.
+    """
+
+    group_map = {"all": ["fox", "hare"]}  # noqa: RUF012
+
+    def __init__(self, hare=(0, 99), tells=(), forced=True, device="cpu", render_mode=None):
+        super().__init__(batch_size=[2], device=device)
+        self.hare, self.tells, self.forced, self.render_mode = hare, tells, forced, render_mode
+        flag = Binary(1, (2, 2, 1), dtype=torch.bool)
+        own = {"observation": Unbounded((2, 2, 1)), "action_mask": Binary(3, (2, 2, 3))}
+        own |= {"mask": Categorical(2, (2, 2), dtype=torch.bool)} if "mask" in tells else {}
+        self.observation_spec = self._grouped(own).set("time", Unbounded((2, 1)))
+        self.action_spec = self._grouped({"action": Categorical(3, (2, 2))})
+        self.reward_spec = self._grouped({"reward": Unbounded((2, 2, 1))})
+        ends = self._grouped({"done": flag}) if "done" in tells else Composite(shape=(2,))
+        for key in ("done", "terminated", "truncated"):
+            ends[key] = Binary(1, (2, 1), dtype=torch.bool)
+        self.full_done_spec = ends
+
+    def _grouped(self, specs):
+        return Composite(all=Composite(specs, shape=(2, 2)), shape=(2,))
+
+    def _at(self, time):
+        self.time = time
+        always = torch.ones_like(time, dtype=torch.bool)
+        present = torch.cat([always, (time >= self.hare[0]) & (time < self.hare[1])], 1)
+        done = torch.cat([~always, time == self.hare[1]], 1)
+        allowed = torch.tensor([[0, 0, 1], [0, 1, 0]], device=self.device).bool() | (
+            not self.forced
+        )
+        own = {
+            "observation": torch.where(present | done, time, torch.nan)[..., None],
+            "action_mask": allowed & present[..., None],
+        }
+        told = {"mask": present, "done": done[..., None]}
+        own |= {key: told[key] for key in self.tells}
+        return TensorDict(all=TensorDict(own, [2, 2]), time=time, batch_size=[2])
+
+    def _reset(self, tensordict):
+        return self._at(torch.zeros(2, 1, device=self.device))
+
+    def _step(self, tensordict):
+        after = self._at(tensordict["time"] + 1)
+        over = after["time"] == torch.tensor([[3], [4]], device=self.device)
+        after["all", "reward"] = tensordict["all", "action"][..., None].float()
+        after["all", "info", "cost"] = torch.ones(2, 2, 1, device=self.device)
+        return after.update({"done": over, "truncated": over, "terminated": over & False})
+
+    def _set_seed(self, seed):
+        pass
+
+    def render(self):
+        """Each copy's picture is as bright as its time."""
+        if self.render_mode == "rgb_array":
+            return (50 * self.time).to(torch.uint8).reshape(2, 1, 1, 1).expand(2, 16, 16, 3)

@@ -8,7 +8,7 @@ from statistics import fmean
 from tensordict import TensorDict
 
 from ppo_lightning.batch import WINDOW
-from ppo_lightning.runtime import processes
+from ppo_lightning.rollouts.episodes import endings, of_all_processes
 
 
 class Episodes:
@@ -16,7 +16,7 @@ class Episodes:
         self.latest = deque(latest or ())
 
     def add(self, rollout: TensorDict) -> None:
-        """A game's rollout also has its own ``window``, and ``ended_at`` orders its episodes."""
+        """A game's rollout also has its own ``window``, and ``unplayed`` episodes with no step."""
         window = rollout.get_non_tensor("window", WINDOW)
         columns = {
             "episode/return": rollout["episode_return"],
@@ -27,24 +27,14 @@ class Episodes:
         for key, values in rollout.get("info", {}).items():
             if values.shape == rollout.batch_size and key not in signals:
                 columns[f"info/{key}"] = values
-        env, step = rollout["episode_length"].nonzero(as_tuple=True)
-        ended, valid = step, rollout.get("valid", None)
-        if "ended_at" in rollout.keys():
-            ended = rollout["ended_at"][env, step]
-        elif valid is not None:
-            # Padded rows end together; by their step, the window would keep only the longest.
-            padding = (~valid).flip(1).cumprod(1).sum(1)
-            ended = step + padding[env]
-        latest = ended.argsort(stable=True)[-window:]
-        env, step, ended = env[latest], step[latest], ended[latest]
+        ended, env, step = (each[-window:] for each in endings(rollout))
         rows = zip(*(values[env, step].tolist() for values in columns.values()), strict=True)
-        own = [
-            (at, dict(zip(columns, row, strict=True)))
-            for at, row in zip(ended.tolist(), rows, strict=True)
-        ]
-        finished = [episode for episodes in processes.gather(own) for episode in episodes]
+        figures = [dict(zip(columns, row, strict=True)) for row in rows]
+        own = list(zip(ended.tolist(), env.tolist(), figures, strict=True))
+        for at, row, total in rollout.get_non_tensor("unplayed", ()):
+            own.append((at, row, {"episode/return": total}))
         self.latest = deque(self.latest, window)
-        self.latest.extend(episode for _, episode in sorted(finished, key=lambda pair: pair[0]))
+        self.latest.extend(episode for _, _, episode in of_all_processes(own))
 
     def means(self) -> dict[str, float]:
         """Empty before the first episode. An ``info`` entry counts where an episode reported it."""

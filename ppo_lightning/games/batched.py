@@ -1,175 +1,179 @@
 """TorchRL's multi-agent environments, VMAS among them, whose tensors stay on their device."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from gymnasium.spaces import Box, Space
-from tensordict import TensorDict
 from torch import Tensor
 from torchrl import data
 
-from ppo_lightning.errors import SettingError, SimulatorError
-from ppo_lightning.games.making import Declared, TeamPatterns, spaces_of
-from ppo_lightning.games.scores import Episode, Outcome
+from ppo_lightning.errors import SimulatorError
+from ppo_lightning.games.batched_specs import decoded, groups_of, state_of
 from ppo_lightning.games.vmas import OwnRandomness
 from ppo_lightning.rollouts.backends import attributes
-from ppo_lightning.rollouts.backends.torchrl_specs import as_space
 from ppo_lightning.rollouts.environments import BatchedEnvironments
 from ppo_lightning.rollouts.snapshots.in_place import InPlace
-from ppo_lightning.spaces import MASK, Spaces
-from ppo_lightning.spaces.teams import TEAM, seats, with_identity
-from ppo_lightning.spaces.tensors import Tensors, read_observation
+from ppo_lightning.spaces import Spaces
+from ppo_lightning.spaces.teams import INDEX, TEAM, blank, seats, with_identity
+from ppo_lightning.spaces.tensors import Tensors, choose, read_observation
 
-
-def read_spaces(env: Any, teams: TeamPatterns, use_state: bool, use_masks: bool) -> Spaces:
-    if len(env.batch_size) != 1 or not getattr(env, "group_map", None):
-        raise SettingError(
-            "a TorchRL game needs one batch dimension, and a group_map of its agents; one with a "
-            "single agent needs GymRollouts with backend=torchrl"
-        )
-    observed, acted, declared = (
-        env.full_observation_spec_unbatched,
-        env.full_action_spec_unbatched,
-        {},
-    )
-    for group, agents in env.group_map.items():
-        if "mask" in observed[group].keys():
-            raise SettingError("this game's agents come and go; give the PettingZoo game itself")
-        for index, agent in enumerate(agents):
-            masked = use_masks and MASK in observed[group].keys()
-            own = (
-                as_space(spec[index])
-                for spec in (observed[group, "observation"], acted[group, "action"])
-            )
-            declared[agent] = Declared(next(own), next(own), "info" if masked else None)
-    return spaces_of(declared, teams, _state_space(env) if use_state else None)
-
-
-def _state_space(env: Any) -> Space[Any]:
-    observed = env.full_observation_spec_unbatched
-    if "state" in observed.keys():
-        return as_space(observed["state"])
-    specs = [observed[group, "observation"] for group in env.group_map]
-    if any(isinstance(spec, data.Composite) or -1 in spec.shape for spec in specs):
-        raise SettingError(
-            "use_state needs a 'state' in the game's observation_spec, or observations that are "
-            "arrays of one shape within each group; add a state, or leave out use_state"
-        )
-    return Box(-math.inf, math.inf, [sum(spec.shape.numel() for spec in specs)])
-
-
-def _state(env: Any, step: Any) -> Any:
-    """The game's own, or else all that its agents observe, side by side."""
-    if "state" in step.keys():
-        return step["state"]
-    return torch.cat([step[group, "observation"].flatten(1).float() for group in env.group_map], 1)
-
-
-def finished(rollout: TensorDict, games: int) -> tuple[list[Episode], list[Outcome]]:
-    """The episodes and the games that ended in a rollout, in order."""
-    returns, ended = rollout["episode_return"].T, rollout["episode_length"].T > 0
-    places, totals = ended.nonzero().tolist(), returns[ended].tolist()
-    episodes = [
-        Episode(move, row, total) for (move, row), total in zip(places, totals, strict=True)
-    ]
-    size = len(rollout) // games
-    starts = range(0, len(episodes), size)
-    return episodes, [Outcome(episodes[at].move, totals[at : at + size]) for at in starts]
+#: Among a step's outcomes: an agent is out of play in a way that only turns would explain.
+WAITS = "waits"
 
 
 class BatchedGames(BatchedEnvironments):
-    """Every agent of every game acts on each step, and a game's agents end together."""
+    """Every agent that is in play acts on each step. The others' rows are padding.
+
+    An agent leaves when it is done, or when its group's ``mask`` drops it, and joins when that mask
+    takes it in. A step also gives ``seats``, from which each seat's result in its game is summed.
+    """
 
     def __init__(self, env: Any, spaces: Spaces, info_keys: Sequence[str] = ()) -> None:
         self.games, self.seats = env.batch_size[0], seats(spaces)
         super().__init__(spaces, self.games * len(self.seats), info_keys)
         self.env, self.randomness, self.saver = env, OwnRandomness(), InPlace(env)
+        self.groups = groups_of(env)
         #: Each agent's group, and its place in it.
         self.found = {
-            str(a): (g, at) for g, agents in env.group_map.items() for at, a in enumerate(agents)
+            str(a): (g, at) for g, agents in self.groups.items() for at, a in enumerate(agents)
         }
+        specs = env.full_observation_spec_unbatched
+        self.specs = {a: specs[g, "observation"][at] for a, (g, at) in self.found.items()}
 
     def reset(self, seed: int) -> None:
         with self.randomness.in_place():
             self.env.set_seed(seed)
             self.current = self.env.reset()
-        self.ended_alone = torch.zeros_like(self._for_all(self.current["done"]))
-        self.observation, self.mask = self._observe(self.current), self._mask(self.current)
+        #: The rows whose agent has left the game that is going on.
+        self.left = torch.zeros_like(self._for_all(self.current["done"]))
+        #: What stands in for another team's entries, and for those of an agent that is out of play.
+        self.blanks = {
+            entry.name: torch.as_tensor(blank(entry), device=self.left.device)
+            for entry in self.spaces.observation
+        }
+        self.can_leave = self._has(self.current, "mask")
+        self._show()
 
     def step(self, actions: Tensors) -> dict[str, Any]:
+        self._put(actions)
+        was_present = self._flags(self.current, "mask", True)
+        valid = was_present & ~self.left
+        with self.randomness.in_place():
+            stepped, self.current = self.env.step_and_maybe_reset(self.current)
+        after = stepped["next"]
+        self.can_leave = self._has(after, "mask") or self._has(after, "done")
+        game_done, own_done = self._for_all(after["done"]), self._flags(after, "done", False)
+        present = self._flags(after, "mask", True)
+        done = valid & (game_done | own_done | ~present)
+        terminated = torch.where(
+            own_done,
+            self._flags(after, "terminated", True),
+            self._for_all(after["terminated"]) | ~game_done,
+        )
+        joins = present & ~was_present & ~own_done & ~game_done
+        # With flags of its own, an agent says when it is done. Without, it leaves only once.
+        waits = done & ~game_done & ~own_done if self._has(after, "done") else joins & self.left
+        self.left = (self.left | done) & ~joins & ~game_done
+        self._show()
+
+        own = self._rows(after, "reward")
+        reward = (self._for_all(after["reward"]) if own is None else own.flatten()).float()
+        # As in PettingZoo's games, what comes before an agent's first move counts in its return.
+        raw_reward = torch.where(valid | joins, reward, 0)
+        info = {key: self._rows(after, "info", key) for key in self.info_keys}
+        step = {
+            "reward": torch.where(valid, reward, 0),
+            "raw_reward": raw_reward,
+            "terminated": done & terminated,
+            "done": done,
+            "next_observation": self._observe(after, valid),
+            "info": {
+                k: choose(valid, v, v.new_zeros(())) for k, v in info.items() if v is not None
+            },
+            "seats": {"reward": raw_reward, "done": game_done, "valid": valid},
+            WAITS: waits,
+        }
+        return step | {"valid": valid} if self.can_leave else step
+
+    def check(self, steps: dict[str, Any]) -> None:
+        for row, _ in steps.pop(WAITS).nonzero()[:1].tolist():
+            raise SimulatorError(
+                f"the game's mask left out '{list(self.seats)[row % len(self.seats)]}', which was "
+                "not done, so it seems to wait for its turn. A batched game's agents all move at "
+                "once; give a turn-based game as PettingZoo's own, without TorchRL's wrapper"
+            )
+
+    def _put(self, actions: Tensors) -> None:
         by_seat = {name: value.unflatten(0, (self.games, -1)) for name, value in actions.items()}
         chosen = {}
         for seat, (agent, (place, _)) in enumerate(self.seats.items()):
             (chosen[agent],) = (value[:, seat] for value in place.own(by_seat).values())
-        for group, agents in self.env.group_map.items():
-            spec, action = (
-                self.env.full_action_spec[group, "action"],
-                torch.stack([chosen[str(a)] for a in agents], 1),
-            )
+        for group, agents in self.groups.items():
+            spec = self.env.full_action_spec[group, "action"]
+            action = torch.stack([chosen[str(agent)] for agent in agents], 1)
             if isinstance(spec, data.OneHot):
                 action = torch.nn.functional.one_hot(action, spec.n)
             self.current[group, "action"] = action.reshape(spec.shape).to(spec.dtype)
-        with self.randomness.in_place():
-            stepped, self.current = self.env.step_and_maybe_reset(self.current)
-        after = stepped["next"]
-        done = self._for_all(after["done"])
-        if (own := self._rows(after, "done")) is not None:
-            self.ended_alone = self.ended_alone | (own.flatten() & ~done)
-        self.observation, self.mask = self._observe(self.current), self._mask(self.current)
-        reward = self._rows(after, "reward")
-        info = {key: self._rows(after, "info", key) for key in self.info_keys}
-        return {
-            "reward": (
-                self._for_all(after["reward"]) if reward is None else reward.flatten()
-            ).float(),
-            "terminated": self._for_all(after["terminated"]),
-            "done": done,
-            "next_observation": self._observe(after),
-            "info": {key: found for key, found in info.items() if found is not None},
-        }
 
-    def check(self, steps: dict[str, Any]) -> None:
-        if self.ended_alone.any():
-            raise SimulatorError(
-                "an agent was done before its game, and a batched game's agents must end "
-                "together; give it as a PettingZoo game, whose agents may leave"
-            )
+    def _show(self) -> None:
+        playing = self._flags(self.current, "mask", True) & ~self.left
+        self.observation = self._observe(self.current, playing)
+        self.mask = (
+            self._mask(self.current) | ~playing[:, None] if self.spaces.mask_source else None
+        )
 
     def _for_all(self, value: Tensor) -> Tensor:
         return value.reshape(self.games).repeat_interleave(len(self.seats))
 
     def _rows(self, step: Any, *key: str) -> Tensor | None:
-        found = [(step.get((self.found[a][0], *key), None), self.found[a][1]) for a in self.seats]
-        if any(group is None for group, _ in found):
-            return None
-        return torch.stack([group[:, at] for group, at in found], 1).flatten(0, 1)
+        found = {group: step.get((group, *key), None) for group in self.groups}
+        return None if any(each is None for each in found.values()) else self._by_seat(found)
 
-    def _observe(self, step: Any) -> Tensors:
+    def _has(self, step: Any, key: str) -> bool:
+        return any(step.get((group, key), None) is not None for group in self.groups)
+
+    def _flags(self, step: Any, key: str, default: bool) -> Tensor:
+        """One for each row. A group that has no such flags gets the default."""
+        if not self._has(step, key):
+            return torch.full_like(self.left, default)
+        found = {}
+        for group, agents in self.groups.items():
+            shape, flags = (self.games, len(agents)), step.get((group, key), None)
+            if flags is None:
+                flags = self.left.new_full(shape, default)
+            found[group] = flags.reshape(self.games, -1).expand(shape)
+        return self._by_seat(found)
+
+    def _by_seat(self, by_group: Mapping[str, Tensor]) -> Tensor:
+        places = (self.found[agent] for agent in self.seats)
+        return torch.stack([by_group[group][:, at] for group, at in places], 1).flatten(0, 1)
+
+    def _observe(self, step: Any, playing: Tensor) -> Tensors:
         zero, each = torch.zeros_like(step["done"].reshape(self.games), dtype=torch.long), []
-        state = _state(self.env, step) if self.spaces.teams[0].spaces.critic_only else None
+        state = state_of(step, self.groups) if self.spaces.teams[0].spaces.critic_only else None
         for agent, (place, index) in self.seats.items():
             group, at = self.found[agent]
-            seen = with_identity(step[group, "observation"][:, at], zero + index, state)
+            given = decoded(self.specs[agent], step[group, "observation"][:, at])
+            seen = with_identity(given, zero + index, state)
             own = place.named(read_observation(place.spaces, seen, self.games))
             each.append({TEAM: zero + place.number} | own if place.prefix else own)
         rows = {}
         for entry in self.spaces.observation:
-            blank = next(own[entry.name] for own in each if entry.name in own)
-            rows[entry.name] = torch.stack([own.get(entry.name, blank) for own in each], 1).flatten(
-                0, 1
-            )
+            other = self.blanks[entry.name].expand(self.games, *entry.shape)
+            values = torch.stack([own.get(entry.name, other) for own in each], 1).flatten(0, 1)
+            # A game may give anything for an agent that is out of play, even NaN.
+            if self.can_leave and entry.name != TEAM and entry.path[-1] != INDEX:
+                values = choose(playing, values, self.blanks[entry.name])
+            rows[entry.name] = values
         return rows
 
-    def _mask(self, step: Any) -> Tensor | None:
-        if not self.spaces.mask_source:
-            return None
-        mask = step["done"].new_ones(self.games, len(self.seats), self.spaces.mask_size)
+    def _mask(self, step: Any) -> Tensor:
+        mask = self.left.new_ones(self.games, len(self.seats), self.spaces.mask_size)
         for seat, (agent, (place, _)) in enumerate(self.seats.items()):
             if place.spaces.mask_source:
                 group, at = self.found[agent]
-                mask[:, seat, place.flags] = step[group, MASK][:, at].flatten(1)
+                given = place.spaces.given_mask(None, step[group])
+                mask[:, seat, place.flags] = given[:, at].flatten(1)
         return mask.flatten(0, 1)
 
     def call(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
@@ -177,12 +181,12 @@ class BatchedGames(BatchedEnvironments):
             return attributes.call(self.env, self.games, name, args, kwargs)
 
     def snapshot(self) -> dict[str, Any]:
-        own = self.current, self.observation, self.mask, self.randomness.state
+        own = self.current, self.observation, self.mask, self.left, self.randomness.state
         return self.saver.snapshot(own, self.current["done"].device)
 
     def restore(self, snapshot: Any) -> None:
         own = self.saver.restore(snapshot, self.current["done"].device)
-        self.current, self.observation, self.mask, self.randomness.state = own
+        self.current, self.observation, self.mask, self.left, self.randomness.state = own
 
     def close(self) -> None:
         self.env.close(raise_if_closed=False)

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from ppo_lightning.acting import Decision
 from ppo_lightning.agents.heads import WIDEST
+from ppo_lightning.agents.loading import load_agent
 from ppo_lightning.errors import SettingError
 from ppo_lightning.spaces import Entry, Spaces
 from ppo_lightning.storage import checkpoints, digests
-from ppo_lightning.workflows.policy import load_policy
 
 RANDOM = "random"
 
@@ -55,8 +55,7 @@ class SavedPlayer:
 
     def __init__(self, source: str) -> None:
         self.source, self.stamp = source, _stamp(source)
-        policy = load_policy(source)
-        self.agent, self.spaces = policy.agent, policy.spaces
+        self.agent, self.spaces = load_agent(source)
         self.digest = digests.of_tensors(filter(torch.is_tensor, self.agent.state_dict().values()))
 
     @property

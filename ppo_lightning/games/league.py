@@ -1,4 +1,4 @@
-"""The opponents of one run, and who sits at each game."""
+"""The opponents of one run, and the learner's results against each."""
 
 import copy
 from collections.abc import Iterable, Mapping, Sequence
@@ -6,8 +6,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-import numpy as np
 import torch
+from torch import Tensor
 
 from ppo_lightning.errors import ContractError, SettingError
 from ppo_lightning.games.fixed import RANDOM, RandomPlayer, SavedPlayer
@@ -43,13 +43,11 @@ class League:
                 self.digests[name] = saved[source].digest
         places = [place for place, _ in seats(spaces).values()]
         #: For each of a game's agents, its side.
-        self.sides = np.array(
-            [p.number for p in places] if len(spaces.teams) > 1 else range(len(places))
-        )
+        self.sides = [p.number if len(spaces.teams) > 1 else at for at, p in enumerate(places)]
         if len(places) < 2:
             raise SettingError("opponents need a game of two agents or more; leave out opponents")
 
-    def pick(self, generator: torch.Generator) -> int:
+    def pick(self, count: int, generator: torch.Generator) -> Tensor:
         chances = torch.tensor(self.rules.chances(self.opponents), dtype=torch.float64)
         if chances.shape != (len(self.opponents),) or not (
             chances.min() >= 0 and 0 < chances.sum() < torch.inf
@@ -58,7 +56,7 @@ class League:
                 f"{type(self.rules).__name__}.chances must give each of {len(self.opponents)} "
                 f"opponents a number from 0 up, not all 0, and gave {chances.tolist()}"
             )
-        return int(torch.multinomial(chances, 1, generator=generator))
+        return torch.multinomial(chances, count, replacement=True, generator=generator)
 
     def before_rollout(self) -> None:
         """Put a copy of the learner in the pool if one is due. It takes over any games in play."""

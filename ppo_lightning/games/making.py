@@ -3,7 +3,7 @@
 import importlib
 import importlib.util
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
@@ -123,20 +123,21 @@ def read_spaces(
             f"use_state needs the game's state_space, and '{name}' has none; leave out use_state"
         )
     spaces = spaces_of(declared, teams, state)
-    return joined([_with_origins(game, turn_based, team) for team in spaces.teams])
+    return joined(
+        [with_origins(t, partial(_first_seen, game, turn_based, t)) for t in spaces.teams]
+    )
 
 
-def _with_origins(game: Any, turn_based: bool, team: Team) -> Team:
+def _first_seen(game: Any, turn_based: bool, team: Team, seed: int) -> Any:
+    started, members = game.reset(seed=seed), set(team.agents)
+    present = [agent for agent in game.agents if str(agent) in members]
+    agent = present[seed % len(present)]
+    seen = game.observe(agent) if turn_based else started[0][agent]
+    return with_identity(seen, 0, game.state() if team.spaces.critic_only else None)
+
+
+def with_origins(team: Team, first_observation: Callable[[int], Any]) -> Team:
     """Large numbers that change little are kept less their first value, as for a single agent."""
-    members = set(team.agents)
-
-    def first_observation(seed: int) -> Any:
-        started = game.reset(seed=seed)
-        present = [agent for agent in game.agents if str(agent) in members]
-        agent = present[seed % len(present)]
-        seen = game.observe(agent) if turn_based else started[0][agent]
-        return with_identity(seen, 0, game.state() if team.spaces.critic_only else None)
-
     entries = list(team.spaces.observation)
     for number, entry in enumerate(entries):
         # A team may join later, and a game that is at fault is named when it is played.

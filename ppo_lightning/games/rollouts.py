@@ -1,11 +1,10 @@
 """The data module for games with many agents."""
 
 import math
-from collections.abc import Callable, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
-from itertools import chain
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,23 +13,32 @@ from torchrl.envs import EnvBase
 
 from ppo_lightning.acting import Acting
 from ppo_lightning.errors import SettingError, require_positive, require_range, warn
-from ppo_lightning.games import batched, evaluation, making, vmas
-from ppo_lightning.games.collector import GameCollector
-from ppo_lightning.games.filming import filmed
+from ppo_lightning.games import batched_specs, evaluation, filming, making, vmas
+from ppo_lightning.games.batched import BatchedGames
+from ppo_lightning.games.batched_collector import BatchedGameCollector
+from ppo_lightning.games.collector import MultiAgentCollector
 from ppo_lightning.games.fixed import RANDOM, SavedPlayer
 from ppo_lightning.games.league import League
-from ppo_lightning.games.scores import Scores, window
+from ppo_lightning.games.scores import Episode, Scores, window
 from ppo_lightning.games.self_play import GAMES, SelfPlay
-from ppo_lightning.games.tables import Tables
+from ppo_lightning.games.turn_collector import TurnCollector
+from ppo_lightning.games.vector import MultiAgentVectorEnv
 from ppo_lightning.rollouts.backends.workers import Workers
 from ppo_lightning.rollouts.base import Rollouts
-from ppo_lightning.rollouts.collector import ArrayCollector, RolloutCollector
-from ppo_lightning.rollouts.evaluation import Request, Results
+from ppo_lightning.rollouts.collector import RolloutCollector
+from ppo_lightning.rollouts.environments import Backend
+from ppo_lightning.rollouts.episodes import endings, of_all_processes
+from ppo_lightning.rollouts.evaluation import Request
 from ppo_lightning.rollouts.infos import signal_names
-from ppo_lightning.runtime import processes, randomness
+from ppo_lightning.rollouts.recording import Recording
+from ppo_lightning.rollouts.video import require_mp4
+from ppo_lightning.runtime import randomness
 from ppo_lightning.runtime.capacity import require_memory
 from ppo_lightning.spaces import Spaces
 from ppo_lightning.spaces.teams import seats
+from ppo_lightning.storage.episodes import write_episodes
+
+EVALUATION_STEPS = 16
 
 
 class PettingZooRollouts(Rollouts):
@@ -39,7 +47,7 @@ class PettingZooRollouts(Rollouts):
     Args:
         env_id: What makes a parallel or a turn-based game: an id in PettingZoo's registry such as
             ``classic/tictactoe-v3``, a module's path, or a function or a class, or its path. Also
-            ``vmas:SCENARIO``, or what makes a batched TorchRL game.
+            ``vmas:SCENARIO``, or what makes a TorchRL game.
         env_kwargs: Arguments for the game.
         num_envs: Games in each training process.
         rollout_steps: The most steps that an agent takes between updates.
@@ -146,17 +154,18 @@ class PettingZooRollouts(Rollouts):
 
     def read_spaces(self) -> Spaces:
         settings = self.teams, self.use_state, self.use_masks
-        with randomness.undisturbed(), closing(self._make("cpu", self.num_envs)) as game:
+        make = self.make_env
+        with randomness.undisturbed(), closing(self._make(make, "cpu", self.num_envs)) as game:
             self._is_batched = isinstance(game, EnvBase)
             if not self._is_batched:
-                spaces = making.read_spaces(game, self.make_env.name, *settings)
-            elif self.opponents is not None or self.backend != "sync":
+                spaces = making.read_spaces(game, make.name, *settings)
+            elif self.backend != "sync":
                 raise SettingError(
-                    "a batched game takes neither opponents nor workers; leave out opponents and "
-                    "backend"
+                    "a batched game steps all its copies in one call, so it takes no workers; "
+                    "leave out backend, or make it a ParallelEnv"
                 )
             else:
-                spaces = batched.read_spaces(game, *settings)
+                spaces = batched_specs.read_spaces(game, *settings)
                 if game.batch_size[0] != self.num_envs:
                     raise SettingError(
                         f"the game is a batch of {game.batch_size[0]}; set num_envs to that"
@@ -171,36 +180,34 @@ class PettingZooRollouts(Rollouts):
         )
         return spaces
 
-    def _make(self, device: Any, games: int) -> Any:
-        if isinstance(self.env_id, str) and self.env_id.startswith(vmas.VMAS):
-            return vmas.make_vmas(self.make_env, games, device)
-        return self.make_env()
+    @property
+    def _is_vmas(self) -> bool:
+        return isinstance(self.env_id, str) and self.env_id.startswith(vmas.VMAS)
+
+    def _make(self, make: making.GameMaker, device: Any, games: int) -> Any:
+        """One of PettingZoo's games, or a batch of TorchRL's."""
+        game = vmas.make_vmas(make, games, device) if self._is_vmas else make()
+        if isinstance(game, EnvBase) and not game.batch_size:
+            return batched_specs.side_by_side(game, make, games)
+        return game
 
     def make_collector(self, agent: Acting) -> RolloutCollector:
-        collector: RolloutCollector
         if self.trainer is not None and self.trainer.lightning_module.env_steps == 0:
             self.load_state_dict({})  # any earlier games were another model's
-        if self.is_batched:
-            game = self._make(agent.initial_state(1).device, self.num_envs)
-            collector = ArrayCollector(
-                batched.BatchedGames(game, self.spaces, self.signals),
-                agent,
-                self.rollout_steps,
-                signals=self.signals,
-            )
-        else:
-            saved = self.league.state_dict() if self.league else self._saved.pop("league", None)
-            self.league = self._league(self.opponents, agent) if self.opponents else None
-            if self.league and saved:
-                self.league.load_state_dict(saved)
-            arguments = (self.make_env, self.spaces, self.num_envs, self.signals)
-            workers = partial(Workers, local=Tables, rows_each=self.rows // self.num_envs)
-            envs = Tables(*arguments) if self.backend == "sync" else workers(*arguments)
-            collector = GameCollector(
-                envs, agent, self.rollout_steps, self.league, signals=self.signals
-            )
+        saved = self.league.state_dict() if self.league else self._saved.pop("league", None)
+        self.league = self._league(self.opponents, agent) if self.opponents else None
+        if self.league and saved:
+            self.league.load_state_dict(saved)
         self._noted_at = 0
-        return collector
+        settings = agent, self.rollout_steps, self.league, False, self.signals
+        if self.is_batched:
+            game = self._make(self.make_env, agent.initial_state(1).device, self.num_envs)
+            return BatchedGameCollector(BatchedGames(game, self.spaces, self.signals), *settings)
+        workers = partial(Workers, local=MultiAgentVectorEnv, rows_each=self.rows // self.num_envs)
+        kind = MultiAgentVectorEnv if self.backend == "sync" else workers
+        return TurnCollector(
+            kind(self.make_env, self.spaces, self.num_envs, self.signals), *settings
+        )
 
     def _league(self, rules: SelfPlay, agent: Acting) -> League:
         return League(rules, agent, self.spaces, self._read_players(rules.fixed))
@@ -219,25 +226,22 @@ class PettingZooRollouts(Rollouts):
 
     def played(self, rollout: TensorDict) -> TensorDict:
         """It notes the returns of all processes' games on the way, once for each rollout."""
-        assert self.collector is not None
-        if self._noted_at != self.collector.steps_taken:
-            self._noted_at = self.collector.steps_taken
-            self._note_returns(rollout)
-        played = rollout.copy().set_non_tensor("window", window(self.rows // self.num_envs))
-        if isinstance(self.collector, GameCollector):
-            played["ended_at"] = self.collector.ended_at
+        collector = self.collector
+        assert isinstance(collector, MultiAgentCollector)
+        played = rollout.copy().set("ended_at", collector.ended_at)
+        played.set_non_tensor("window", window(collector.size))
+        played.set_non_tensor("unplayed", tuple(collector.unplayed))
+        if self._noted_at != collector.steps_taken:
+            self._noted_at = collector.steps_taken
+            self._note_returns(played, collector)
         return played
 
-    def _note_returns(self, rollout: TensorDict) -> None:
-        if isinstance(self.collector, GameCollector):
-            own = sorted(self.collector.episodes), self.collector.outcomes
-        else:
-            own = batched.finished(rollout, self.num_envs)
-        episodes, outcomes = (
-            sorted(chain(*shares), key=lambda ended: ended.move)
-            for shares in zip(*processes.gather(own), strict=True)
-        )
-        self._scores.add_episodes(episodes)
+    def _note_returns(self, played: TensorDict, collector: MultiAgentCollector) -> None:
+        move, row, step = endings(played)
+        totals = played["episode_return"][row, step]
+        episodes = map(Episode, move.tolist(), row.tolist(), totals.tolist())
+        self._scores.add_episodes(of_all_processes([*episodes, *collector.unplayed]))
+        outcomes = of_all_processes(collector.outcomes)
         if self.league is not None:
             self.league.add_results(outcomes)
         else:
@@ -246,7 +250,7 @@ class PettingZooRollouts(Rollouts):
 
     def _suggest_opponents(self) -> None:
         games = self._scores.games
-        if self._told_of_constant_sum or self.is_batched or not games:
+        if self._told_of_constant_sum or not games:
             return
         is_zero = math.isclose(sum(games[0]), 0, abs_tol=1e-6)
         # A few games may have the same sum by chance, though seldom one of 0.
@@ -272,43 +276,53 @@ class PettingZooRollouts(Rollouts):
     def evaluate(
         self, agent: Acting, episodes: int, seed: int, sample: bool = False
     ) -> list[float]:
-        """Each game's mean return over the agents that ``agent`` plays. See ``match``."""
-        return self.match(agent, episodes, seed, sample)["returns"]
+        """Each game's mean return over the agents that it plays, against any fixed opponents."""
+        return self._play(agent, Request(episodes, seed, sample))
+
+    def record(
+        self, agent: Acting, episodes: int, seed: int, path: str | Path, sample: bool = False
+    ) -> list[float]:
+        """As ``evaluate``, and write its own episodes into an ``.npz`` file for ``Cloning``."""
+        return self._play(agent, Request(episodes, seed, sample, record=Path(path)))
 
     def evaluate_request(self, agent: Acting, request: Request) -> list[float]:
-        request.allow_only("against", "video")
-        video = request.video and str(request.video)
-        details = self.match(
-            agent, request.episodes, request.seed, request.sample, request.against, video
-        )
-        return Results(details.pop("returns"), **details)
+        request.allow_only("against", "video", "record")
+        if request.against or request.video or request.record:
+            return self._play(agent, request)
+        return self.evaluate(agent, request.episodes, request.seed, request.sample)
 
-    def match(
-        self,
-        agent: Any,
-        episodes: int,
-        seed: int,
-        sample: bool = False,
-        against: str | None = None,
-        video: str | None = None,
-    ) -> dict[str, Any]:
-        """``returns`` of whole games, and with an opponent the shares ``won`` and ``lost``.
+    def _play(self, agent: Acting, request: Request) -> list[float]:
+        with self._playing(agent, request) as collector:
+            if request.record is None:
+                return evaluation.evaluate(collector, request.episodes)
+            returns, episodes = evaluation.record(collector, request.episodes)
+        write_episodes(request.record.expanduser(), episodes, self.spaces)
+        return returns
 
-        ``against`` is ``random``, a run or a checkpoint; by default, any fixed opponents.
-        """
-        if self.is_batched:
-            if against or video:
-                raise SettingError(
-                    "a batched game takes neither --against nor --video; leave them out"
-                )
-            game = self._make(agent.initial_state(1).device, min(episodes, self.num_envs))
-            games = batched.BatchedGames(game, self.spaces)
-            return evaluation.play_batched(games, agent, episodes, seed, sample)
-        fixed = [against] if against else self.opponents and self.opponents.fixed
+    @contextmanager
+    def _playing(self, agent: Any, request: Request) -> Iterator[MultiAgentCollector]:
+        if built_for := getattr(agent, "built_for", None):
+            self.read_as(built_for[0])
+        fixed = [request.against] if request.against else self.opponents and self.opponents.fixed
         league = self._league(SelfPlay(fixed, 1, 0, 0), agent) if fixed else None
-        make = replace(
-            self.make_env,
-            first_index=self.num_envs * (self.trainer.world_size if self.trainer else 1),
-        )
-        envs = Tables(filmed(make, Path(video)) if video else make, self.spaces, 1)
-        return evaluation.play_games(envs, agent, league, episodes, seed, sample)
+        acting = Recording(agent) if request.record else agent
+        kind: Any = BatchedGameCollector if self.is_batched else TurnCollector
+        with closing(self._open_for_evaluation(request, agent.initial_state(1).device)) as envs:
+            collector = kind(envs, acting, EVALUATION_STEPS, league, not request.sample)
+            collector.set_seed(request.seed)
+            yield collector
+
+    def _open_for_evaluation(self, request: Request, device: Any) -> Backend:
+        first = self.num_envs * (self.trainer.world_size if self.trainer else 1)
+        make, path = replace(self.make_env, first_index=first), request.video
+        if path is not None:
+            require_mp4(path)
+        if not self.is_batched:
+            return MultiAgentVectorEnv(filming.filmed(make, path) if path else make, self.spaces, 1)
+        games = min(request.episodes, self.num_envs)
+        if path is None:
+            return BatchedGames(self._make(make, device, games), self.spaces)
+        # VMAS is told how to draw in each call, and other games when they are made.
+        game = self._make(make if self._is_vmas else filming.drawing(make), device, games)
+        settings = {"mode": "rgb_array"} if self._is_vmas else {}
+        return filming.FilmedGames(game, self.spaces, lambda: game.render(**settings), path)

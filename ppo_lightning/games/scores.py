@@ -1,17 +1,16 @@
-"""A game's latest returns over all processes, and whether they add up to a constant."""
+"""Each agent's latest returns over all processes, and whether they add up to a constant."""
 
 import math
 from collections import Counter, deque
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import zip_longest
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from ppo_lightning.batch import WINDOW
 
-ALL = "episode"
 #: The share of the returns' size that is put down to rounding.
 ROUNDING = 1e-5
 
@@ -22,16 +21,24 @@ class Episode(NamedTuple):
     move: int  #: of the rollout
     row: int
     total: float
-    has_steps: bool = True
 
 
 class Outcome(NamedTuple):
     """Of a whole game."""
 
     move: int
+    game: int  #: which of the process's copies
     returns: list[float]  #: each agent's
-    opponent: int = 0  #: its number in the league; 0 is the learner itself
-    means: tuple[float, float] = (0, 0)  #: of the learner's agents' returns, and of the others'
+    opponent: int  #: its number in the league; 0 is the learner itself
+    means: tuple[float, float]  #: of the learner's agents' returns, and of the others'
+
+    @classmethod
+    def of(cls, move: int, game: int, players: list[int], returns: Mapping[int, float]) -> Self:
+        """``players`` has who played each seat, and ``returns`` the seats that took part."""
+        own = [total for seat, total in returns.items() if not players[seat]]
+        others = [total for seat, total in returns.items() if players[seat]]
+        each = [returns.get(seat, 0.0) for seat in range(len(players))]
+        return cls(move, game, each, max(players), (fmean(own or [0]), fmean(others or [0])))
 
 
 def window(agents: int) -> int:
@@ -44,10 +51,7 @@ class Scores:
 
     def __init__(self, names: Sequence[str]) -> None:
         self.names, self.sizes = names, Counter(names)
-        sizes = {**self.sizes, ALL: len(names)}
-        self.returns = {name: deque[float](maxlen=window(size)) for name, size in sizes.items()}
-        #: Whether an agent has finished without a move. The batch lacks such an episode.
-        self.has_stepless = False
+        self.returns = {name: deque[float](maxlen=window(n)) for name, n in self.sizes.items()}
         #: The latest games' returns, until their sums differ. Then it is None for good.
         self.games: list[list[float]] | None = []
 
@@ -57,9 +61,7 @@ class Scores:
 
     def add_episodes(self, episodes: Iterable[Episode]) -> None:
         for episode in episodes:
-            for name in (self.names[episode.row % len(self.names)], ALL):
-                self.returns[name].append(episode.total)
-            self.has_stepless |= not episode.has_steps
+            self.returns[self.names[episode.row % len(self.names)]].append(episode.total)
 
     def add_games(self, returns: list[list[float]]) -> None:
         if self.games is None or not returns:
@@ -79,19 +81,19 @@ class Scores:
         return {
             f"{name}/return": fmean(values)
             for name, values in sorted(self.returns.items())
-            if values and (name != ALL or self.has_stepless)
+            if values
         }
 
     def state_dict(self) -> dict[str, Any]:
         returns = {name: list(values) for name, values in self.returns.items()}
-        return {"returns": returns, "has_stepless": self.has_stepless, "games": self.games}
+        return {"returns": returns, "games": self.games}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if "games" not in state:
             state = self._migrated(state["returns"])
         for name, values in self.returns.items():
             values.extend(state["returns"].get(name, ()))
-        self.has_stepless, self.games = state["has_stepless"], state["games"]
+        self.games = state["games"]
         if self.games and len(self.games[0]) != len(self.names):
             self.games = []
 
@@ -106,7 +108,7 @@ class Scores:
         for name in self.returns:
             turns = zip_longest(*(share.get(name, ()) for share in shares))
             returns[name] = [value for turn in turns for value in turn if value is not None]
-        return {"returns": returns, "has_stepless": bool(returns[ALL]), "games": self.games}
+        return {"returns": returns, "games": self.games}
 
 
 def _has_constant_sum(games: np.ndarray) -> bool:

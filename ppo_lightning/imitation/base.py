@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from ppo_lightning.agents import Agent
-from ppo_lightning.errors import SettingError
 from ppo_lightning.spaces import Spaces
 from ppo_lightning.transforms import Transform
 
@@ -30,11 +29,6 @@ class Imitation(Transform):
         self.register_buffer("checksum", torch.tensor([-1]))
 
     def build(self, spaces: Spaces) -> None:
-        if spaces.teams:
-            raise SettingError(
-                f"{type(self).__name__} does not work on games with many agents; "
-                "leave it out of transforms"
-            )
         self.spaces = spaces
 
     @property

@@ -12,6 +12,7 @@ from ppo_lightning.errors import require_positive, require_range
 from ppo_lightning.imitation.base import Imitation
 from ppo_lightning.imitation.demonstrations import read_demonstrations
 from ppo_lightning.imitation.replaying import replay
+from ppo_lightning.imitation.teams import members
 from ppo_lightning.objectives import Objective
 from ppo_lightning.updates import Learner
 from ppo_lightning.updates.engines import Engine
@@ -85,12 +86,15 @@ class Cloning(Imitation):
             self._onward(rows, length) if self.in_order else torch.randint(len(self.steps), shape)
         )
         steps = self.steps[index].to(self.weight.device)
-        drawn = replay(self.agent, steps, self.local_state).exclude("old_value").update(steps)
-        sample = self.agent.as_sample(unpack(steps.reshape(-1)["action"], "action"))
+        drawn = replay(self.agent, steps, self.local_state).update(steps)
+        sent, sample = unpack(steps.reshape(-1)["action"], "action"), {}
+        for place, member in members(self.agent, self.spaces):
+            sample |= place.named(member.as_sample(place.own(sent)))
         drawn["action"] = pack(
             {k: v.unflatten(0, shape) for k, v in sample.items()}, "action", shape
         )
         drawn["old_log_prob"] = self.weight.new_zeros(shape)
+        drawn["done"] = torch.zeros_like(drawn["is_init"])  # teams tell the steps' shape by it
         return drawn
 
     def _onward(self, rows: int, length: int) -> Tensor:

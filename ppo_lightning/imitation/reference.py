@@ -33,7 +33,7 @@ class ReferencePolicy(Transform):
             self.reference.load_state_dict(self.agent.state_dict())
         keys = "observation", "action", "is_init", "done", "valid", MASK
         steps, reference = batch.select(*keys, strict=False), self.reference.eval()
-        steps = replay(reference, steps, self.local_state).exclude("old_value").update(steps)
+        steps = replay(reference, steps, self.local_state).update(steps)
         samples = as_samples(steps, reference.sequence_length or batch.shape[1])
         log_prob = reference.score_policy(samples)["log_prob"]
         return batch.set("reference_log_prob", log_prob.reshape(batch.shape))

@@ -5,17 +5,23 @@ from torch import Tensor
 from ppo_lightning.agents import Agent
 from ppo_lightning.agents.passes import in_micro_batches, micro_batch_size
 from ppo_lightning.batch import unpack
+from ppo_lightning.rollouts.recording import without_values
 from ppo_lightning.spaces import MASK
 
 
 @torch.no_grad()
-def replay(agent: Agent, steps: TensorDict, local_state: dict[str, Tensor]) -> TensorDict:
-    """What an agent records on given ``[B, T]`` steps. ``local_state`` carries its memory on."""
+def replay(
+    agent: Agent, steps: TensorDict, local_state: dict[str, Tensor], key: str = "memory"
+) -> TensorDict:
+    """What an agent records on given ``[B, T]`` steps, but for any value.
+
+    ``local_state`` carries its memory on, under ``key``.
+    """
 
     def act(step: TensorDict, state: Tensor) -> tuple[TensorDict, Tensor]:
         observation = unpack(step["observation"], "observation")
         _, record, state = agent.act(observation, step.get(MASK, None), state, None)
-        return TensorDict(record, step.batch_size), state
+        return without_values(TensorDict(record, step.batch_size)), state
 
     fresh = agent.initial_state(len(steps))
     if not fresh.numel():
@@ -25,11 +31,11 @@ def replay(agent: Agent, steps: TensorDict, local_state: dict[str, Tensor]) -> T
             lambda part: act(part, agent.initial_state(len(part)))[0], steps.reshape(-1), size
         )
         return flat.reshape(steps.batch_size)
-    state, records = local_state.get("memory", fresh), []
+    state, records = local_state.get(key, fresh), []
     for step in steps.unbind(1):
         record, after = act(step, torch.where(step["is_init"][:, None], fresh, state))
         is_valid = step.get("valid", torch.ones_like(step["is_init"]))
         state = torch.where(is_valid[:, None], after, state)
         records.append(record)
-    local_state["memory"] = state
+    local_state[key] = state
     return torch.stack(records, 1)

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -144,7 +144,7 @@ class ArrayCollector(RolloutCollector):
         # An empty mask on a device is found with the rollout's other faults.
         checks_masks = envs.mask is not None and not isinstance(actor, DeviceActor)
         try:
-            with self.snapshots.stepping(self.steps) as take_step:
+            with self.stepping() as take_step:
                 for step in range(self.steps):
                     is_init = buffer.observe()
                     if checks_masks:
@@ -163,6 +163,10 @@ class ArrayCollector(RolloutCollector):
             raise
         records, self.state = actor.finish()
         return buffer.stacked() | dict(records.items())
+
+    def stepping(self) -> AbstractContextManager[Callable[[Any], Any]]:
+        """What steps the simulators through one rollout."""
+        return self.snapshots.stepping(self.steps)
 
     def finish(self, steps: dict[str, Any]) -> TensorDict:
         """The batch: checked, with its episodes' totals, and on the agent's device."""

@@ -1,16 +1,21 @@
 """Episode accounting: returns, lengths, sums of signals, and the latest ``info``."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from itertools import chain
+from typing import Any, TypeVar
 
 import torch
+from tensordict import TensorDict
 from torch import Tensor
 from torch.nn.functional import pad
 
 from ppo_lightning.advantages.sums import sum_so_far
 from ppo_lightning.rollouts import infos
+from ppo_lightning.runtime import processes
 from ppo_lightning.spaces.reading import as_array
 from ppo_lightning.spaces.tensors import Tensors, choose
+
+Ended = TypeVar("Ended", bound=tuple[Any, ...])
 
 
 class EpisodeTotals:
@@ -101,3 +106,23 @@ class EpisodeTotals:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.totals, self.latest = dict(state["totals"]), dict(state["latest"])
         self.unreported -= set(state["reported"])
+
+
+def endings(rollout: TensorDict) -> tuple[Tensor, Tensor, Tensor]:
+    """When each episode ended, in that order, and its last step's row and place in the row."""
+    row, step = rollout["episode_length"].nonzero(as_tuple=True)
+    ended, valid = step, rollout.get("valid", None)
+    if "ended_at" in rollout.keys():  # a game's rows fill at their own pace
+        ended = rollout["ended_at"][row, step]
+    elif valid is not None:
+        # Padded rows end together; by their step, a window would keep only the longest.
+        padding = (~valid).flip(1).cumprod(1).sum(1)
+        ended = step + padding[row]
+    order = ended.argsort(stable=True)
+    return ended[order], row[order], step[order]
+
+
+def of_all_processes(own: list[Ended]) -> list[Ended]:
+    """In the order that one process would give them. Each starts with its time and its row."""
+    shares = processes.gather(sorted(own, key=lambda ended: ended[:2]))
+    return sorted(chain(*shares), key=lambda ended: ended[0])

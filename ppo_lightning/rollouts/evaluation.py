@@ -20,7 +20,8 @@ from ppo_lightning.spaces.reading import as_array
 
 # A greedy policy can walk in circles for ever where the environment sets no time limit.
 LONGEST_EVALUATION_EPISODE = 30_000
-RECORDED = ("observation", MASK, SENT, "reward", "terminated", "done", "valid", "episode_length")
+RECORDED = ["observation", MASK, SENT, "reward", "episode_length"]
+RECORDED += ["terminated", "done", "cut", "valid"]
 Result = TypeVar("Result")
 #: What each option of a ``Request`` is for.
 OPTIONS = {

@@ -14,6 +14,12 @@ from ppo_lightning.spaces import Arrays
 SENT = "sent"
 
 
+def without_values(records: TensorDict) -> TensorDict:
+    """What an agent recorded as it acted, less the ``old_value`` of its critic, or of a team's."""
+    keys = (key if isinstance(key, tuple) else (key,) for key in records.keys(True, True))
+    return records.exclude(*(key for key in keys if key[-1] == "old_value"))
+
+
 class Recording:
     """Acts just as the agent does, and adds ``sent`` to the rollout."""
 

@@ -45,6 +45,12 @@ def with_identity(observation: Any, index: Any, state: Any = None) -> dict[Any, 
     return {**own, INDEX: index} if state is None else {**own, INDEX: index, STATE: state}
 
 
+def blank(entry: Entry) -> np.ndarray:
+    """What a row holds in an entry that its agent does not observe. A choice stays in its space."""
+    zeros = np.zeros(entry.shape, entry.stored_dtype)
+    return zeros.clip(entry.low, entry.high).astype(zeros.dtype) if entry.categorical else zeros
+
+
 def joined(teams: Sequence[Team]) -> Spaces:
     """With several teams a row has the entries of all, under their names, and uses its own."""
     if len(teams) == 1:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from tensordict import TensorDict
 
-from ppo_lightning.batch import unpack
+from ppo_lightning.batch import episode_ends, unpack
 from ppo_lightning.errors import SettingError, first_line, missing_extra, warn
 from ppo_lightning.runtime.capacity import require_memory
 from ppo_lightning.spaces import MASK, Arrays, Entry, Spaces
@@ -43,7 +43,7 @@ def write_episodes(path: Path, episodes: Sequence[TensorDict], spaces: Spaces) -
     arrays = {
         "rewards": steps["reward"].numpy(),
         "terminations": steps["terminated"].numpy(),
-        "truncations": (steps["done"] & ~steps["terminated"]).numpy(),
+        "truncations": (episode_ends(steps) & ~steps["terminated"]).numpy(),
     }
     if MASK in steps.keys():
         arrays[MASKS[0]] = steps[MASK].numpy()

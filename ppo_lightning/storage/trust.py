@@ -18,7 +18,7 @@ GENERAL_PURPOSE = tuple(
     f"{name}."
     for name in """torch numpy scipy pandas cloudpickle joblib yaml ruamel jinja2 jsonargparse
     lightning pytorch_lightning wandb psutil pip setuptools ppo_lightning.cli ppo_lightning.storage
-    ppo_lightning.studies ppo_lightning.workflows""".split()  # noqa: SIM905
+    ppo_lightning.studies ppo_lightning.workflows ppo_lightning.agents.loading""".split()  # noqa: SIM905
 )
 #: For each ``reading_runs`` that is under way and has a run to read, whether the user trusts it.
 _reading: list[bool] = []

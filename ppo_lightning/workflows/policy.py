@@ -12,15 +12,14 @@ from torch import Tensor
 from ppo_lightning.acting import Decision
 from ppo_lightning.agents import Agent
 from ppo_lightning.agents.heads import Categorical
+from ppo_lightning.agents.loading import agent_from
 from ppo_lightning.batch import pack
-from ppo_lightning.errors import SettingError, warn
+from ppo_lightning.errors import SettingError
 from ppo_lightning.language.agent import LanguageAgent
 from ppo_lightning.language.prompts import as_prompt
 from ppo_lightning.spaces import MASK, Spaces
 from ppo_lightning.spaces.reading import as_array
 from ppo_lightning.storage import checkpoints
-from ppo_lightning.storage.recipes import from_recipe
-from ppo_lightning.storage.state.attributes import Attributes
 from ppo_lightning.storage.trust import reading_runs
 from ppo_lightning.workflows import policy_inputs
 
@@ -217,39 +216,9 @@ def load_policy(
 
 
 def policy_from(checkpoint: dict[str, Any], agent: Agent | None = None) -> Policy:
-    saved = checkpoint[checkpoints.KEY]
-    if agent is None:
-        if saved["agent"] is None:
-            raise SettingError(
-                "this checkpoint cannot rebuild its agent; use load_policy(path, agent=...)"
-            )
-        agent = from_recipe(saved["agent"], Agent, torch.nn.Module)
-        if not isinstance(agent, Agent):
-            raise SettingError(
-                "the checkpoint does not describe an Agent; use load_policy(path, agent=...)"
-            )
-    spaces = Spaces.from_plain(saved["spaces"])
-    with torch.random.fork_rng(devices=[]):  # the first weights are thrown away
-        agent.build_for(spaces, critic=saved["critic"])
-    flaws = Attributes.of_agent(agent).restore(saved.get("attributes", {}), torch.device("cpu"))
-    if "NormalizeObservation" in str(
-        (saved.get("data") or {}).get("init_args", {}).get("wrappers")
-    ):
-        flaws.append("an earlier release did not save NormalizeObservation's statistics")
-    for flaw in flaws:
-        warn(f"The agent may not act as it did in training: {flaw}.")
-    weights = checkpoint["state_dict"].items()
-    try:
-        agent.load_state_dict(
-            {k.removeprefix("agent."): v for k, v in weights if k.startswith("agent.")}
-        )
-    except RuntimeError as error:
-        raise SettingError(
-            f"the saved weights do not fit {type(agent).__name__} as it is now: {error}; "
-            "restore the class as it was in training"
-        ) from error
+    agent, spaces = agent_from(checkpoint, agent)
     if isinstance(agent, LanguageAgent):
-        return TextPolicy(agent, spaces, saved["rollout_steps"])
+        return TextPolicy(agent, spaces, checkpoint[checkpoints.KEY]["rollout_steps"])
     if spaces.teams:
         from ppo_lightning.workflows.game_policy import GamePolicy  # which imports this module
 

@@ -22,7 +22,7 @@ from pettingzoo.utils import parallel_to_aec
 from tensordict import TensorDict
 from torch.testing import assert_close
 from torchrl.data import Binary, Categorical, Composite, Unbounded
-from torchrl.envs import EnvBase
+from torchrl.envs import EnvBase, PettingZooWrapper
 
 from ppo_lightning import (
     ActorCritic,
@@ -190,7 +190,12 @@ def in_turns(index, **task):
     return parallel_to_aec(Twins(index, **task))
 
 
+def in_a_batch(index, **task):
+    return PettingZooWrapper(Twins(index, **task))
+
+
 GAMES = {"parallel game": {"env_id": Twins}, "turn-based game": {"env_id": in_turns}}
+GAMES["batched game"] = {"env_id": in_a_batch}
 PATHS = {
     "sync": {"env_id": Single},
     "async": {"env_id": Single, "backend": "async", "num_workers": 2},

@@ -1,4 +1,4 @@
-"""A rollout whose rows fill at their own pace."""
+"""The rollout buffer for rows that fill at their own pace."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,11 +7,14 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
+from ppo_lightning.games.vector import EARLY
 from ppo_lightning.rollouts.environments import Ending, Environments
+from ppo_lightning.rollouts.infos import require_one_number
 from ppo_lightning.spaces import MASK, Arrays
+from ppo_lightning.spaces.tensors import bare, each
 
 
-class Tape:
+class TurnBuffer:
     """A row's latest step is open from its move until its next turn, or its episode's end."""
 
     def __init__(self, envs: Environments, steps: int, signals: Sequence[str]) -> None:
@@ -23,14 +26,14 @@ class Tape:
             {name: np.repeat(now[:, None], steps, 1) for name, now in envs.observation.items()}
             for _ in range(2)
         )
-        self.info = {name: np.zeros(self.shape, np.float32) for name in signals}
+        self.signals = signals
+        self.info: Arrays = {}
         self.arrays: Arrays = {
             key: np.zeros(self.shape, bool) for key in ("is_init", "done", "terminated", "carried")
         }
-        self.arrays |= {
-            key: np.zeros(self.shape, np.float32) for key in ("reward", "episode_return")
-        }
-        self.arrays["episode_length"] = np.zeros(self.shape, np.int64)
+        self.arrays["reward"] = np.zeros(self.shape, np.float32)
+        #: A reward from before an episode's first move counts in its return, and not in that step.
+        self.early = np.zeros(self.shape, np.float32)
         if envs.mask is not None:
             self.arrays[MASK] = np.ones((*self.shape, envs.mask.shape[1]), bool)
         #: For each step, which of ``latest_records`` holds its action. Below 0, ``records`` does.
@@ -51,7 +54,7 @@ class Tape:
     ) -> None:
         # Where many agents move one at a time, most of each record is of no step.
         if len(self.latest_records) > 2 * self.shape[1]:
-            self.gather_records()
+            self._gather_records()
         at, call = (rows.nonzero()[0], self.count[rows]), len(self.latest_records)
         self.latest_records.append(record)
         for name, values in observation.items():
@@ -62,7 +65,58 @@ class Tape:
         self.count += rows
         self.is_open |= rows
 
-    def gather_records(self) -> TensorDict:
+    def add(self, endings: list[Ending], move: int) -> None:
+        """Give the steps that are open what the games' latest step brought."""
+        self.arrays["reward"][self._latest(self.is_open)] += self.envs.reward[self.is_open]
+        for row, info in enumerate(self.envs.info):
+            if EARLY in info and self.is_open[row]:
+                self.early[row, self.count[row] - 1] = info[EARLY]
+            for name in self.signals:
+                if name in info:
+                    self._add_signal(row, name, info[name])
+        for ending in endings:
+            if self.is_open[ending.env]:  # or it is an opponent's
+                self._end(ending, move)
+
+    def close(self, rows: np.ndarray) -> None:
+        """Their turn has come again."""
+        rows = rows & self.is_open
+        for name, values in self.envs.observation.items():
+            self.following[name][self._latest(rows)] = values[rows]
+        self.is_open &= ~rows
+
+    def stacked(self) -> dict[str, Any]:
+        """Open steps wait for the next rollout, and a row that stops early is cut where it does."""
+        valid = np.arange(self.shape[1]) < (self.count - self.is_open)[:, None]
+        over = self.arrays["done"]
+        cut = valid & ~np.roll(valid, -1, 1) & ~over
+        steps = self.arrays | {
+            "observation": bare(self.observation),
+            "next_observation": bare(self.following),
+            "raw_reward": self.arrays["reward"] + self.early,
+            "valid": valid,
+            "cut": cut,
+            "done": over | cut,
+            "game_over": over,
+            "info": self.info,
+        }
+        return each(torch.from_numpy, steps) | dict(self._gather_records().items())
+
+    def _add_signal(self, row: int, name: str, value: np.ndarray) -> None:
+        require_one_number(name, value.shape)
+        if name not in self.info:
+            self.info[name] = np.zeros(self.shape, np.float32)
+        if self.is_open[row]:
+            self.info[name][row, self.count[row] - 1] = value.item()
+
+    def _end(self, ending: Ending, move: int) -> None:
+        at = ending.env, self.count[ending.env] - 1
+        for name, value in ending.observation.items():
+            self.following[name][at] = value
+        self.arrays["done"][at], self.arrays["terminated"][at] = True, ending.terminated
+        self.ended_at[at], self.is_open[ending.env] = move, False
+
+    def _gather_records(self) -> TensorDict:
         """Each step's own record. Padding has its row's first."""
         stacked = TensorDict.stack(self.latest_records, 1)
         call = torch.from_numpy(self.call)
@@ -73,36 +127,6 @@ class Tape:
             self.records[row, step] = stacked[row, call[row, step]]
         self.call, self.latest_records = np.full(self.shape, -1), []
         return self.records
-
-    def credit(self) -> None:
-        """Add what the games' latest step brought to the steps that are open."""
-        self.arrays["reward"][self._latest(self.is_open)] += self.envs.reward[self.is_open]
-
-    def close(self, rows: np.ndarray) -> None:
-        """Their turn has come again."""
-        rows = rows & self.is_open
-        for name, values in self.envs.observation.items():
-            self.following[name][self._latest(rows)] = values[rows]
-        self.is_open &= ~rows
-
-    def end(self, ending: Ending, move: int) -> None:
-        if not self.is_open[ending.env]:  # an opponent's
-            return
-        at = ending.env, self.count[ending.env] - 1
-        for name, value in ending.observation.items():
-            self.following[name][at] = value
-        self.arrays["done"][at], self.arrays["terminated"][at] = True, ending.terminated
-        assert ending.score is not None
-        self.arrays["episode_return"][at], self.arrays["episode_length"][at] = ending.score
-        self.ended_at[at], self.is_open[ending.env] = move, False
-
-    def cut(self) -> None:
-        """Open steps wait for the next rollout, and a row that stops early is cut where it does."""
-        closed = self.count - self.is_open
-        self.arrays["valid"] = np.arange(self.shape[1]) < closed[:, None]
-        valid, done = self.arrays["valid"], self.arrays["done"]
-        self.arrays["cut"] = valid & ~np.roll(valid, -1, 1) & ~done
-        done |= self.arrays["cut"]
 
     def _latest(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return rows.nonzero()[0], self.count[rows] - 1

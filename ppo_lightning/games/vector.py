@@ -5,9 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from ppo_lightning.errors import SettingError, first_line, warn
+from ppo_lightning.errors import first_line, warn
+from ppo_lightning.games import migrations
 from ppo_lightning.games.making import is_turn_based
 from ppo_lightning.games.turns import Parallel, Report, TurnBased
+from ppo_lightning.rollouts.backends.in_process import InProcess
 from ppo_lightning.rollouts.environments import (
     Ending,
     Environments,
@@ -16,10 +18,10 @@ from ppo_lightning.rollouts.environments import (
     one_each,
 )
 from ppo_lightning.rollouts.making import EnvMaker
+from ppo_lightning.rollouts.migrations import Counted
 from ppo_lightning.rollouts.snapshots import loading, pickling
-from ppo_lightning.rollouts.snapshots.parts import Parts
-from ppo_lightning.spaces import MASK, Arrays, Spaces, reading
-from ppo_lightning.spaces.teams import STATE, TEAM, seats, with_identity
+from ppo_lightning.spaces import Arrays, Spaces, reading
+from ppo_lightning.spaces.teams import STATE, TEAM, blank, seats, with_identity
 
 #: Among the actions: the rows that move. A game in which none does stays as it is.
 MOVING = "%moving"
@@ -27,9 +29,13 @@ MOVING = "%moving"
 TURN, RESULT = "%turn", "%result"
 #: In a row's info: the return of an episode that ended before the agent's first move.
 UNPLAYED = "%unplayed"
+#: In a row's info, with its first move's outcome: what it had been paid before that move.
+EARLY = "%early"
+#: The attributes that a snapshot holds beside the games themselves.
+SAVED = ("games", "observation", "mask", "info", "movers", "playing", "results")
 
 
-class Tables(Environments):
+class MultiAgentVectorEnv(InProcess):
     """A row's reward and info come on the step that brings its next turn, or its end."""
 
     def __init__(
@@ -42,17 +48,16 @@ class Tables(Environments):
     ) -> None:
         self.seats = list(seats(spaces).values())
         self.numbers = {name: number for number, name in enumerate(seats(spaces))}
-        super().__init__(spaces, games * len(self.seats), info_keys)
-        self.first = first
-        self.envs: list[Any] = [make(first + number) for number in range(games)]
-        if len({id(env.unwrapped) for env in self.envs}) < games:
-            raise SettingError(f"{make.name} gave the same game twice; make a new one in each call")
-        self.parts = Parts(self.envs, [make.env_id], make)
+        super().__init__(make, spaces, games, info_keys, first)
+        # Its arrays have a row for each agent, and not for each game.
+        Environments.__init__(self, spaces, games * len(self.seats), info_keys)
+        for entry in spaces.observation:
+            self.observation[entry.name][:] = blank(entry)
         kind = TurnBased if is_turn_based(self.envs[0], make.name) else Parallel
         self.games: list[Any] = [kind(env) for env in self.envs]
         self.readers = [
             [
-                (e.within([STATE]), reading.reader(e), self.observation[place.prefix + e.name])
+                (e.within([STATE]), reading.reader(e), place.prefix + e.name)
                 for e in place.spaces.observation
             ]
             for place, _ in self.seats
@@ -63,9 +68,10 @@ class Tables(Environments):
 
     def reset(self, seed: int) -> None:
         self.info = [{} for _ in range(self.num_envs)]
-        #: For each game: who is to move, each agent's episode so far, and its return in the game.
+        #: For each game: who is to move; the seats in play, each with an early reward that it has
+        #: yet to be told of; and each seat's return in the game.
         self.movers: list[list[Any]] = [[] for _ in self.games]
-        self.episodes: list[dict[int, list[float]]] = [{} for _ in self.games]
+        self.playing: list[dict[int, float]] = [{} for _ in self.games]
         self.results: list[dict[int, float]] = [{} for _ in self.games]
         for number in range(len(self.games)):
             try:
@@ -92,7 +98,6 @@ class Tables(Environments):
                     chosen[agent] = place.spaces.nest_action(
                         by_team[place.number], rows.start + seat
                     )
-                    self.episodes[number][seat][1] += 1
                 endings += self._take(number, self.games[number].step(chosen))
                 if not self.movers[number]:
                     self.info[rows.start][RESULT], self.results[number] = self.results[number], {}
@@ -112,37 +117,33 @@ class Tables(Environments):
             seat = self.numbers.get(str(report.agent))
             if seat is None:
                 raise ValueError(f"'{report.agent}' is not among possible_agents; list it there")
-            row, episode = (
-                number * len(self.seats) + seat,
-                self.episodes[number].setdefault(seat, [0, 0]),
-            )
-            episode[0] += report.reward
+            row, playing = number * len(self.seats) + seat, self.playing[number]
             self.results[number][seat] = self.results[number].get(seat, 0) + report.reward
-            if episode[1]:  # what comes before its first move belongs to no step
-                self.reward[row] = report.reward
-                self.info[row] |= {
-                    k: np.array(reading.as_array(report.info[k]))
-                    for k in self.info_keys
-                    if k in report.info
-                }
+            has_moved = seat in playing
+            if has_moved:
+                self._credit(row, report, playing.pop(seat))
             if report.observation is not None or not report.terminated:
                 if self.has_state and state is None:
                     state = self._state(number, report)
-                self._observe(row, seat, report, state)
+                self._show(row, seat, report, state)
             if not report.done:
+                playing[seat] = 0 if has_moved else report.reward
                 self.movers[number].append(report.agent)
                 self.info[row][TURN] = True
-                continue
-            raw_return, length = self.episodes[number].pop(seat)
-            if length:
+            elif has_moved:
                 final = {name: np.array(values[row]) for name, values in self.observation.items()}
-                score = (raw_return, int(length))
-                endings.append(
-                    Ending(self.first * len(self.seats) + row, report.terminated, final, score)
-                )
+                endings.append(Ending(self.first * len(self.seats) + row, report.terminated, final))
             else:
-                self.info[row][UNPLAYED] = raw_return
+                self.info[row][UNPLAYED] = report.reward
         return endings
+
+    def _credit(self, row: int, report: Report, early: float) -> None:
+        self.reward[row] = report.reward
+        for key in self.info_keys:
+            if key in report.info:
+                self.info[row][key] = np.array(reading.as_array(report.info[key]))
+        if early:
+            self.info[row][EARLY] = early
 
     def _state(self, number: int, report: Report) -> Any:
         """None where a game cannot give it for an agent that is done. The row keeps its last."""
@@ -161,17 +162,15 @@ class Tables(Environments):
                 )
             return None
 
-    def _observe(self, row: int, seat: int, report: Report, state: Any) -> None:
+    def _show(self, row: int, seat: int, report: Report, state: Any) -> None:
         place, index = self.seats[seat]
         observation = with_identity(report.observation, index, state)
-        for of_state, read, target in self.readers[seat]:
+        for of_state, read, name in self.readers[seat]:
             if state is not None or not of_state:
-                target[row] = read(observation)
+                self.observation[name][row] = read(observation)
         if self.mask is not None and place.spaces.mask_source and not report.done:
-            holder = report.info if place.spaces.mask_source == "info" else observation
-            if MASK not in holder:
-                raise ValueError(f"'{report.agent}' is to move, and has no {MASK}; give it one")
-            self.mask[row, place.flags] = place.spaces.flatten_mask(holder[MASK])
+            mask = place.spaces.given_mask(observation, report.info)
+            self.mask[row, place.flags] = place.spaces.flatten_mask(mask)
 
     def call(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         found = (getattr(_owner(env, name), name) for env in self.envs)
@@ -182,28 +181,12 @@ class Tables(Environments):
             setattr(_owner(env, name), name, value)
 
     def snapshot(self) -> dict[str, Any]:
-        own = (
-            self.games,
-            self.observation,
-            self.mask,
-            self.info,
-            self.movers,
-            self.episodes,
-            self.results,
-        )
-        return pickling.dump(self.envs, own, self.parts)
+        return pickling.dump(self.envs, tuple(getattr(self, name) for name in SAVED), self.parts)
 
-    def restore(self, snapshot: Any) -> None:
-        self.envs, own = loading.load(snapshot, self.envs, self.parts)
-        self.games, observation, mask, self.info, self.movers, self.episodes, self.results = own
-        for name, values in observation.items():
-            self.observation[name][:] = values
-        if self.mask is not None:
-            self.mask[:] = mask
-
-    def close(self) -> None:
-        for env in self.envs:
-            env.close()
+    def restore(self, snapshot: Any) -> Counted | None:
+        self.envs, saved = loading.load(snapshot, self.envs, self.parts)
+        vars(self).update(zip(SAVED, saved, strict=True))
+        return migrations.taken_out(self.playing, len(self.seats))
 
 
 def _owner(game: Any, name: str) -> Any:
