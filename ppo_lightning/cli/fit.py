@@ -9,6 +9,8 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from copy import copy
+from functools import cache
 from typing import Any, Literal
 
 import torch
@@ -83,42 +85,50 @@ OPTIONS: dict[str, tuple[Any, Any, str]] = {
 SMALL_NETWORK = 500_000
 
 
+@cache
+def blank_parser() -> Parser:
+    """Made once, since a study needs it for each variant and each run."""
+    for name in ppo_lightning.__all__:  # a class goes by its bare name once it is imported
+        getattr(ppo_lightning, name)
+    parser = Parser(
+        prog="ppo-lightning fit",
+        description="Train a policy. --trust lets it run code from a run's own folder.",
+        dump_header=[],
+    )
+    parser.add_argument("-c", "--config", action="config", help="A YAML file, or a shipped name.")
+    parser.add_argument(
+        "--seed_everything", type=bool | int, default=True, help="A whole number; true draws one."
+    )
+    parser.add_lightning_class_args(Trainer, "trainer")
+    parser.set_defaults({"trainer.devices": 1, "trainer.enable_model_summary": False})
+    for key, base, default in (("model", OnPolicy, PPO), ("data", Rollouts, GymRollouts)):
+        parser.add_subclass_arguments(base, key, default={"class_path": class_path(default)})
+    for name, (kind, value, text) in OPTIONS.items():
+        switch: dict[str, Any] = {"nargs": "?", "const": True} if kind is bool else {}
+        parser.add_argument(f"--{name}", type=kind, default=value, help=text, **switch)
+    parser.parse_args([])  # it keeps the defaults, and jsonargparse keeps each part's parser
+    return parser
+
+
 class FitCLI(LightningCLI):
     model: OnPolicy
     datamodule: Rollouts
 
     def __init__(self, plan: RunPlan) -> None:
         self.plan = plan
-        for name in ppo_lightning.__all__:  # a class goes by its bare name once it is imported
-            getattr(ppo_lightning, name)
         super().__init__(
             OnPolicy,
             Rollouts,
             subclass_mode_model=True,
             subclass_mode_data=True,
             save_config_callback=None,
-            trainer_defaults={"devices": 1, "enable_model_summary": False},
-            parser_class=Parser,
-            parser_kwargs={
-                "prog": "ppo-lightning fit",
-                "description": "Train a policy. --trust lets it run code from a run's own folder.",
-                "dump_header": [],
-            },
             auto_configure_optimizers=False,
             load_from_checkpoint_support=False,
             run=False,
         )
 
-    def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        parser.add_lightning_class_args(Trainer, "trainer")
-        parser.set_defaults(
-            {f"trainer.{key}": value for key, value in self.trainer_defaults.items()}
-        )
-        for key, base, default in (("model", OnPolicy, PPO), ("data", Rollouts, GymRollouts)):
-            parser.add_subclass_arguments(base, key, default={"class_path": class_path(default)})
-        for name, (kind, value, text) in OPTIONS.items():
-            switch: dict[str, Any] = {"nargs": "?", "const": True} if kind is bool else {}
-            parser.add_argument(f"--{name}", type=kind, default=value, help=text, **switch)
+    def setup_parser(self, *args: Any, **kwargs: Any) -> None:
+        self.parser = copy(blank_parser())  # parsing leaves notes on it, such as --print_config
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         self.config = parser.parse_args(self.plan.args)

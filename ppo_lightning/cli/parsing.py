@@ -96,6 +96,13 @@ class Parser(LightningArgumentParser):
             parsed["env_kwargs"] = _paths_nested(parsed["env_kwargs"])
         return parsed
 
+    def parse_object(self, obj: Any, namespace: Any = None, *args: Any, **kwargs: Any) -> Any:
+        # jsonargparse checks a part by parsing it on top of itself, which doubles the work at each
+        # level of nesting. As text, 1 differs from 1.0 and from true.
+        if namespace and repr(obj) == repr(namespace):
+            obj = {}
+        return super().parse_object(obj, namespace, *args, **kwargs)
+
     def instantiate_classes(self, cfg: Any, **kwargs: Any) -> Any:
         return self.instantiate(cfg, instantiators=[(make_part, object, True)], **kwargs)
 

@@ -2,9 +2,8 @@
 
 import wandb  # noqa: F401
 
-import ppo_lightning.cli.fit
+from ppo_lightning.cli.fit import blank_parser
 from ppo_lightning.runtime import private
 
-for name in ppo_lightning.__all__:
-    getattr(ppo_lightning, name)
+blank_parser()
 private.import_compiler()
