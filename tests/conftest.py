@@ -1,16 +1,18 @@
+import atexit
 import gc
+import logging
 import os
 from functools import cache
 from importlib.metadata import entry_points
 
 import pytest
-import torch
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 os.environ["WANDB_ERROR_REPORTING"] = "false"
 os.environ["HF_HUB_OFFLINE"] = "1"
+atexit.register(gc.unfreeze)  # or extensions report their frozen objects as leaks
 
 
 @pytest.hookimpl(wrapper=True)
@@ -31,10 +33,6 @@ def pytest_runtest_logfinish():
     gc.freeze()
 
 
-def pytest_unconfigure():
-    gc.unfreeze()  # or extensions report their frozen objects as leaks
-
-
 @pytest.fixture(autouse=True, scope="session")
 def _entry_points_are_read_once():
     """Each Trainer would read every installed package's."""
@@ -43,9 +41,19 @@ def _entry_points_are_read_once():
         yield
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _dynamo_writes_no_trace():
+    """pytest listens to each logger that does not propagate, and Dynamo writes for any listener."""
+    import torch  # noqa: F401
+
+    logging.getLogger("torch.__trace").propagate = True
+
+
 @pytest.fixture(autouse=True)
 def _isolated(tmp_path, monkeypatch):
     """Each test has its own folder and environment, one thread, a seed, and W&B switched off."""
+    import torch  # xdist's controller loads this file too, and the workers wait for it
+
     saved = dict(os.environ)
     monkeypatch.chdir(tmp_path)
     os.environ.update(WANDB_MODE="disabled", OMP_NUM_THREADS="1", SDL_VIDEODRIVER="dummy")

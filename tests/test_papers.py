@@ -180,8 +180,8 @@ def test_an_agents_actions_carry_that_noise_only_inside_a_rollout(env):
 
 def test_coloured_noise_is_the_same_in_a_compiled_rollout(traced_only):
     first, second = (
-        fit(small_ppo(agent=ColouredAgent(), compile=compile), small_data(Pendulum))[1]
-        for compile in (True, False)
+        fit(small_ppo(agent=ColouredAgent(hidden_sizes=[4]), compile=each), small_data(Pendulum))[1]
+        for each in (True, False)
     )
     assert first["policy/kl"] == pytest.approx(second["policy/kl"], rel=1e-2)
 

@@ -18,6 +18,7 @@ from torch.testing import assert_close
 
 from ppo_lightning import (
     PPO,
+    ActorCritic,
     Constraint,
     GymRollouts,
     Learner,
@@ -112,7 +113,7 @@ class Refitting(PPO):
 def test_a_compiled_update_keeps_its_steps_after_a_compiled_learners(traced_only):
     def train(compile):
         seed_everything(0)
-        return fit(Refitting(compile=compile), coins(1))
+        return fit(Refitting(agent=ActorCritic(hidden_sizes=[4]), compile=compile), coins(1))
 
     compiled = train(True)
     assert compiled.update.description == compiled.refit.description == "compiled step"

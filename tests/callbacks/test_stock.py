@@ -81,7 +81,7 @@ def test_weight_averaging_ends_with_the_average(compile, traced_only):
     )
     hooks = [record, callbacks.EMAWeightAveraging(decay=0.5)]
     folder = run_folder("run", callbacks=hooks, eval_every=64, logger=False, report=False)
-    model = small_ppo(compile=compile)
+    model = small_ppo(agent=ActorCritic(hidden_sizes=[]), compile=compile)
     Trainer(accelerator="cpu", **folder).fit(model, small_data(rollouts=3))
     average = seen[0] / 4 + seen[1] / 4 + seen[2] / 2
     torch.testing.assert_close(model.agent.actor_output.weight, average)

@@ -45,7 +45,7 @@ class Accepting(BaseHTTPRequestHandler):
 @pytest.fixture
 def server(tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Accepting) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
         server.variables = {
             "WANDB_BASE_URL": f"http://127.0.0.1:{server.server_port}",
             "WANDB_MODE": "online",
@@ -54,6 +54,7 @@ def server(tmp_path):
             "HOME": str(tmp_path),
         }
         yield server
+        server.shutdown()  # or its thread would spin on the closed socket, beside every later test
 
 
 def test_with_no_key_a_resumed_run_logs_offline_under_one_id(server):

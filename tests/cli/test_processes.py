@@ -16,10 +16,8 @@ RUN = [
     "--trainer.strategy=ddp",
     "--model.policy_loss=AdaptiveKLLoss",
 ]
-RUN += [
-    "--model.transforms=[ScaleRewards]",
-    "--trainer.callbacks=[user_parts.SaveEachRank, user_parts.Slow]",
-]
+RUN += ["--model.transforms=[ScaleRewards]", "--trainer.callbacks=[user_parts.SaveEachRank]"]
+SLOW = "--trainer.callbacks+=user_parts.Slow"
 TWO = [*RUN, "--trainer.devices=2"]
 
 
@@ -40,7 +38,7 @@ def stop_and_resume(compile):
     command = [*TWO, "--data.total_steps=640", f"--model.compile={compile}", "--resume=auto"]
     command += ["--trainer.callbacks+=user_parts.TracedOnly", "--model.agent.hidden_sizes=[8]"]
     broken, whole = f"broken-{compile}", f"whole-{compile}"
-    process = start(*command, f"--run_dir={broken}")
+    process = start(*command, SLOW, f"--run_dir={broken}")
     wait_for_rows(process, broken, 2)
     process.terminate()
     assert "Stopped at" in finish(process, 143)
@@ -118,7 +116,7 @@ def test_two_nodes_on_loopback():
 
 
 def test_when_one_process_dies_the_other_exits_and_the_checkpoint_loads():
-    process = start(*TWO, "--run_dir=run", fresh_children=True)
+    process = start(*TWO, SLOW, "--run_dir=run", fresh_children=True)
     wait_for_rows(process, "run", 2)
     (other,) = (
         child for child in psutil.Process(process.pid).children() if "fit" in child.cmdline()

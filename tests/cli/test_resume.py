@@ -36,7 +36,7 @@ CASES = {
     ],
     "memory and masks": ["--data.env_id=toy_envs:Recall-v0", "--model.agent.memory=lstm"],
     "own pickling": ["--data.env_id=toy_envs:Reconnects-v0"],
-    "compiled": ["--model.compile=true"],
+    "compiled": ["--model.compile=true", "--model.agent.hidden_sizes=[8]"],  # all the way to C++
 }
 
 

@@ -25,7 +25,7 @@ def test_learns_to_say_good(setup):
     agent, parts = SETUPS[setup]
     settings = {"estimator": GAE(1.0), "learning_rate": 0.01, "minibatch_size": 64} | parts
     model = small_ppo(agent=small_agent(**agent), transforms=[ReferenceKL(0.01)], **settings)
-    data = small_prompts(rollouts=15, num_envs=32)
+    data = small_prompts(rollouts=9, num_envs=32)
     history = fit(model, data)
     assert history[0]["episode/return"] < 0.25
     assert fmean(data.evaluate(model.agent, episodes=64, seed=0, sample=True)) > 0.7

@@ -2,6 +2,7 @@
 
 import logging
 from functools import cache
+from logging.handlers import BufferingHandler
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ from helpers import fit, small_data, small_ppo
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
 from torch.testing import assert_close
 
@@ -105,34 +107,67 @@ def train(compile, *callbacks, rollouts=4, options=None, **settings):
     return model
 
 
-def assert_equal_forms(*changes, rollouts=4):
-    eager, compiled = (train(c, Changes(*changes), rollouts=rollouts) for c in (False, True))
-    assert_close(weights(compiled), weights(eager), atol=1e-4, rtol=1e-3)
-    return eager, compiled
+FOLLOWED = {"shrink", "flip", "clear the state", "betas", "eps", "rate", "limit"}
+#: Each run is traced at its start, so changes share runs. Only the last may change the form.
+CHAINS = [
+    ["shrink", "entropy", "clear one state"],
+    ["flip", "forward hook", "weight decay"],
+    ["betas", "new objective"],
+    ["rate", "freeze", "gradient hook"],
+    ["clear the state", "limit", "freeze all"],
+    ["eps", "add a group"],
+    ["optimizer"],
+    ["thaw"],
+]
 
 
 @cache
-def unchanged():
-    return weights(train(False))
+def noted(compile, *names):
+    """Each change gets two rollouts. After those: the weights, what was said, and the form."""
+    notes, said = [], BufferingHandler(1000)
+
+    def note(trainer, model):
+        if trainer.current_epoch % 2:
+            lines = [record.getMessage() for record in said.buffer]
+            said.flush()
+            announced = [line for line in lines if "again" in line or "eagerly" in line]
+            notes.append((weights(model), len(announced), model.update.description))
+
+    changes = [change for name in names for change in (CHANGES.get(name), None)]
+    callbacks = [Changes(*changes), LambdaCallback(on_train_epoch_end=note)]
+    logger = logging.getLogger("lightning.pytorch")
+    logger.addHandler(said)
+    try:
+        train(compile, *callbacks, rollouts=2 + len(changes))
+    finally:
+        logger.removeHandler(said)
+    return notes
 
 
 @pytest.mark.parametrize("name", CHANGES)
-def test_a_change_takes_effect_in_both_forms(name, caplog):
-    with caplog.at_level(logging.INFO):
-        eager, compiled = assert_equal_forms(CHANGES[name])
+def test_a_change_takes_effect_in_both_forms(name):
+    (chain,) = (chain for chain in CHAINS if name in chain)
+    at = chain.index(name)
+    (*_, form_before), (compiled, announcements, form) = noted(True, *chain)[at : at + 2]
+    eager, *_ = noted(False, *chain)[at + 1]
+    unchanged, *_ = noted(False, *chain[:at], None)[-1]
+    assert form_before == "compiled step"
+    assert_close(compiled, eager, atol=1e-4, rtol=1e-3)
     with pytest.raises(AssertionError):
-        assert_close(weights(eager), unchanged(), atol=5e-4, rtol=0)
-    said = [line for line in caplog.messages if "again" in line or "eagerly" in line]
-    followed = name in ("shrink", "flip", "clear the state", "betas", "eps", "rate", "limit")
-    assert len(said) == (0 if followed else 1)
-    assert (compiled.update.description == "eager") == (name in ("gradient hook", "freeze all"))
+        assert_close(eager, unchanged, atol=5e-4, rtol=0)
+    assert announcements == (0 if name in FOLLOWED else 1)
+    assert (form == "eager") == (name in ("gradient hook", "freeze all"))
 
 
 @settings(max_examples=4)
 @given(st.lists(st.sampled_from(sorted(CHANGES)), min_size=2, max_size=4))
 @example(["weight decay", "freeze", "shrink", "thaw"])
 def test_compiled_equals_eager_under_any_sequence_of_changes(names):
-    assert_equal_forms(*map(CHANGES.get, names), rollouts=3 + len(names))
+    eager, compiled = (
+        weights(train(compile, Changes(*map(CHANGES.get, names)), rollouts=3 + len(names)))
+        for compile in (False, True)
+    )
+    assert_close(compiled, eager, atol=1e-4, rtol=1e-3)
 
 
 @pytest.mark.parametrize("compile", [False, True])

@@ -107,7 +107,8 @@ def test_it_moves_only_what_it_trains(trains):
 
 def test_an_accumulated_update_compiles_and_equals_the_whole(traced_only):
     def train(**settings):
-        model = small_ppo(optimizer=partial(torch.optim.Adam, eps=1e-3), **settings)
+        adam = partial(torch.optim.Adam, eps=1e-3)
+        model = small_ppo(agent=ActorCritic(hidden_sizes=[4]), optimizer=adam, **settings)
         fit(model, small_data(backend="vector"))  # whose padding makes the parts uneven
         return model
 

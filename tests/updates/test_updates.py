@@ -42,7 +42,7 @@ def test_the_compiled_step_equals_eager_with_users_parts(caplog):
         return train(
             compile,
             small_data(Pendulum, 3, rollout_steps=15),  # an even number would be unrolled
-            agent=RewardPredictingAgent(),
+            agent=RewardPredictingAgent(hidden_sizes=[16]),
             estimator=BoundedGAE(),
             policy_loss=AdaptiveKLLoss(),
             extra_objectives={"reward": RewardPrediction(), "drift": QuadraticPenalty()},
@@ -57,7 +57,7 @@ def test_the_compiled_step_equals_eager_with_users_parts(caplog):
     assert compiled[0].update.description == "compiled step"
     assert_same_training(compiled, run(False))
     assert compiled[0].extra_objectives["reward"].log_weight < 0
-    untrained = small_ppo(agent=RewardPredictingAgent())
+    untrained = small_ppo(agent=RewardPredictingAgent(hidden_sizes=[16]))
     untrained.build(small_data("Pendulum-v1"))
     assert not torch.equal(compiled[0].agent.reward_head.weight, untrained.agent.reward_head.weight)
 
@@ -87,7 +87,7 @@ def test_another_optimiser_or_a_hook_selects_the_compiled_gradient(reason, trace
 def test_stock_callbacks_work_on_the_compiled_step(traced_only):
     saving = ModelCheckpoint("kept", monitor="env_steps", mode="max", save_top_k=-1)
     stopping = EarlyStopping("episode/return", mode="max", stopping_threshold=1)
-    model = small_ppo(compile=True)
+    model = small_ppo(agent=LinearAgent(), compile=True)
     data = small_data(rollouts=9)
     history = fit(model, data, [saving, stopping], enable_checkpointing=True)
     assert model.update.description == "compiled step"
@@ -108,12 +108,12 @@ def untraceable():
 def test_auto_falls_back_in_one_line_when_a_part_does_not_trace(monkeypatch, caplog):
     monkeypatch.setattr(planning, "STEPS_THAT_REPAY_COMPILING", 1)
     with caplog.at_level(logging.INFO):
-        fallen = train("auto", policy_loss=untraceable())
+        fallen = train("auto", agent=LinearAgent(), policy_loss=untraceable())
     (line,) = (message for message in caplog.messages if "runs eagerly" in message)
     assert "\n" not in line
-    assert_same_training(fallen, train(False, policy_loss=untraceable()))
+    assert_same_training(fallen, train(False, agent=LinearAgent(), policy_loss=untraceable()))
     with pytest.raises(SettingError, match="compile=true, but"):
-        train(True, policy_loss=untraceable())
+        train(True, agent=LinearAgent(), policy_loss=untraceable())
 
 
 def test_auto_falls_back_without_a_compiler(monkeypatch):

@@ -12,7 +12,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 from torch.testing import assert_close
 from toy_envs import AnySpaces
 
-from ppo_lightning import PPO, TRPO, ActorCritic, Objective
+from ppo_lightning import CNN, PPO, TRPO, ActorCritic, Objective
 
 
 class Spread(Objective):
@@ -63,7 +63,8 @@ def test_channels_last_trains_the_same_weights(when, compile, traced_only):
     def weights(layout, compile):
         grids = partial(AnySpaces, Box(0, 255, (3, 5, 5), np.uint8), Discrete(2))
         adam = partial(torch.optim.Adam, eps=1e-3)
-        model = small_ppo(agent=ActorCritic(hidden_sizes=[]), optimizer=adam, compile=compile)
+        agent = ActorCritic(hidden_sizes=[], encoders={"observation": CNN(8, [(4, 3, 1)])})
+        model = small_ppo(agent=agent, optimizer=adam, compile=compile)
         move = LambdaCallback(**{when: lambda *_: model.to(memory_format=layout)})
         fit(model, small_data(grids), [move])
         return model.state_dict()
