@@ -20,6 +20,7 @@ from torchrl.envs import (
     CatFrames,
     Compose,
     GymEnv,
+    GymWrapper,
     ParallelEnv,
     PendulumEnv,
     SerialEnv,
@@ -30,7 +31,9 @@ from toy_envs import Counter, GlobalDice, Masked
 from toy_games import Choir
 
 from ppo_lightning import PettingZooRollouts
+from ppo_lightning.games.vmas import make_vmas
 from ppo_lightning.rollouts.environments import CannotSnapshot, PartlyRestored
+from ppo_lightning.rollouts.making import EnvMaker
 from ppo_lightning.rollouts.snapshots.in_place import InPlace
 
 MODES = list(AutoresetMode)
@@ -207,6 +210,15 @@ def test_copies_keep_their_secrets_their_new_arguments_and_their_distrust(kind):
         assert torch.equal(following(collector), expected) and not Path("mark").exists()
 
 
+def test_a_function_that_gives_one_object_does_not_see_it_closed_by_a_new_argument():
+    first, second = (SyncVectorEnv([partial(Sloped, slope)] * 2) for slope in (1, 2))
+    state, _ = saved(lambda: first, **VECTOR)
+    with collecting(lambda: second, **VECTOR) as collector:
+        with pytest.raises(CannotSnapshot, match="was 1 and is now 2"):
+            collector.load_state_dict(state)
+        assert not second.closed
+
+
 def test_state_that_no_snapshot_can_reach_is_found_out():
     ticks = itertools.count()
 
@@ -268,6 +280,24 @@ def stacked_pendulum():
 )
 def test_a_torchrl_environment_goes_on(env, settings):
     assert_goes_on(env, backend="torchrl", **settings)
+
+
+def test_a_torchrl_copys_new_argument_takes_effect():
+    def sloped(slope):
+        return lambda: GymWrapper(Sloped(slope), categorical_action_encoding=True)
+
+    state, _ = saved(sloped(1), backend="torchrl")
+    with pytest.raises(CannotSnapshot, match=r"Sloped\.slope was 1 and is now 2"):
+        continued(state, sloped(2), backend="torchrl")
+
+
+def test_vmas_builds_its_world_from_the_runs_generators():
+    """So an evaluation after a resume gets the same one. The eighth agent's colour is drawn."""
+    colours, make = [], EnvMaker("vmas:navigation", {"n_agents": 8})
+    for seed in (0, 0, 1):
+        torch.manual_seed(seed)
+        colours.append(make_vmas(make, 1, "cpu").world.agents[-1].color.tolist())
+    assert colours[0] == colours[1] != colours[2]
 
 
 @pytest.mark.parametrize(

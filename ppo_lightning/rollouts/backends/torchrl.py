@@ -56,7 +56,9 @@ class TorchRL(BatchedEnvironments):
                 f"'{make.name}' is a batch of {env.batch_size[0]}; set num_envs to that"
             )
         super().__init__(spaces, env.batch_size[0], info_keys)
-        self.env = env
+        self.env, group = env, simulator(env)
+        if isinstance(group, SerialEnv) and group.is_closed:
+            group.start()  # or snapshots would not know the copies, which it makes at its reset
         self.action_specs = {e.name: env.full_action_spec[_key(e)] for e in spaces.action}
         self.one_hot = {
             entry.name: isinstance(env.full_observation_spec[_key(entry)], data.OneHot)
@@ -72,9 +74,6 @@ class TorchRL(BatchedEnvironments):
         cls, make: EnvMaker, spaces: Spaces, num_envs: int, info_keys: Sequence[str]
     ) -> "TorchRL":
         envs = cls(make, spaces, num_envs, info_keys)
-        group = simulator(envs.env)
-        if isinstance(group, SerialEnv) and group.is_closed:
-            group.start()  # or it would make its copies only at the first reset
         makers = [make.env_id, make.env_kwargs, *make.wrappers]
         envs.saver = InPlace(envs.env, makers, lambda: cls(make, spaces, num_envs, info_keys).env)
         return envs

@@ -6,7 +6,7 @@ import itertools
 import types
 import zlib
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 from pathlib import PurePath
 from typing import Any
 
@@ -14,7 +14,7 @@ import numpy as np
 
 from ppo_lightning.rollouts.environments import CannotSnapshot
 from ppo_lightning.rollouts.snapshots import contents, own_code
-from ppo_lightning.rollouts.snapshots.layers import copies, layers
+from ppo_lightning.rollouts.snapshots.layers import copies, layers, simulator
 from ppo_lightning.rollouts.snapshots.secrets import Secrets, is_secret_name
 from ppo_lightning.runtime import randomness
 
@@ -26,6 +26,7 @@ class Arguments:
 
     def __init__(self, envs: Sequence[Any], make: Any, secrets: Secrets) -> None:
         self.make, self.secrets = make, secrets
+        self.simulators = [simulator(env) for env in envs]
         self.made = self._agreed(envs)
 
     def unchanged(self, env: Any) -> dict[str, str]:
@@ -37,9 +38,12 @@ class Arguments:
         differing = sorted(n for n in saved.keys() & self.made.keys() if saved[n] != self.made[n])
         if differing and self.make is not None:
             # One that is drawn anew for each environment is state too.
-            with suppress(Exception), randomness.undisturbed(), closing(self.make()) as another:
-                again = self._of(another)
-                differing = [name for name in differing if again.get(name) == self.made[name]]
+            with suppress(Exception), randomness.undisturbed():
+                another = self.make()
+                if all(simulator(another) is not own for own in self.simulators):
+                    again = self._of(another)
+                    differing = [name for name in differing if again.get(name) == self.made[name]]
+                    another.close()
         for name in differing[:1]:
             raise CannotSnapshot(
                 f"{name} was {saved[name]!s:.80} and is now {self.made[name]:.80}, which takes "
