@@ -9,6 +9,7 @@ import zlib
 from functools import partial
 from pathlib import Path
 
+import gymnasium as gym
 import pytest
 import torch
 from batched_envs import InTensors, LikeIsaacLab, LikeManiSkill, LikeMjlab
@@ -31,14 +32,23 @@ from toy_envs import Counter, GlobalDice, Masked
 from toy_games import Choir
 
 from ppo_lightning import PettingZooRollouts
+from ppo_lightning.batch import valid_steps
 from ppo_lightning.games.vmas import make_vmas
 from ppo_lightning.rollouts.environments import CannotSnapshot, PartlyRestored
 from ppo_lightning.rollouts.making import EnvMaker
 from ppo_lightning.rollouts.snapshots.in_place import InPlace
 
 MODES = list(AutoresetMode)
-Forked = partial(AsyncVectorEnv, context="fork")
 VECTOR = {"backend": "vector"}
+
+
+def group(make, in_processes=True, **settings):
+    """The settings of a group of what ``make`` makes, given by an id."""
+    name = f"Group{len(gym.registry)}-v0"
+    gym.register(name, make, order_enforce=False, disable_env_checker=True)
+    mode, more = ("async", {"context": "fork"}) if in_processes else ("sync", {})
+    made = {"vectorization_mode": mode, "vector_kwargs": more | settings}
+    return {"env": name, "env_kwargs": made, **VECTOR}
 
 
 def assert_goes_on(env, **settings):
@@ -94,12 +104,12 @@ class Tolled(Masked):
 
 
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("kind", [SyncVectorEnv, Forked], ids=["sync", "async"])
-def test_a_group_goes_on_in_each_mode(kind, mode):
+def test_a_group_goes_on_in_each_mode(mode):
     """With next-step resets, a reset is due after the trial, at the checkpoint, both, or never."""
 
     def make():
-        return kind([partial(Tolled, length) for length in (5, 10, 4, 7)], autoreset_mode=mode)
+        copies = [partial(Tolled, length) for length in (5, 10, 4, 7)]
+        return SyncVectorEnv(copies, autoreset_mode=mode)
 
     settings = {"num_envs": 4, "signals": ["toll"], "info_keys": ["count"]}
     batch = assert_goes_on(make, **VECTOR, **settings)
@@ -107,16 +117,17 @@ def test_a_group_goes_on_in_each_mode(kind, mode):
         assert batch["valid"][:, 0].tolist() == [True, False, True, True]
 
 
-def test_a_reset_stays_due_in_a_process_where_the_trial_left_one_due():
-    def make():
-        return Forked([partial(Counter, [4]), partial(Counter, [2])], shared_memory=False)
-
-    batch = assert_goes_on(make, **VECTOR, rollout_steps=1)
-    assert batch["valid"].tolist() == [[True], [False]]
-    batch = assert_goes_on(
-        lambda: Forked([partial(Counter, [3, 2])] * 2), **VECTOR, rollout_steps=3
-    )
-    assert not batch["valid"][:, 0].any()
+@pytest.mark.parametrize(
+    ("mode", "length", "counts"),
+    [
+        *[(mode, 10, mode is not AutoresetMode.NEXT_STEP) for mode in MODES],
+        (AutoresetMode.NEXT_STEP, 5, True),  # the trial leaves a reset due, and the checkpoint not
+    ],
+)
+def test_so_does_one_in_other_processes(mode, length, counts):
+    settings = group(partial(Tolled, length), autoreset_mode=mode)
+    batch = assert_goes_on(**settings, signals=["toll"], info_keys=["count"])
+    assert valid_steps(batch)[:, 0].tolist() == [counts] * 2
 
 
 class Undeclared(VectorWrapper):
@@ -154,7 +165,7 @@ CASES = {
     ),
     "wrappers": ("CartPole-v1", {"wrappers": ["RecordEpisodeStatistics", Fading, InTensors]}),
     "mujoco": ("Hopper-v5", {}),
-    "global generators": (lambda: Forked([GlobalDice] * 2), {}),
+    "global generators": ((DICE := group(GlobalDice))["env"], {"env_kwargs": DICE["env_kwargs"]}),
     "guessed next-step": (partial(Undeclared, AutoresetMode.NEXT_STEP), {}),
     "guessed same-step": (partial(Undeclared, AutoresetMode.SAME_STEP), {}),
     "tensors": (LikeManiSkill, {"info_keys": ["success"]}),
@@ -186,15 +197,15 @@ class Sloped(Walker):
         return self.slope * self.steps
 
 
-@pytest.mark.parametrize("kind", [SyncVectorEnv, Forked], ids=["sync", "async"])
-def test_copies_keep_their_secrets_their_new_arguments_and_their_distrust(kind):
+@pytest.mark.parametrize("in_processes", [False, True])
+def test_copies_keep_their_secrets_their_new_arguments_and_their_distrust(in_processes):
     def sloped(slope):
-        return lambda: kind([partial(Sloped, slope)] * 2)
+        return group(partial(Sloped, slope), in_processes)
 
-    state, _ = saved(sloped(1), **VECTOR)
+    state, _ = saved(**sloped(1))
     assert b"Sloped" in readable(state) and b"0123456789abcdef" not in readable(state)
     with pytest.raises(CannotSnapshot, match=r"Sloped\.slope was 1 and is now 2"):
-        continued(state, sloped(2), **VECTOR)
+        continued(state, **sloped(2))
 
     class Planted:
         def __reduce__(self):
@@ -202,9 +213,9 @@ def test_copies_keep_their_secrets_their_new_arguments_and_their_distrust(kind):
 
     stream = zlib.compress(pickle.dumps(Planted()))
     state["simulators"][-1]["stream"] = torch.tensor(list(stream), dtype=torch.uint8)
-    with collecting(sloped(1), **VECTOR) as untouched:
+    with collecting(**sloped(1)) as untouched:
         expected = following(untouched)
-    with collecting(sloped(1), **VECTOR) as collector:
+    with collecting(**sloped(1)) as collector:
         with pytest.raises(CannotSnapshot, match="--trust"):
             collector.load_state_dict(state)
         assert torch.equal(following(collector), expected) and not Path("mark").exists()
@@ -243,7 +254,8 @@ class Locked(Walker):
         (LikeMjlab, "mjlab"),
         (type("Task", (LikeManiSkill,), {"__module__": "mani_skill.envs"}), "ManiSkill"),
         (type("Slotted", (LikeManiSkill,), {"__slots__": ["held"]}), "loads as a copy"),
-        (lambda: Forked([Locked] * 2), "cannot pickle '_thread.lock'"),
+        (lambda: SyncVectorEnv([Locked] * 2), "cannot pickle '_thread.lock'"),
+        (lambda: AsyncVectorEnv([Walker] * 2, context="fork"), "give its id"),
     ],
 )
 def test_one_that_cannot_be_saved_stores_only_the_reason(env, reason):

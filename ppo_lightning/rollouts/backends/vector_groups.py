@@ -1,7 +1,9 @@
 """Gymnasium's ``SyncVectorEnv`` and ``AsyncVectorEnv``, which are groups of single environments."""
 
+import copy
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
@@ -9,6 +11,8 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from ppo_lightning.rollouts import making, statistics
+from ppo_lightning.rollouts.environments import CannotSnapshot
+from ppo_lightning.rollouts.snapshots.in_place import InPlace
 from ppo_lightning.spaces.reading import as_array
 
 
@@ -40,6 +44,46 @@ class Lossless(gym.Wrapper[Any, Any, Any, Any]):
                 with suppress(TypeError, ValueError):  # the collector names what is no number
                     info[key] = as_array(info[key]).astype(np.float64)
         return info
+
+
+class Saveable(gym.Wrapper[Any, Any, Any, Any]):
+    """Around a copy in another process, where ``AsyncVectorEnv.call`` reaches its methods."""
+
+    #: Set before ``restore_copy``, since ``call`` gives every copy the same arguments.
+    given_snapshot: Any = None
+
+    def __init__(self, env: making.Env) -> None:
+        super().__init__(env)
+        spec: Any = copy.deepcopy(env.unwrapped.spec)  # since a snapshot writes into its own
+        self.saver = InPlace(env, remake=partial(gym.make, spec))
+        #: Its episode has ended; and it was saved so, which its worker does not know.
+        self.has_ended = self.owes_reset = False
+
+    def reset(self, **settings: Any) -> Any:
+        self.has_ended = self.owes_reset = False
+        return self.env.reset(**settings)
+
+    def step(self, action: Any) -> Any:
+        if self.owes_reset:
+            observation, info = self.reset()
+            return observation, 0.0, False, False, info
+        result = self.env.step(action)
+        self.has_ended = bool(result[2] or result[3])
+        return result
+
+    # Both return what went wrong, since raising it would end the process.
+    def snapshot_copy(self) -> Any:
+        try:
+            return self.saver.snapshot(self.has_ended)
+        except CannotSnapshot as reason:
+            return reason
+
+    def restore_copy(self) -> CannotSnapshot | None:
+        try:
+            self.has_ended = self.owes_reset = self.saver.restore(self.given_snapshot)
+        except CannotSnapshot as reason:
+            return reason
+        return None
 
 
 def is_group(env: Any) -> bool:

@@ -91,7 +91,7 @@ def _make(make: EnvMaker, num_envs: int, info_keys: Sequence[str]) -> Any:
         making.load_atari()
     if kwargs.get("vectorization_mode") in ("async", gym.VectorizeMode.ASYNC):
         lossless = partial(groups.Lossless, info_keys=info_keys)
-        kwargs["wrappers"] = [*(kwargs.get("wrappers") or ()), lossless]
+        kwargs["wrappers"] = [*(kwargs.get("wrappers") or ()), lossless, groups.Saveable]
     module, _, source = source.rpartition(":")
     if module:
         importlib.import_module(module)
