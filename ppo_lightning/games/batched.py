@@ -11,11 +11,12 @@ from ppo_lightning.errors import SimulatorError
 from ppo_lightning.games.batched_specs import decoded, groups_of, state_of
 from ppo_lightning.games.vmas import OwnRandomness
 from ppo_lightning.rollouts.backends import attributes
+from ppo_lightning.rollouts.backends.torchrl import _owner
 from ppo_lightning.rollouts.environments import BatchedEnvironments
 from ppo_lightning.rollouts.snapshots.in_place import InPlace
 from ppo_lightning.spaces import Spaces
 from ppo_lightning.spaces.teams import INDEX, TEAM, blank, seats, with_identity
-from ppo_lightning.spaces.tensors import Tensors, choose, read_observation
+from ppo_lightning.spaces.tensors import Tensors, choose, each, read_observation
 
 #: Among a step's outcomes: an agent is out of play in a way that only turns would explain.
 WAITS = "waits"
@@ -31,8 +32,8 @@ class BatchedGames(BatchedEnvironments):
     def __init__(self, env: Any, spaces: Spaces, info_keys: Sequence[str] = ()) -> None:
         self.games, self.seats = env.batch_size[0], seats(spaces)
         super().__init__(spaces, self.games * len(self.seats), info_keys)
-        self.env, self.randomness, self.saver = env, OwnRandomness(), InPlace(env)
         self.groups = groups_of(env)
+        self.env, self.randomness, self.saver = env, OwnRandomness(), InPlace(env)
         #: Each agent's group, and its place in it.
         self.found = {
             str(a): (g, at) for g, agents in self.groups.items() for at, a in enumerate(agents)
@@ -56,46 +57,55 @@ class BatchedGames(BatchedEnvironments):
 
     def step(self, actions: Tensors) -> dict[str, Any]:
         self._put(actions)
-        was_present = self._flags(self.current, "mask", True)
-        valid = was_present & ~self.left
         with self.randomness.in_place():
             stepped, self.current = self.env.step_and_maybe_reset(self.current)
         after = stepped["next"]
+        own = self._rows(after, "reward")
+        reward = (self._for_all(after["reward"]) if own is None else own.flatten()).float()
+        info = {key: self._rows(after, "info", key) for key in self.info_keys}
+        done = self._for_all(after["done"])
+        step = {
+            "reward": reward,
+            "terminated": self._for_all(after["terminated"]),
+            "done": done,
+            "info": {key: found for key, found in info.items() if found is not None},
+            "seats": {"reward": reward, "done": done, "valid": self.playing},
+        }
         self.can_leave = self._has(after, "mask") or self._has(after, "done")
-        game_done, own_done = self._for_all(after["done"]), self._flags(after, "done", False)
-        present = self._flags(after, "mask", True)
+        if self.can_leave:
+            step = self._come_and_go(step, after)
+        next_observation = self._observe(after, self.playing)
+        self._show()
+        return step | {"next_observation": next_observation}
+
+    def _come_and_go(self, step: dict[str, Any], after: Any) -> dict[str, Any]:
+        """The step, with each agent's own ending, and nothing for those that were out of play."""
+        valid, game_done = self.playing, step["done"]
+        own_done, present = self._flags(after, "done", False), self._flags(after, "mask", True)
         done = valid & (game_done | own_done | ~present)
         terminated = torch.where(
-            own_done,
-            self._flags(after, "terminated", True),
-            self._for_all(after["terminated"]) | ~game_done,
+            own_done, self._flags(after, "terminated", True), step["terminated"] | ~game_done
         )
-        joins = present & ~was_present & ~own_done & ~game_done
+        joins = present & ~self.present & ~own_done & ~game_done
         # With flags of its own, an agent says when it is done. Without, it leaves only once.
         waits = done & ~game_done & ~own_done if self._has(after, "done") else joins & self.left
         self.left = (self.left | done) & ~joins & ~game_done
-        self._show()
-
-        own = self._rows(after, "reward")
-        reward = (self._for_all(after["reward"]) if own is None else own.flatten()).float()
         # As in PettingZoo's games, what comes before an agent's first move counts in its return.
-        raw_reward = torch.where(valid | joins, reward, 0)
-        info = {key: self._rows(after, "info", key) for key in self.info_keys}
-        step = {
-            "reward": torch.where(valid, reward, 0),
+        raw_reward = torch.where(valid | joins, step["reward"], 0)
+        return {
+            "reward": torch.where(valid, step["reward"], 0),
             "raw_reward": raw_reward,
             "terminated": done & terminated,
             "done": done,
-            "next_observation": self._observe(after, valid),
-            "info": {
-                k: choose(valid, v, v.new_zeros(())) for k, v in info.items() if v is not None
-            },
+            "valid": valid,
+            "info": choose(valid, step["info"], each(torch.zeros_like, step["info"])),
             "seats": {"reward": raw_reward, "done": game_done, "valid": valid},
             WAITS: waits,
         }
-        return step | {"valid": valid} if self.can_leave else step
 
     def check(self, steps: dict[str, Any]) -> None:
+        if WAITS not in steps:
+            return
         for row, _ in steps.pop(WAITS).nonzero()[:1].tolist():
             raise SimulatorError(
                 f"the game's mask left out '{list(self.seats)[row % len(self.seats)]}', which was "
@@ -116,18 +126,19 @@ class BatchedGames(BatchedEnvironments):
             self.current[group, "action"] = action.reshape(spec.shape).to(spec.dtype)
 
     def _show(self) -> None:
-        playing = self._flags(self.current, "mask", True) & ~self.left
-        self.observation = self._observe(self.current, playing)
-        self.mask = (
-            self._mask(self.current) | ~playing[:, None] if self.spaces.mask_source else None
-        )
+        #: The rows that the game's mask takes in, and those of them that are to move.
+        self.present = self._flags(self.current, "mask", True)
+        self.playing = self.present & ~self.left
+        self.observation, self.mask = self._observe(self.current, self.playing), None
+        if self.spaces.mask_source:
+            self.mask = self._mask(self.current) | ~self.playing[:, None]
 
     def _for_all(self, value: Tensor) -> Tensor:
         return value.reshape(self.games).repeat_interleave(len(self.seats))
 
     def _rows(self, step: Any, *key: str) -> Tensor | None:
         found = {group: step.get((group, *key), None) for group in self.groups}
-        return None if any(each is None for each in found.values()) else self._by_seat(found)
+        return None if any(group is None for group in found.values()) else self._by_seat(found)
 
     def _has(self, step: Any, key: str) -> bool:
         return any(step.get((group, key), None) is not None for group in self.groups)
@@ -149,18 +160,18 @@ class BatchedGames(BatchedEnvironments):
         return torch.stack([by_group[group][:, at] for group, at in places], 1).flatten(0, 1)
 
     def _observe(self, step: Any, playing: Tensor) -> Tensors:
-        zero, each = torch.zeros_like(step["done"].reshape(self.games), dtype=torch.long), []
+        zero, by_seat = torch.zeros_like(step["done"].reshape(self.games), dtype=torch.long), []
         state = state_of(step, self.groups) if self.spaces.teams[0].spaces.critic_only else None
         for agent, (place, index) in self.seats.items():
             group, at = self.found[agent]
             given = decoded(self.specs[agent], step[group, "observation"][:, at])
             seen = with_identity(given, zero + index, state)
             own = place.named(read_observation(place.spaces, seen, self.games))
-            each.append({TEAM: zero + place.number} | own if place.prefix else own)
+            by_seat.append({TEAM: zero + place.number} | own if place.prefix else own)
         rows = {}
         for entry in self.spaces.observation:
             other = self.blanks[entry.name].expand(self.games, *entry.shape)
-            values = torch.stack([own.get(entry.name, other) for own in each], 1).flatten(0, 1)
+            values = torch.stack([own.get(entry.name, other) for own in by_seat], 1).flatten(0, 1)
             # A game may give anything for an agent that is out of play, even NaN.
             if self.can_leave and entry.name != TEAM and entry.path[-1] != INDEX:
                 values = choose(playing, values, self.blanks[entry.name])
@@ -180,13 +191,17 @@ class BatchedGames(BatchedEnvironments):
         with self.randomness.in_place():
             return attributes.call(self.env, self.games, name, args, kwargs)
 
+    def set_attr(self, name: str, values: Any) -> None:
+        attributes.set_attr(_owner(self.env, name), self.games, name, values)
+
     def snapshot(self) -> dict[str, Any]:
-        own = self.current, self.observation, self.mask, self.left, self.randomness.state
+        own = self.current, self.left, self.can_leave, self.randomness.state
         return self.saver.snapshot(own, self.current["done"].device)
 
     def restore(self, snapshot: Any) -> None:
         own = self.saver.restore(snapshot, self.current["done"].device)
-        self.current, self.observation, self.mask, self.left, self.randomness.state = own
+        self.current, self.left, self.can_leave, self.randomness.state = own
+        self._show()
 
     def close(self) -> None:
         self.env.close(raise_if_closed=False)

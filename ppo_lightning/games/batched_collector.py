@@ -55,8 +55,8 @@ class BatchedGameCollector(MultiAgentCollector):
 
     def finish(self, steps: dict[str, Any]) -> TensorDict:
         seats = steps.pop("seats")
-        self._check(steps | {"reward": seats["reward"]})  # an opponent's decides who has won
         batch = super().finish(steps)
+        self._check({"reward": seats["reward"]})  # an opponent's too, which decides who has won
         self.results.add(seats)
         self.outcomes = self._outcomes(seats)
         return batch

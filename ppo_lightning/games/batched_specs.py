@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import closing
 from functools import partial
 from typing import Any
 
@@ -20,10 +21,12 @@ from ppo_lightning.spaces.teams import joined, with_identity
 
 def side_by_side(first: EnvBase, make: Callable[[int], Any], games: int) -> EnvBase:
     """Copies of a game that is no batch by itself, such as TorchRL's ``PettingZooEnv``."""
-    copies = [first, *map(make, range(1, games))]
-    if len(set(map(id, copies))) < games:
-        raise SettingError("env_id gave the same game twice; make a new one in each call")
-    makers = [partial(copies.__getitem__, number) for number in range(games)]
+    # A SerialEnv closes the copies that it reads specs from, so it has to make its own.
+    first.close(raise_if_closed=False)
+    with closing(make(0)) as second:
+        if second is first:
+            raise SettingError("env_id gave the same game twice; make a new one in each call")
+    makers = [partial(make, number) for number in range(games)]
     # Its buffers would hold False for a "done" or "terminated" that a copy leaves implied.
     return SerialEnv(games, makers, use_buffers=False)
 

@@ -109,7 +109,7 @@ class Camera:
         except Exception as error:
             raise SettingError(
                 f"--video needs pictures, and the game could not draw one ({first_line(error)}). "
-                "VMAS needs OpenGL and a display; on a server, run the command under xvfb-run"
+                "Mend its render, or leave out --video. VMAS needs OpenGL, and on a server xvfb-run"
             ) from error
         is_batch = isinstance(drawn, list) or getattr(drawn, "ndim", 3) == 4
         return drawn[0] if is_batch else drawn

@@ -10,6 +10,8 @@ from ppo_lightning.rollouts.buffers import starts_after
 from ppo_lightning.rollouts.environments import BatchedEnvironments
 from ppo_lightning.spaces.tensors import Tensors, choose, each
 
+COUNTED = ("reward", "raw_reward", "done", "terminated", "info")
+
 
 class Opposed(BatchedEnvironments):
     """Opponents act in their rows of ``games``, and those rows become padding.
@@ -49,7 +51,7 @@ class Opposed(BatchedEnvironments):
         self.is_init = starts_after(step).to(self.device)
         self.matchmaking.deal(step["seats"]["done"][:: self.matchmaking.size], next(self.upcoming))
         learner = players == 0
-        counted = {key: step[key] for key in ("reward", "raw_reward", "done", "terminated", "info")}
+        counted = {key: step[key] for key in COUNTED if key in step}
         counted = choose(learner, counted, each(torch.zeros_like, counted))
         seats = step["seats"] | {"player": players}
         return step | counted | {"valid": seats["valid"] & learner, "seats": seats}

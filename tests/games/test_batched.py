@@ -54,6 +54,12 @@ def test_an_agent_joins_when_the_mask_takes_it_in():
     assert real(batch, 3, *keys) == [[2, 3], [1, 0], [1, 1], [0, 2 + early], [0, 2]]
 
 
+def test_set_attr_reaches_the_game_beneath_its_opponents():
+    rollouts = data(steps=3, opponents=ONLY_FIXED(), env_kwargs={"tells": ["done"]})
+    rollouts.set_attr("hare", torch.tensor([0, 1]))
+    assert collect(rollouts)["valid"][3].tolist() == [1, 0, 0]
+
+
 class Stays(Shifts):
     """TorchRL's wrapper wants every agent at the start, and sends actions for those that left."""
 
