@@ -8,14 +8,14 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 
 from ppo_lightning.errors import ContractError, require_range
-from ppo_lightning.runtime.recorded import Recorded
+from ppo_lightning.runtime.recorded import Described
 
 if TYPE_CHECKING:
     from ppo_lightning.agents import Agent
     from ppo_lightning.spaces import Spaces
 
 
-class Component(nn.Module, metaclass=Recorded):
+class Component(nn.Module, Described):
     """A transform, an estimator, an objective, a stream or a learner. Each hook is optional.
 
     The hooks stand here in the order that they run. Whatever changes in a subclass's attributes

@@ -12,12 +12,12 @@ from ppo_lightning.agents.passes import Passes, micro_batch_size
 from ppo_lightning.agents.torch_actor import TorchActor
 from ppo_lightning.batch import require_keys
 from ppo_lightning.errors import ContractError, SettingError
-from ppo_lightning.runtime.recorded import Recorded
+from ppo_lightning.runtime.recorded import Described
 from ppo_lightning.spaces import Spaces
 from ppo_lightning.storage.state.attributes import forget_start
 
 
-class Agent(nn.Module, metaclass=Recorded):
+class Agent(nn.Module, Described):
     """Runs the networks: acts, annotates a rollout once, and scores each minibatch.
 
     It is made before any space is known, so networks are made in ``build``. It trains in eval

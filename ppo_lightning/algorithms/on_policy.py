@@ -39,7 +39,7 @@ from ppo_lightning.errors import SettingError, require_range, warn
 from ppo_lightning.objectives import Objective
 from ppo_lightning.rollouts.base import Rollouts
 from ppo_lightning.runtime import private, processes
-from ppo_lightning.runtime.recorded import Recorded
+from ppo_lightning.runtime.recorded import Described
 from ppo_lightning.schedules import Schedule
 from ppo_lightning.spaces import Spaces
 from ppo_lightning.storage import checkpoints, secrets
@@ -51,7 +51,7 @@ from ppo_lightning.updates.learner import require_settings
 from ppo_lightning.updates.losses import LatestLosses
 
 
-class OnPolicy(LightningModule, metaclass=Recorded):
+class OnPolicy(LightningModule, Described):
     """An algorithm that learns from each rollout once. A subclass writes ``training_step``.
 
     One rollout is one Lightning epoch. A component that is assigned to its attribute, as in

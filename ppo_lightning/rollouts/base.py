@@ -19,14 +19,14 @@ from ppo_lightning.rollouts.environments import Environments
 from ppo_lightning.rollouts.evaluation import Request
 from ppo_lightning.rollouts.precision import Autocast
 from ppo_lightning.rollouts.tensor_env import TensorEnv
-from ppo_lightning.runtime.recorded import Recorded
+from ppo_lightning.runtime.recorded import Described
 from ppo_lightning.spaces import Spaces
 from ppo_lightning.storage import checkpoints, secrets
 from ppo_lightning.storage.recipes import from_recipe, import_ahead
 from ppo_lightning.storage.trust import reading_runs
 
 
-class Rollouts(LightningDataModule, metaclass=Recorded):
+class Rollouts(LightningDataModule, Described):
     """Gives Lightning one rollout per epoch, collected with the agent's current weights.
 
     A subclass writes ``read_spaces``, ``make_collector`` and ``evaluate``.

@@ -40,20 +40,31 @@ class Recorded(ABCMeta):
         return signature.replace(parameters=list(signature.parameters.values())[1:])
 
 
+class Described(metaclass=Recorded):
+    """For a class whose settings may come to differ from the arguments that it was given."""
+
+    def _live_arguments(self) -> dict[str, Any]:
+        """The arguments of which it works with copies, as those copies are now."""
+        return {}
+
+    def _live_settings(self) -> dict[str, Any]:
+        """What has been assigned in an argument's place."""
+        return {}
+
+
 def arguments_of(instance: Any) -> dict[str, Any]:
     """Its arguments, where a number or text that it keeps under its own name is as it is now."""
     attributes = vars(instance)
     now = {name: attributes.get(name) for name in attributes.get("_kept_as_given", ())}
     arguments = attributes.get("_arguments", {})
     changed = {name: value for name, value in now.items() if type(value) in SCALARS}
-    # One that works with copies of the components that it was given names those copies.
-    live = instance._live_arguments() if hasattr(type(instance), "_live_arguments") else {}
+    live = instance._live_arguments() if isinstance(instance, Described) else {}
     return arguments | changed | {name: live[name] for name in live.keys() & arguments.keys()}
 
 
 def settings_of(instance: Any) -> dict[str, Any]:
     """Its arguments, and over them whatever it says has been assigned in their place."""
-    assigned = instance._live_settings() if hasattr(type(instance), "_live_settings") else {}
+    assigned = instance._live_settings() if isinstance(instance, Described) else {}
     return arguments_of(instance) | assigned
 
 
