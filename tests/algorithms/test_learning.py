@@ -49,7 +49,8 @@ def test_learns_to_match(task):
         minibatch_size=64,
         learning_rate=2e-3,
     )
-    data = small_data(partial(Match, *observations, *actions), rollouts=16, num_envs=8)
+    rollouts = 16 if head == "beta" else 8
+    data = small_data(partial(Match, *observations, *actions), rollouts, num_envs=8)
     fit(model, data)
     assert np.mean(data.evaluate(model.agent, episodes=20, seed=0)) > 0.9
 
@@ -58,7 +59,7 @@ def test_learns_to_match(task):
 def test_learns_masks_memory_and_mixed_actions_at_once(memory, low, high):
     agent = ActorCritic(memory=memory, sequence_length=4, critic_only=["secret"])
     model = small_ppo(agent=agent, update_epochs=4, minibatch_size=128, learning_rate=3e-3)
-    data = small_data(Recall, rollouts=25, num_envs=16)
+    data = small_data(Recall, rollouts=13, num_envs=16)
     fit(model, data)
     assert low < np.mean(data.evaluate(model.agent, episodes=100, seed=0)) <= high
 
