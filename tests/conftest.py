@@ -5,14 +5,20 @@ import os
 from functools import cache
 from importlib.metadata import entry_points
 
+import forked
 import pytest
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
-os.environ["WANDB_ERROR_REPORTING"] = "false"
-os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ.update(forked.OFFLINE)
 atexit.register(gc.unfreeze)  # or extensions report their frozen objects as leaks
+
+
+def pytest_configure(config):
+    """xdist's workers share one fork server, which imports while they collect."""
+    if config.getoption("numprocesses", None) and forked.SERVER not in os.environ:
+        os.environ[forked.SERVER] = forked.server_address()
 
 
 @pytest.hookimpl(wrapper=True)

@@ -1,6 +1,6 @@
 """Python processes that are forked from one which has done the ten seconds of imports.
 
-Each pytest worker starts this file once, as the server. multiprocessing's fork server would not do:
+A run of pytest starts this file once, as the server. multiprocessing's fork server would not do:
 its children cannot use it for their own children, and skip their exit handlers.
 """
 
@@ -25,8 +25,10 @@ from subprocess import Popen as Fresh
 SERVER = "TESTS_FORK_SERVER"
 #: Where this is set, a forked process starts its own children as a user's would.
 FRESH_CHILDREN = "TESTS_FRESH_CHILDREN"
+OFFLINE = {"WANDB_ERROR_REPORTING": "false", "HF_HUB_OFFLINE": "1"}
 #: Taken before any test has changed them, so that the server is the same whichever starts it.
 SERVER_VARIABLES = dict(os.environ, OMP_NUM_THREADS="1", PYTHONPATH=str(Path(__file__).parents[1]))
+SERVER_VARIABLES |= OFFLINE
 
 
 class Popen(Fresh):

@@ -97,10 +97,12 @@ def test_a_server_that_goes_down_does_not_stop_training(server, when):
         server.server_close()
 
     variables = server.variables | {"WANDB_API_KEY": "k" * 40}
+    flags = ["--data.total_steps=320", "--run_dir=run"]
     if when == "at the start":
         stop()
         variables["WANDB_INIT_TIMEOUT"] = "2"
-    flags = ["--data.total_steps=320", "--run_dir=run", "--trainer.callbacks=user_parts.Slow"]
+    else:
+        flags.append("--trainer.callbacks=user_parts.Slow")
     process = start("fit", *SMALL, *flags, **variables)
     if when == "mid-run":
         wait_for_rows(process, "run", 2)

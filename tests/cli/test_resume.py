@@ -35,6 +35,7 @@ CASES = {
         "--data.backend=async",
     ],
     "memory and masks": ["--data.env_id=toy_envs:Recall-v0", "--model.agent.memory=lstm"],
+    "torchrl": ["--data.backend=torchrl"],
     "own pickling": ["--data.env_id=toy_envs:Reconnects-v0"],
     "compiled": ["--model.compile=true", "--model.agent.hidden_sizes=[8]"],  # all the way to C++
 }
@@ -84,7 +85,6 @@ def test_kills_and_signals_end_equal_to_the_unbroken_run():
             "cannot pickle",
         ),
         (["--data.backend=envpool"], [], "EnvPool has no snapshot"),
-        (["--data.backend=torchrl"], [], "TorchRL environments have no snapshot"),
         ([], ["--data.num_envs=4"], "num_envs was 2"),
     ],
 )
