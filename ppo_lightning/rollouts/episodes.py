@@ -9,7 +9,6 @@ from tensordict import TensorDict
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ppo_lightning.advantages.sums import sum_so_far
 from ppo_lightning.rollouts import infos
 from ppo_lightning.runtime import processes
 from ppo_lightning.spaces.reading import as_array
@@ -51,30 +50,37 @@ class EpisodeTotals:
         signals = {name: reported.get(name, torch.zeros_like(reward)) for name in self.signals}
         counted = steps["valid"] if "valid" in steps else torch.ones_like(over)
         sums = self._sums({"return": reward, "length": counted} | signals, over)
-        score = sums[:2]
+        score = sums[..., :2]
         if "score" in steps:
-            given = steps.pop("score").movedim(-1, 0)
+            given = steps.pop("score")
             score = torch.where(given.isnan(), score, given)
-        steps["episode_return"], steps["episode_length"] = score[0].float(), score[1].long()
+        steps["episode_return"] = score[..., 0].float()
+        steps["episode_length"] = score[..., 1].long()
         if signals:
-            steps["episode_signals"] = dict(zip(signals, sums[2:].float(), strict=True))
+            steps["episode_signals"] = dict(
+                zip(signals, sums[..., 2:].float().unbind(-1), strict=True)
+            )
         latest = {key: self._latest(key, reported.get(key), over) for key in self.latest_keys}
         if latest or signals:
             steps["info"] = latest | signals
 
     def _sums(self, terms: Tensors, over: Tensor) -> Tensor:
-        """Each one's total on the steps that end an episode, and 0 on the others."""
+        """``[B, T, len(terms)]``: the totals on the steps that end an episode, and else 0."""
         # Float32 would lose a long episode's last digits, but only a CPU always has more.
         dtype = torch.float64 if over.is_cpu else torch.float32
-        stacked = torch.stack([values.to(dtype) for values in terms.values()])
+        stacked = torch.stack([values.to(dtype) for values in terms.values()], -1)
+        # Each step is added to its episode, and a row's episodes are numbered from 0.
+        ended, rows = over.cumsum(1), torch.arange(len(over), device=over.device)
+        episode = rows[:, None], ended - over.long()
+        totals = stacked.new_zeros(len(over), over.shape[1] + 1, len(terms))
         for place, name in enumerate(terms):
             if name in self.totals:
-                stacked[place, :, 0] += torch.as_tensor(self.totals[name], dtype=dtype).to(
+                totals[:, 0, place] = torch.as_tensor(self.totals[name], dtype=dtype).to(
                     over.device
                 )
-        so_far = sum_so_far(stacked, 1, over)
-        self.totals = dict(zip(terms, torch.where(over[:, -1], 0, so_far[..., -1]), strict=True))
-        return torch.where(over, so_far, 0)
+        totals.index_put_(episode, stacked, accumulate=True)
+        self.totals = dict(zip(terms, totals[rows, ended[:, -1]].unbind(-1), strict=True))
+        return torch.where(over[..., None], totals[episode], 0)
 
     def _latest(self, key: str, reported: Tensor | None, over: Tensor) -> Tensor:
         """At each step, the episode's latest value; NaN before its first."""

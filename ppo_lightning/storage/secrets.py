@@ -4,6 +4,7 @@ What is stored in a secret's place is a reference to an environment variable, ``
 one that it was taken from, or else one that is named after the setting.
 """
 
+import functools
 import os
 import re
 import sys
@@ -58,7 +59,12 @@ class MissingSecret(SettingError):
 
 
 def is_secret_name(name: object) -> bool:
-    words = " ".join(_WORDS.findall(name)).lower() if isinstance(name, str) else ""
+    return isinstance(name, str) and _names_a_secret(name)
+
+
+@functools.lru_cache(4096)
+def _names_a_secret(name: str) -> bool:
+    words = " ".join(_WORDS.findall(name)).lower()
     if _SECRET.search(words):
         return not _ABOUT.search(words)
     return words.rpartition(" ")[2] == "token" and not _OF_TEXT.search(words)

@@ -5,7 +5,6 @@ import dis
 import functools
 import inspect
 import itertools
-from collections.abc import Container
 from typing import Any
 
 import numpy as np
@@ -46,7 +45,8 @@ def set_by_libraries(cls: type) -> set[str]:
     return FROM_OUTSIDE | (theirs - users)
 
 
-def assigned(cls: type, but: Container[str] = ()) -> set[str]:
+@functools.cache
+def assigned(cls: type, but: tuple[str, ...] = ()) -> frozenset[str]:
     """As Python 3.13's ``__static_attributes__``, with cached properties too."""
     names = set()
     for name, member in vars(cls).items():
@@ -57,7 +57,7 @@ def assigned(cls: type, but: Container[str] = ()) -> set[str]:
             steps = list(dis.get_instructions(inspect.unwrap(function)))
             pairs = itertools.pairwise(steps)
             names |= {b.argval for a, b in pairs if b.opname == "STORE_ATTR" and _is_self(a)}
-    return names
+    return frozenset(names)
 
 
 def _is_self(step: dis.Instruction) -> bool:
