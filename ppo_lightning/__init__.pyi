@@ -18,6 +18,7 @@ from .algorithms.ppo import PPO
 from .algorithms.trpo import TRPO
 from .callbacks.evaluation import PeriodicEvaluation
 from .callbacks.folder import run_folder
+from .checking.experiments import check
 from .component import Component
 from .errors import PPOError, PPOWarning
 from .games.rollouts import PettingZooRollouts
@@ -131,6 +132,7 @@ __all__ = [
     "ValueHead",
     "ValueLoss",
     "WeightedRewards",
+    "check",
     "load_policy",
     "run_folder",
     "warm_start",

@@ -18,6 +18,7 @@ from ppo_lightning.storage import secrets, trust
 
 #: Each command is a function of that name, in this module of the package.
 COMMANDS = {
+    "check": "checking",
     "fit": "fit",
     "evaluate": "commands",
     "export": "commands",
@@ -28,6 +29,7 @@ COMMANDS = {
 USAGE = """\
 usage: ppo-lightning COMMAND [--help] ...
 
+  check     test an environment:     ppo-lightning check my_file.MyEnv
   fit       train a policy:          ppo-lightning fit --config cartpole
   evaluate  play a trained policy:   ppo-lightning evaluate RUN --episodes 10
   export    write it for deployment: ppo-lightning export RUN --output policy.onnx

@@ -22,7 +22,7 @@ def evaluate(args: list[str]) -> None:
     parser.add_argument("--json", action="store_true", help="Print one JSON object.")
     settings = as_plain(parser.parse_args(as_meant(args)).as_dict())
     as_json = settings.pop("json")
-    with _stdout_to_stderr():
+    with stdout_to_stderr():
         result = evaluation.evaluate(**settings)
     mean, deviation = number(result["mean_return"]), number(result["std_return"])
     summary = f"Mean return {mean} (deviation {deviation}) over {_scored(result)}."
@@ -80,7 +80,7 @@ def _parser(function: Callable[..., Any], flags: list[str] | None = None) -> Par
 
 
 @contextmanager
-def _stdout_to_stderr() -> Iterator[None]:
+def stdout_to_stderr() -> Iterator[None]:
     """Simulators print, some of them from C, and stdout is for the result alone."""
     sys.stdout.flush()
     saved = os.dup(1)
