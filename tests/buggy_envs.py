@@ -51,7 +51,7 @@ class Walk(gym.Env):
 
 
 class Cue(gym.Env):
-    """Name the card of ``delay`` steps ago. No card tells the next, or the reward by itself."""
+    """Name the card of ``delay`` steps ago, or the "first" or the "next". All are independent."""
 
     observation_space = action_space = Discrete(4)
 
@@ -64,8 +64,9 @@ class Cue(gym.Env):
         return self.cards[-1], {}
 
     def step(self, action):
-        right = len(self.cards) > self.delay and action == self.cards[-1 - self.delay]
+        delay = {"first": len(self.cards) - 1, "next": -1}.get(self.delay, self.delay)
         self.cards.append(int(self.np_random.integers(4)))
+        right = len(self.cards) > delay + 1 and action == self.cards[-2 - delay]
         return self.cards[-1], float(right), len(self.cards) > self.length, False, {}
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from ppo_lightning.checking.episodes import Episodes
 from ppo_lightning.checking.naming import Data
 from ppo_lightning.games.rollouts import PettingZooRollouts
+from ppo_lightning.rollouts.making import is_atari
 from ppo_lightning.runtime.capacity import usable_cores
 from ppo_lightning.storage import secrets
 from ppo_lightning.storage.recipes import class_path
@@ -41,7 +42,10 @@ def fit_command(data: Data, given: Mapping[str, Any], gamma: float, rate: float)
         can_use_workers = not data.is_batched
     else:
         can_use_workers = True
-        if not any(entry.is_image for entry in data.spaces.observation):
+        is_plain = not given.keys() & {"env_kwargs", "wrappers"} and backend in ("sync", "async")
+        if is_plain and is_atari(str(data.env_id)):
+            words += ["--config", "atari"]
+        elif not any(entry.is_image for entry in data.spaces.observation):
             words += ["--config", "general"]
     if backend == "sync" and can_use_workers and rate < SLOW and usable_cores() > 1:
         backend = "async"

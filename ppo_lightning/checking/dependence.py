@@ -48,7 +48,7 @@ class Pairing(NamedTuple):
 
 
 def correlation_bound(pairings: list[Pairing]) -> float | None:
-    """None if some correlation is significant; otherwise a size that each is below."""
+    """None if some correlation is significant; otherwise a size that those over steps are below."""
     threshold = norm.isf(ALPHA / 2 / max(sum(each.size for each in pairings), 1))
     for pairing in pairings:
         if any((scores.abs() > threshold).any() for scores in pairing.z_scores()):
@@ -67,7 +67,9 @@ def observation_unrelated(steps: Transitions) -> Finding | str | None:
             Pairing(seen, following),
             Pairing(actions, following),
             Pairing(following, outcomes),
-            Pairing(seen, torch.cat([outcomes, _payoffs(steps)], 1), MEMORY),
+            Pairing(seen, standardized(_sums_to_the_end(steps, following))),
+            Pairing(seen, outcomes, MEMORY),
+            *_which_action_pays(steps, seen, actions, following),
         ]
     )
     if bound is None:
@@ -81,9 +83,10 @@ def observation_unrelated(steps: Transitions) -> Finding | str | None:
         )
     return Finding(
         "observation_unrelated",
-        f"{evidence} A policy can then do no better than act blindly. Check that step returns the "
-        "state that it has just computed, that no wrapper replaces it, and that the reward is for "
-        "the observation which the agent acted on.",
+        f"{evidence} Check that step returns the state that it has just computed, that no wrapper "
+        "replaces it, and that the reward is for the observation which the agent acted on. A task "
+        "in which only several observations together tell anything may look the same, and needs "
+        "--model.agent.memory=gru.",
     )
 
 
@@ -95,12 +98,11 @@ def action_ignored(steps: Transitions, replays: Replays, masked: bool) -> Findin
     if count < (FEWEST_REPLAYED if replayed else FEWEST_STEPS):
         return f"{count:,} steps are too few to judge whether actions have an effect."
     change = torch.where(steps.done[:, None], 0, steps.next_observation - steps.observation)
-    effects = [_outcomes(steps), expanded(change, WAVES), standardized(_following(steps))]
+    seen, following = expanded(steps.observation, WAVES), standardized(_following(steps))
+    actions = expanded(steps.action, ACTION_WAVES)
+    effects = torch.cat([_outcomes(steps), expanded(change, WAVES), following], 1)
     bound = correlation_bound(
-        [
-            Pairing(expanded(steps.action, ACTION_WAVES), torch.cat(effects, 1), REACTION),
-            Pairing(expanded(steps.observation, WAVES), _payoffs(steps), MEMORY),
-        ]
+        [Pairing(actions, effects, REACTION), *_which_action_pays(steps, seen, actions, following)]
     )
     # Masked actions follow the state, and so correlate with what they do not cause.
     if bound is None and not (replayed and masked):
@@ -133,8 +135,22 @@ def _outcomes(steps: Transitions) -> Tensor:
     return torch.cat([reward, standardized(steps.terminated[:, None].float())], 1)
 
 
-def _payoffs(steps: Transitions) -> Tensor:
-    """Reward times action. What predicts it tells which action pays."""
-    reward = standardized(steps.reward[:, None])
-    products = reward[:, :, None] * expanded(steps.action, ACTION_WAVES)[:, None]
-    return standardized(products.flatten(1))
+def _which_action_pays(
+    steps: Transitions, seen: Tensor, actions: Tensor, following: Tensor
+) -> list[Pairing]:
+    """Reward times action, with a recent observation, the next one, and the episode's first."""
+    reward = steps.reward.double()
+    payoffs = standardized((reward - reward.mean())[:, None] * actions)
+    starts = steps.remaining.roll(1) == 0
+    in_episode = _sums_to_the_end(steps, payoffs)[starts]
+    return [
+        Pairing(seen, payoffs, MEMORY),
+        Pairing(following, payoffs),
+        Pairing(standardized(seen[starts]), standardized(in_episode)),
+    ]
+
+
+def _sums_to_the_end(steps: Transitions, values: Tensor) -> Tensor:
+    """A faint trace on each later step of the episode adds up."""
+    so_far = values.double().cumsum(0)
+    return so_far[torch.arange(len(values)) + steps.remaining] - so_far + values

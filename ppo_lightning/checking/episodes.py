@@ -85,7 +85,8 @@ def no_signal(episodes: Episodes) -> Finding | str | None:
             f"{100 * test.proportion_ci(1 - ALPHA).high:.2g}% of them would return anything else."
         )
     elif not useless or episodes.steps < FEWEST_STEPS:
-        return f"Too few episodes ended ({episodes.count}) to judge whether their returns differ."
+        too_few = f"Too few episodes ended ({episodes.count}) to judge whether returns differ."
+        return too_few if episodes.count else None  # of none, ``endless`` tells
     return Finding(
         "no_signal",
         f"{' '.join(evidence)} PPO learns from differences in return, and has none. If the reward "

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, redirect_stdout
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from gymnasium.utils.env_checker import check_env
 
@@ -47,7 +48,7 @@ def _checker(data: Data) -> Iterator[tuple[str, Callable[[], None]]]:
         from pettingzoo import AECEnv, test
 
         with closing(data.make_env()) as game:
-            run = test.api_test if isinstance(game, AECEnv) else test.parallel_api_test
+            run: Any = test.api_test if isinstance(game, AECEnv) else test.parallel_api_test
             yield f"PettingZoo's {run.__name__}", partial(run, game, GAME_CYCLES)
     elif isinstance(data, PettingZooRollouts) or data.backend not in ("sync", "async", "tensor"):
         yield "", lambda: None

@@ -23,10 +23,11 @@ class RandomPolicy:
     def __init__(self, spaces: Spaces) -> None:
         self.entries = spaces.action
         self.ranges = [_range(entry) for entry in self.entries]
-        self.generator = np.random.default_rng(0)
+        self.seed(0)
 
     def seed(self, seed: int) -> None:
-        self.generator = np.random.default_rng(seed)
+        # The plain seed would give the very numbers that a Gymnasium environment draws.
+        self.generator = np.random.default_rng([seed, *b"actions"])
 
     def draw(self, rows: int, mask: np.ndarray | None) -> Arrays:
         actions, first_flag = {}, 0

@@ -92,6 +92,14 @@ def test_a_wrong_setting_is_an_error_and_no_finding(env, settings, words):
         check(env, **settings)
 
 
+def test_random_actions_are_not_the_numbers_that_an_environment_draws_from_the_same_seed():
+    action = Box(0, 1, (), seed=3)
+    policy = RandomPolicy(Spaces.from_gymnasium(Walk.observation_space, action))
+    policy.seed(3)
+    own = [action.sample() for _ in range(400)]
+    assert abs(np.corrcoef(policy.draw(400, None)["action"], own)[0, 1]) < 0.2
+
+
 def test_random_actions_fill_their_space_and_obey_the_mask():
     action = Dict(
         a=MultiDiscrete([2, 3], start=[5, 0]), b=Box(5, np.inf, ()), c=Box(-1, 1, (), np.int64)

@@ -43,7 +43,9 @@ def test_an_ignored_action_is_found_by_statistics_if_the_seed_does_not_repeat():
     assert "every correlation is under 0.1" in findings["action_ignored"]
 
 
-@pytest.mark.parametrize("env", [Cue(length=1), Cue(delay=6, seeded=False)])
+@pytest.mark.parametrize(
+    "env", [Cue(0, length=1), Cue(6, seeded=False), Cue("first", length=20), Cue("next")]
+)
 def test_an_observation_may_only_tell_which_action_pays(env):
     assert list(found(env)) == ([] if env.seeded else ["unseeded"])
 
@@ -66,7 +68,7 @@ def test_what_there_was_no_time_for_is_not_judged(monkeypatch):
     monkeypatch.setattr("ppo_lightning.checking.experiments.INTERRUPT", 1e8)
     diagnosis = check(Walk(["noise", "deaf", "unpaid"]), seconds=1e-6)
     assert diagnosis.findings == []
-    assert sum("too few" in note.lower() for note in diagnosis.notes) == 5
+    assert sum("too few" in note.lower() for note in diagnosis.notes) == 4
 
 
 def test_gymnasiums_checker_is_run():
