@@ -36,6 +36,7 @@ nav:
   - Using:
       - configuration.md
       - environments.md
+      - Checking: checking.md
       - simulators.md
       - Streams: streams.md
       - Demonstrations: imitation.md
