@@ -59,7 +59,9 @@ class GamePolicy(Policy):
         """One team's networks, which also read ``agent_index``: the agent's place in the team."""
         teams = {team.name: team for team in self.spaces.teams}
         if name not in teams and (name is not None or len(teams) > 1):
-            raise SettingError(f"name a team with --team; the teams are {list(teams)}")
+            raise SettingError(
+                f"name a team with --team, or team= in Python; the teams are {list(teams)}"
+            )
         return self.policies[teams[name or next(iter(teams))].agents[0]]
 
     def to_torchrl(self, env: Any) -> Any:

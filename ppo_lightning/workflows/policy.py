@@ -1,6 +1,8 @@
 """A trained policy, rebuilt from a checkpoint alone."""
 
+import copy
 import os
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,12 +22,17 @@ from ppo_lightning.language.prompts import as_prompt
 from ppo_lightning.spaces import MASK, Spaces
 from ppo_lightning.spaces.reading import as_array
 from ppo_lightning.storage import checkpoints
+from ppo_lightning.storage.files import write_folder
 from ppo_lightning.storage.trust import reading_runs
 from ppo_lightning.workflows import policy_inputs
+from ppo_lightning.workflows.programs import SUFFIXES, GreedyPolicy, write_program
 
 
 class Policy:
     """Acts in one environment or in a batch of them, on the CPU. Its normaliser is frozen."""
+
+    #: The run that it was loaded from, and whether the user trusts that.
+    _source: tuple[Path | None, bool] = (None, False)
 
     def __init__(self, agent: Agent, spaces: Spaces) -> None:
         self.agent = agent.eval()
@@ -160,6 +167,34 @@ class Policy:
 
         return as_tensordict_module(self.agent, self.spaces, env)
 
+    def export(
+        self, path: str | os.PathLike[str], *, adapter: bool = False, team: str | None = None
+    ) -> dict[str, list[str]]:
+        """Write it for deployment, and return the names of a file's inputs and outputs.
+
+        The policy itself stays as it is.
+
+        Args:
+            path: A file ending in .onnx, or in .pt2 for torch.export. For a language model, a
+                folder.
+            adapter: For a language model, write its LoRA adapter in place of the merged model.
+            team: In a game with several teams, whose networks to write.
+        """
+        run, trust = self._source
+        with reading_runs(run, trust=trust):  # exporting imports more libraries as it goes
+            return self.of_team(team)._write(Path(path).expanduser(), adapter)
+
+    def of_team(self, name: str | None) -> "Policy":
+        """In a game, one team's networks as a policy of their own."""
+        if name is not None:
+            raise SettingError("team is for games with many agents; leave it out")
+        return self
+
+    def _write(self, path: Path, adapter: bool) -> dict[str, list[str]]:
+        if adapter:
+            raise SettingError("adapter is for language models; leave it out")
+        return write_program(GreedyPolicy(self.agent, self.spaces, self.inputs), path)
+
 
 class TextPolicy(Policy):
     """A language model's policy: it takes a prompt, and gives the response."""
@@ -170,6 +205,8 @@ class TextPolicy(Policy):
         super().__init__(agent, spaces)
         #: The most tokens in a response; at first, the run's ``rollout_steps``.
         self.max_tokens = max_tokens
+        #: Whether ``export`` may spare a copy of the model, and merge adapters into its own.
+        self.merges_in_place = False
 
     def predict(self, observation: Any, *, action_mask: Any = None, sample: bool = False) -> str:
         """``observation`` is text, or a list of messages that have ``role`` and ``content``."""
@@ -202,6 +239,19 @@ class TextPolicy(Policy):
     def to_torchrl(self, env: Any) -> TensorDictModule:
         raise SettingError("a language model's policy is no TorchRL module; export its folder")
 
+    def _write(self, path: Path, adapter: bool) -> dict[str, list[str]]:
+        if path.suffix in SUFFIXES:
+            raise SettingError(f"a language model is exported as a folder; '{path.name}' is a file")
+        write_folder(path, self.agent.export_adapter if adapter else self._write_merged)
+        return {}
+
+    def _write_merged(self, folder: Path) -> None:
+        agent = self.agent
+        if hasattr(agent.policy.network, "peft_config") and not self.merges_in_place:
+            untouched = (agent.critic, agent.policy.tokenizer)
+            agent = copy.deepcopy(agent, {id(each): each for each in untouched})
+        agent.export(folder)
+
 
 def load_policy(
     path: str | os.PathLike[str], *, agent: Agent | None = None, trust: bool = False
@@ -212,7 +262,9 @@ def load_policy(
     ``trust`` allows importing a module that lies in the run's own folder.
     """
     with reading_runs(path, trust=trust):
-        return policy_from(checkpoints.read_checkpoint(path), agent)
+        policy = policy_from(checkpoints.read_checkpoint(path), agent)
+    policy._source = Path(path).expanduser().absolute(), trust
+    return policy
 
 
 def policy_from(checkpoint: dict[str, Any], agent: Agent | None = None) -> Policy:

@@ -108,7 +108,10 @@ def test_load_policy_evaluate_and_each_export_act_as_the_live_policy(kind, monke
 
     assert (expected["log_prob"] - expected["reference_log_prob"]).abs().max() > 0.3
     assert_gives(start, "reference_log_prob")
-    export("run.ckpt", output="exports/merged")
+    policy = load_policy("run.ckpt")
+    policy.export("exports/merged")
+    with torch.no_grad():  # it still has its adapters, and so its reference
+        assert_close(policy.agent(policy.agent.annotate(batch.clone())).to_dict(), found.to_dict())
     if has_adapter := bool(live.lora or "adapter" in case):
         export("run.ckpt", output="exports/adapter", adapter=True)
     monkeypatch.chdir("exports")
