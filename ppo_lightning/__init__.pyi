@@ -19,6 +19,7 @@ from .algorithms.trpo import TRPO
 from .callbacks.evaluation import PeriodicEvaluation
 from .callbacks.folder import run_folder
 from .checking.experiments import check
+from .cli.from_config import from_config
 from .component import Component
 from .errors import PPOError, PPOWarning
 from .games.rollouts import PettingZooRollouts
@@ -133,6 +134,7 @@ __all__ = [
     "ValueLoss",
     "WeightedRewards",
     "check",
+    "from_config",
     "load_policy",
     "run_folder",
     "warm_start",
