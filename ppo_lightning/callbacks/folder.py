@@ -11,6 +11,7 @@ from lightning.pytorch.utilities import rank_zero_info
 
 from ppo_lightning.callbacks.evaluation import PeriodicEvaluation
 from ppo_lightning.callbacks.health import HealthChecks
+from ppo_lightning.callbacks.learning import Learning
 from ppo_lightning.callbacks.metrics_csv import MetricsCSV
 from ppo_lightning.callbacks.progress import Progress
 from ppo_lightning.callbacks.report import Report
@@ -63,6 +64,7 @@ def run_folder(
     own: list[Callback] = [
         RunFiles(folder, config),
         HealthChecks(),
+        Learning(),
         Samples(folder / names.SAMPLES),
     ]
     if report:

@@ -5,8 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ProgressBar, RichProgressBar, TQDMProgressBar
+from tensordict import TensorDict
 from tqdm import tqdm
 
+from ppo_lightning.batch import valid_mean, valid_steps
 from ppo_lightning.reports.summary import number
 
 if TYPE_CHECKING:
@@ -22,6 +24,7 @@ class Progress(ProgressBar):
         super().__init__()
         self.enabled = True
         self.bar: tqdm[Any] | None = None
+        self.reward = 0.0  #: the latest rollout's mean, which stands in until an episode ends
 
     def disable(self) -> None:
         self.enabled = False
@@ -37,6 +40,12 @@ class Progress(ProgressBar):
                 total=pl_module.data.total_steps, bar_format="{percentage:3.0f}%|{bar}| {desc}"
             )
 
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: "OnPolicy", batch: TensorDict, *_: Any
+    ) -> None:
+        if self.enabled and not pl_module.episodes.latest:
+            self.reward = float(valid_mean(batch["reward"], valid_steps(batch)))
+
     def on_train_epoch_end(self, trainer: Trainer, pl_module: "OnPolicy") -> None:
         if not self.enabled:
             return
@@ -45,8 +54,11 @@ class Progress(ProgressBar):
         if trainer.current_epoch == 0:  # it includes compiling, so it says little about the rest
             self.since, self.steps_then = now, steps
         value = pl_module.metrics.get("episode/return")
+        score = f"return {number(value)}"
+        if value is None:
+            score = f"no episode yet, reward {number(self.reward)} a step"
         text = (
-            f"{steps:,}/{total:,} steps, return {'-' if value is None else number(value)}, "
+            f"{steps:,}/{total:,} steps, {score}, "
             f"{rate:,.0f} steps/s, {tqdm.format_interval(max(0, total - steps) / rate)} left"
         )
         if self.bar is not None:

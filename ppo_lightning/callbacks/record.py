@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ppo_lightning.callbacks.best import measure_of
+from ppo_lightning.callbacks.learning import verdict_of
 from ppo_lightning.reports import identity
 from ppo_lightning.reports.identity import Origin
 from ppo_lightning.reports.runs import FORMAT_VERSION
@@ -71,12 +72,14 @@ class RunRecord:
         return digests.of_records([*shared, self.resumes, self.origin["sources"], start, stage])
 
     def write(self, path: Path, module: "OnPolicy", diverged: BaseException | None = None) -> None:
+        verdict = None if diverged else verdict_of(module)
         record = {
             "format_version": FORMAT_VERSION,
             "seed": self.seed,
             "origin": self.origin,
             "measure": asdict(measure_of(module)),
             "diverged": diverged and hide(str(diverged)),
+            "verdict": verdict and asdict(verdict),
             "resumes": self.resumes,
             "settings": self.settings,
         }

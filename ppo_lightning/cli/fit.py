@@ -24,6 +24,7 @@ from ppo_lightning.algorithms.on_policy import OnPolicy
 from ppo_lightning.algorithms.ppo import PPO
 from ppo_lightning.callbacks import RunCheckpoints, run_folder
 from ppo_lightning.callbacks.folder import RunFiles
+from ppo_lightning.callbacks.learning import verdict_of
 from ppo_lightning.callbacks.saving import requeue_signal
 from ppo_lightning.callbacks.wandb_logger import RunWandbLogger
 from ppo_lightning.cli import placing
@@ -300,6 +301,10 @@ def _print_result(cli: FitCLI, signalled: bool) -> None:
         result = f"return {number(value)} over the last {len(model.episodes.latest)} episodes"
     verb = "Finished" if finished else "Stopped"
     print(f"{verb} at {model.env_steps:,} steps after {model.elapsed:,.0f} s: {result}.")
+    if verdict := verdict_of(model):
+        print(f"  verdict:  {verdict.finding}")
+        for line in filter(None, [verdict.advice, verdict.command]):
+            print(f"            {line}")
     files = [names.METRICS, f"{names.CHECKPOINTS}/"]
     if cli.config.report:
         files.insert(0, names.REPORT)

@@ -15,6 +15,7 @@ from ppo_lightning.reports.identity import Origin
 from ppo_lightning.reports.measure import EVALUATED, RETURN, VERSUS, Measure
 from ppo_lightning.reports.samples import Sample, read_samples
 from ppo_lightning.reports.variants import Variants
+from ppo_lightning.reports.verdict import Verdict
 from ppo_lightning.storage import names
 from ppo_lightning.storage.config_files import read_config
 from ppo_lightning.storage.migrations import migrate_config
@@ -53,6 +54,7 @@ class Run:
     samples: list[Sample] = field(default_factory=list)  #: a language model's, first and last
     measure: Measure = field(default_factory=Measure)
     origin: Origin = field(default_factory=Origin)
+    verdict: Verdict | None = None  #: whether it learned; earlier releases did not say
 
     @property
     def final_return(self) -> float | None:
@@ -154,11 +156,16 @@ def _described(folder: Path, config: dict[str, Any], job: dict[str, Any]) -> Run
 
 def _take_record(run: Run, record: dict[str, Any]) -> None:
     run.measure, run.origin = Measure(**record["measure"]), Origin(**record["origin"])
+    run.verdict = _verdict_in(record)
     run.settings |= record["resumes"]
     if run.seed is None:
         run.seed = record.get("seed", run.origin.seed)
     else:
         run.origin = replace(run.origin, seed=run.seed)
+
+
+def _verdict_in(record: dict[str, Any]) -> Verdict | None:
+    return Verdict(**record["verdict"]) if record.get("verdict") else None
 
 
 def _infer_record(run: Run, config: dict[str, Any]) -> None:
@@ -193,6 +200,7 @@ def read_record(path: Path) -> dict[str, Any]:
             if path.name == names.RECORD:
                 Measure(**record["measure"]).excess({})
                 Origin(**record["origin"])
+                _verdict_in(record)
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         remedy = REMEDIES[path.name]
         raise SettingError(f"{path} is damaged ({first_line(error)}); {remedy}") from error
