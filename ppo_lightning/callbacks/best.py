@@ -5,11 +5,13 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import lightning
+import numpy as np
 import torch
 from tensordict import TensorDict
 
 from ppo_lightning.batch import WINDOW
 from ppo_lightning.callbacks import trials
+from ppo_lightning.callbacks.endings import all_begin
 from ppo_lightning.callbacks.evaluation import periodic_evaluations
 from ppo_lightning.callbacks.trials import Trial
 from ppo_lightning.reports.measure import EVALUATED, RETURN, Measure
@@ -45,7 +47,7 @@ class BestPolicy:
         self.highest: Candidate | None = None  #: the best without any allowance, and no weights
         self.trial: Trial | None = None
         self.on_trial: Candidate | None = None  #: the weights that ``trial`` is credited to
-        self.is_playing = torch.zeros(0, dtype=torch.bool)  #: rows with an episode going on
+        self.is_playing = np.zeros(0, bool)  #: rows with an episode going on
         self._over: list[Candidate] = []  #: those whose trial this rollout has ended
         self._is_first = True
         self._evaluated_at = -1
@@ -63,7 +65,7 @@ class BestPolicy:
         if self.key == EVALUATED and not limits:
             return
         played = module.data.played(rollout)
-        if self._is_first and trials.all_begin(played) and self.is_playing.any():
+        if self._is_first and all_begin(played) and self.is_playing.any():
             self._forget_episodes()  # a resume has restarted them
         self._is_first = False
         endings = trials.read_endings(played, limits, self.is_playing)
@@ -183,12 +185,12 @@ class BestPolicy:
         return {
             "key": self.key,
             "trial": self.trial and asdict(self.trial),
-            "is_playing": self.is_playing,
+            "is_playing": torch.tensor(self.is_playing),
             "candidates": {name: vars(each) for name, each in named.items() if each},
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.key, self.is_playing = state["key"], state["is_playing"].cpu()
+        self.key, self.is_playing = state["key"], state["is_playing"].numpy(force=True)
         self.trial = state["trial"] and Trial(**state["trial"])
         for name in ("best", "highest", "on_trial"):
             saved = state["candidates"].get(name)

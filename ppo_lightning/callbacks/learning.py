@@ -10,9 +10,9 @@ import numpy as np
 from lightning.pytorch import Callback, Trainer
 from tensordict import TensorDict
 
-from ppo_lightning.callbacks import trials
 from ppo_lightning.callbacks.best import measure_of
-from ppo_lightning.callbacks.cohorts import Cohorts, read_episodes
+from ppo_lightning.callbacks.cohorts import Cohorts
+from ppo_lightning.callbacks.endings import LENGTH, all_begin, read_episodes
 from ppo_lightning.callbacks.judging import FEWEST, STARTING, UNTRAINED, change_in, judge
 from ppo_lightning.reports.measure import RETURN, VERSUS
 from ppo_lightning.reports.verdict import Verdict
@@ -56,7 +56,8 @@ class Learning(Callback):
             self._is_first = False
             self._pick_up(played, key, steps)
         row, totals, goes_on = read_episodes(played)
-        group = _group_size(data)
+        del totals[LENGTH]
+        group = data.group_size
         if key == VERSUS:
             del totals[RETURN]
             games_go_on = goes_on.reshape(-1, group).any(1)
@@ -67,7 +68,7 @@ class Learning(Callback):
     def _pick_up(self, played: TensorDict, key: str, steps: int) -> None:
         """A resume may have restarted the episodes, or have added opponents."""
         was_waiting = any(cohorts.is_waiting for cohorts in self.cohorts.values())
-        is_restarted = trials.all_begin(played) and was_waiting
+        is_restarted = all_begin(played) and was_waiting
         if is_restarted:
             for cohorts in self.cohorts.values():
                 cohorts.restart()
@@ -111,23 +112,14 @@ def verdict_of(module: "OnPolicy") -> Verdict | None:
     return next(found, None)
 
 
-def _is_text(data: Rollouts) -> bool:
-    return hasattr(data, "responses_per_prompt")
-
-
 def _had_training(module: "OnPolicy") -> bool:
     pretrains = any(getattr(each, "pretrain_steps", 0) for _, each in module.components)
-    return bool(module.env_steps or module.started_from or pretrains or _is_text(module.data))
+    return bool(module.env_steps or module.started_from or pretrains or module.data.is_text)
 
 
 def _return_key(data: Rollouts) -> str:
     """Against itself a policy's return need not rise. Evaluations have no untrained policy's."""
     return VERSUS if data.score_key == VERSUS and hasattr(data, "league") else RETURN
-
-
-def _group_size(data: Rollouts) -> int:
-    """The responses to one prompt, or the agents of one game, are no independent draws."""
-    return getattr(data, "responses_per_prompt", max(1, data.rows // data.num_envs))
 
 
 def _games_against_fixed(data: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -151,10 +143,10 @@ def _with_advice(verdict: Verdict, data: Rollouts) -> Verdict:
     advice = "Unless it began with the best possible return, train for longer, or"
     if verdict.outcome == "worse":
         advice = "Lower learning_rate, or"
-    if _is_text(data):
+    if data.is_text:
         return replace(verdict, advice=f"{advice} read the sample responses and their rewards.")
     advice += " look for a fault:"
-    if _group_size(data) > 1 and _return_key(data) == RETURN:
+    if data.group_size > 1 and _return_key(data) == RETURN:
         advice = f"If the game's sides compete, only --data.opponents measures skill. {advice}"
     return replace(verdict, advice=advice, command=_check_command(data))
 

@@ -7,54 +7,37 @@ episodes that *begin* in consecutive rollouts, and waits until every one of them
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
+import numpy as np
 from tensordict import TensorDict
-from torch import Tensor
 
-from ppo_lightning.batch import valid_steps
+from ppo_lightning.callbacks.endings import LENGTH, read_episodes
 from ppo_lightning.reports.measure import RETURN
-from ppo_lightning.runtime import processes
 
-LENGTH, SQUARED = "episode/length", "episode/squared_length"
+SQUARED = "episode/squared_length"
 
 
 class Endings(NamedTuple):
     """The episodes that ended in one rollout, over all processes, row by row."""
 
-    row: Tensor  #: ``[N]``
-    totals: dict[str, Tensor]  #: ``[N]`` for the return, the length and each cost
-    is_carried: Tensor  #: ``[N]``, it began in an earlier rollout
-    continues: Tensor  #: ``[B]``, an earlier rollout's episode is still going on
-    is_playing: Tensor  #: ``[B]``, some episode is
+    row: np.ndarray  #: ``[N]``
+    totals: dict[str, np.ndarray]  #: ``[N]`` for the return, the length and each cost
+    is_carried: np.ndarray  #: ``[N]``, it began in an earlier rollout
+    continues: np.ndarray  #: ``[B]``, an earlier rollout's episode is still going on
+    is_playing: np.ndarray  #: ``[B]``, some episode is
 
 
-def read_endings(played: TensorDict, costs: Sequence[str], was_playing: Tensor) -> Endings:
+def read_endings(played: TensorDict, costs: Sequence[str], was_playing: np.ndarray) -> Endings:
     """``was_playing`` is the last rollout's ``is_playing``, or empty if all episodes are new."""
-    ends, valid = played["episode_length"] > 0, valid_steps(played)
-    own = {RETURN: played["episode_return"], LENGTH: played["episode_length"]}
-    own |= {f"episode/{name}": sums for name, sums in played.get("episode_signals", {}).items()}
-    own = {key: own[key][ends].cpu().double() for key in (RETURN, LENGTH, *costs) if key in own}
-    place = torch.arange(1, ends.shape[1] + 1, device=ends.device)
-    goes_on = (place * valid).amax(1) > (place * (ends | played["terminated"])).amax(1)
-    shares: list[Any] = processes.gather((ends.sum(1).cpu(), goes_on.cpu(), own))
-
-    all_counts, all_going_on, all_totals = zip(*shares, strict=True)
-    counts, goes_on = torch.cat(all_counts), torch.cat(all_going_on)
-    totals = {key: torch.cat([each[key] for each in all_totals]) for key in own}
-    if len(was_playing) != len(counts):
-        was_playing = torch.zeros_like(goes_on)
-    row = torch.repeat_interleave(counts)
-    is_first = torch.arange(len(row)) == (counts.cumsum(0) - counts)[row]
-    continues = was_playing & (counts == 0)
+    row, totals, goes_on = read_episodes(played)
+    totals = {key: totals[key] for key in (RETURN, LENGTH, *costs) if key in totals}
+    if len(was_playing) != len(goes_on):
+        was_playing = np.zeros_like(goes_on)
+    is_first = np.arange(len(row)) == row.searchsorted(row)
+    continues = was_playing.copy()
+    continues[row] = False
     return Endings(row, totals, is_first & was_playing[row], continues, continues | goes_on)
-
-
-def all_begin(played: TensorDict) -> bool:
-    """Whether no process goes on with an earlier episode."""
-    begins = played["is_init"][:, 0] | ~valid_steps(played)[:, 0]
-    return all(processes.gather(bool(begins.all())))
 
 
 @dataclass
@@ -70,17 +53,17 @@ class Trial:
     spread: float = 0.0  #: the sum of the returns' squared deviations
 
     def add(self, endings: Endings, steps: int) -> None:
-        awaited = torch.zeros_like(endings.continues)
+        awaited = np.zeros_like(endings.continues)
         awaited[self.awaited] = True
         is_open = self.is_open
-        own = torch.where(endings.is_carried, awaited[endings.row], is_open)
-        awaited = torch.where(endings.continues, awaited, endings.is_playing & is_open)
-        self.awaited, self.steps = awaited.nonzero()[:, 0].tolist(), self.steps + steps
+        own = np.where(endings.is_carried, awaited[endings.row], is_open)
+        awaited = np.where(endings.continues, awaited, endings.is_playing & is_open)
+        self.awaited, self.steps = awaited.nonzero()[0].tolist(), self.steps + steps
         if own.any():
             totals = {key: values[own] for key, values in endings.totals.items()}
             self._count(totals | {SQUARED: totals[LENGTH] ** 2})
 
-    def _count(self, totals: dict[str, Tensor]) -> None:
+    def _count(self, totals: dict[str, np.ndarray]) -> None:
         """Welford's update, for many values at once."""
         returns, before = totals[RETURN], self.means.get(RETURN, 0)
         self.ended += len(returns)

@@ -49,6 +49,7 @@ class TokenRollouts(Rollouts):
     """
 
     argument_classes = (Reward,)
+    is_text = True
 
     def __init__(
         self,
@@ -125,6 +126,10 @@ class TokenRollouts(Rollouts):
         if self.for_evaluation is not self.for_training:
             found["the evaluation prompts"] = digest_of(self.for_evaluation)
         return found
+
+    @property
+    def group_size(self) -> int:
+        return self.responses_per_prompt
 
     def read_spaces(self) -> Spaces:
         return TOKEN_SPACES

@@ -40,6 +40,9 @@ class Rollouts(LightningDataModule, Described):
     #: The classes that a checkpoint may name among its arguments.
     argument_classes: tuple[type, ...] = (gym.Env, gym.vector.VectorEnv, TensorEnv, Environments)
 
+    #: Whether its episodes are a language model's responses.
+    is_text = False
+
     def __init__(self, num_envs: int, rollout_steps: int, total_steps: int) -> None:
         super().__init__()
         require_range("num_envs", num_envs, 1)
@@ -84,6 +87,11 @@ class Rollouts(LightningDataModule, Described):
     def rows(self) -> int:
         """How many rows a rollout has."""
         return self.num_envs
+
+    @property
+    def group_size(self) -> int:
+        """So many consecutive rows share a game or a prompt, and are no independent draws."""
+        return max(1, self.rows // self.num_envs)
 
     @property
     def score_key(self) -> str:

@@ -186,7 +186,7 @@ def test_a_trial_holds_the_episodes_that_began_in_its_rollouts(cycles, steps, si
     last = sorted(rollout for rollout, _ in begun if rollout >= first)[size - 1]
     sample = np.array([length for rollout, length in begun if first <= rollout <= last])
 
-    trial, playing = Trial(size), torch.zeros(0)
+    trial, playing = Trial(size), []
     for number, part in enumerate(lengths.split(steps, 1)):
         totals = {"episode_length": part, "episode_return": -part.float()}
         played = TensorDict(totals | {"terminated": part > 0, "done": part > 0}, part.shape)
