@@ -8,15 +8,15 @@ from torch import Tensor
 from torchrl import data
 
 from ppo_lightning.errors import SimulatorError
-from ppo_lightning.games.batched_specs import decoded, groups_of, state_of
+from ppo_lightning.games.batched_specs import decoded, groups_of, observation_of, spec_of, state_of
 from ppo_lightning.games.vmas import OwnRandomness
+from ppo_lightning.rollouts import infos
 from ppo_lightning.rollouts.backends import attributes
-from ppo_lightning.rollouts.backends.torchrl import _owner
 from ppo_lightning.rollouts.environments import BatchedEnvironments
 from ppo_lightning.rollouts.snapshots.in_place import InPlace
 from ppo_lightning.spaces import Spaces
 from ppo_lightning.spaces.teams import INDEX, TEAM, blank, seats, with_identity
-from ppo_lightning.spaces.tensors import Tensors, choose, each, read_observation
+from ppo_lightning.spaces.tensors import Tensors, choose, read_observation
 
 #: Among a step's outcomes: an agent is out of play in a way that only turns would explain.
 WAITS = "waits"
@@ -38,8 +38,8 @@ class BatchedGames(BatchedEnvironments):
         self.found = {
             str(a): (g, at) for g, agents in self.groups.items() for at, a in enumerate(agents)
         }
-        specs = env.full_observation_spec_unbatched
-        self.specs = {a: specs[g, "observation"][at] for a, (g, at) in self.found.items()}
+        specs = env.full_observation_spec
+        self.specs = {a: spec_of(specs[g, "observation"], at) for a, (g, at) in self.found.items()}
 
     def reset(self, seed: int) -> None:
         with self.randomness.in_place():
@@ -68,7 +68,9 @@ class BatchedGames(BatchedEnvironments):
             "reward": reward,
             "terminated": self._for_all(after["terminated"]),
             "done": done,
-            "info": {key: found for key, found in info.items() if found is not None},
+            "info": {
+                key: infos.as_column(found) for key, found in info.items() if found is not None
+            },
             "seats": {"reward": reward, "done": done, "valid": self.playing},
         }
         self.can_leave = self._has(after, "mask") or self._has(after, "done")
@@ -98,7 +100,7 @@ class BatchedGames(BatchedEnvironments):
             "terminated": done & terminated,
             "done": done,
             "valid": valid,
-            "info": choose(valid, step["info"], each(torch.zeros_like, step["info"])),
+            "info": choose(valid, step["info"], infos.blank(step["info"], self.signals)),
             "seats": {"reward": raw_reward, "done": game_done, "valid": valid},
             WAITS: waits,
         }
@@ -164,7 +166,7 @@ class BatchedGames(BatchedEnvironments):
         state = state_of(step, self.groups) if self.spaces.teams[0].spaces.critic_only else None
         for agent, (place, index) in self.seats.items():
             group, at = self.found[agent]
-            given = decoded(self.specs[agent], step[group, "observation"][:, at])
+            given = decoded(self.specs[agent], observation_of(step, group, at))
             seen = with_identity(given, zero + index, state)
             own = place.named(read_observation(place.spaces, seen, self.games))
             by_seat.append({TEAM: zero + place.number} | own if place.prefix else own)
@@ -192,7 +194,7 @@ class BatchedGames(BatchedEnvironments):
             return attributes.call(self.env, self.games, name, args, kwargs)
 
     def set_attr(self, name: str, values: Any) -> None:
-        attributes.set_attr(_owner(self.env, name), self.games, name, values)
+        attributes.set_attr(attributes.torchrl_owner(self.env, name), self.games, name, values)
 
     def snapshot(self) -> dict[str, Any]:
         own = self.current, self.left, self.can_leave, self.randomness.state

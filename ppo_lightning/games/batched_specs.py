@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium.spaces import Box, Dict, Space
+from tensordict import LazyStackedTensorDict
 from torchrl import data
 from torchrl.envs import EnvBase, SerialEnv
 
@@ -46,17 +47,27 @@ def groups_of(env: Any) -> dict[str, list[Any]]:
 
 def read_spaces(env: Any, teams: TeamPatterns, use_state: bool, use_masks: bool) -> Spaces:
     groups, declared = groups_of(env), {}
-    observed, acted = env.full_observation_spec_unbatched, env.full_action_spec_unbatched
+    observed = env.full_observation_spec_unbatched
     for group, agents in groups.items():
+        if -1 in env.full_action_spec[group, "action"].shape:
+            raise SettingError(
+                f"the agents of the group '{group}' take actions of different shapes; give the "
+                "game a group_map with a group for each shape"
+            )
         masked = use_masks and MASK in observed[group].keys()
         for index, agent in enumerate(agents):
             declared[agent] = Declared(
-                _observed_space(observed[group, "observation"][index]),
-                as_space(acted[group, "action"][index]),
+                _observed_space(spec_of(env.full_observation_spec[group, "observation"], index)),
+                as_space(spec_of(env.full_action_spec[group, "action"], index)),
                 "info" if masked else None,  # beside the observation, and not inside it
             )
     spaces = spaces_of(declared, teams, _state_space(observed, groups) if use_state else None)
     return joined([with_origins(t, partial(_first_seen, env, groups, t)) for t in spaces.teams])
+
+
+def spec_of(of_group: Any, at: int) -> Any:
+    """One agent's, in one game. TorchRL's unbatched specs keep the batch if agents differ."""
+    return of_group[:, at][0]
 
 
 def decoded(spec: Any, value: Any) -> Any:
@@ -64,6 +75,14 @@ def decoded(spec: Any, value: Any) -> Any:
     if isinstance(spec, data.Composite):
         return {key: decoded(inner, value[key]) for key, inner in spec.items()}
     return value.long().argmax(-1) if type(spec) is data.OneHot else value
+
+
+def observation_of(step: Any, group: str, at: int) -> Any:
+    """Where a group's agents observe different shapes, there is no one tensor for them all."""
+    own = step[group]
+    if isinstance(own, LazyStackedTensorDict):
+        return own[:, at]["observation"]
+    return own["observation"][:, at]
 
 
 def state_of(step: Any, groups: dict[str, list[Any]]) -> Any:
@@ -80,7 +99,7 @@ def _first_seen(env: Any, groups: dict[str, list[Any]], team: Team, seed: int) -
     places = {str(a): (g, at) for g, agents in groups.items() for at, a in enumerate(agents)}
     group, at = places[name]
     state = state_of(step, groups)[0] if team.spaces.critic_only else None
-    return with_identity(step[group, "observation"][0, at], 0, state)
+    return with_identity(observation_of(step, group, at)[0], 0, state)
 
 
 def _observed_space(spec: Any) -> Space[Any]:

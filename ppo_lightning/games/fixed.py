@@ -10,8 +10,8 @@ from torch import Tensor
 from ppo_lightning.acting import Decision
 from ppo_lightning.agents.heads import WIDEST
 from ppo_lightning.agents.loading import load_agent
-from ppo_lightning.errors import SettingError
-from ppo_lightning.spaces import Entry, Spaces
+from ppo_lightning.games.lineup import Lineup
+from ppo_lightning.spaces import Spaces
 from ppo_lightning.storage import checkpoints, digests
 
 RANDOM = "random"
@@ -64,56 +64,17 @@ class SavedPlayer:
 
     def join(self, spaces: Spaces, device: torch.device) -> "SavedPlayer":
         """Get ready to act on what a run with these spaces observes."""
-        self._require_same_game(spaces)
+        self.lineup = Lineup(self.source, spaces, self.spaces, device)
         self.agent.to(device)
-        own = {entry.name: entry for entry in self.spaces.observation}
-        gaps = {
-            entry.name: _origin(entry) - _origin(own[entry.name])
-            for entry in spaces.observation
-            if entry.name in own
-        }
-        self.shifts = {
-            name: torch.tensor(gap, dtype=torch.float32, device=device)
-            for name, gap in gaps.items()
-            if np.any(gap)
-        }
         return self
 
     def initial_state(self, num_envs: int) -> Tensor:
         return self.agent.initial_state(num_envs)
 
     def act(self, observation: Any, mask: Tensor | None, state: Tensor, generator: Any) -> Decision:
-        shifted = {name: observation[name] + shift for name, shift in self.shifts.items()}
-        return self.agent.act(observation | shifted, mask, state, generator)
-
-    def _require_same_game(self, spaces: Spaces) -> None:
-        # Its actor does without what only a critic reads, so that may differ.
-        theirs, ours = (
-            [(team.agents, _for_acting(team.spaces)) for team in each.teams]
-            for each in (self.spaces, spaces)
-        )
-        if theirs != ours:
-            raise SettingError(
-                f"'{self.source}' was trained on another game, or with other teams.\n"
-                f"  it: {theirs}\n  this: {ours}\nName a run of this game, or random"
-            )
-        names = [[team.name for team in each.teams] for each in (self.spaces, spaces)]
-        if len(spaces.teams) > 1 and names[0] != names[1]:
-            raise SettingError(
-                f"'{self.source}' names its teams {names[0]}, and this run {names[1]}; give "
-                "teams the same names in both"
-            )
+        return self.lineup.act(self.agent, observation, mask, state, generator)
 
 
 def _stamp(source: str) -> tuple[Path, int, int]:
     path = checkpoints.find_checkpoint(source)
     return path, path.stat().st_mtime_ns, path.stat().st_size
-
-
-def _origin(entry: Entry) -> Any:
-    return 0 if entry.origin is None else entry.origin
-
-
-def _for_acting(spaces: Spaces) -> list[str]:
-    read = (entry for entry in spaces.observation if not entry.within(spaces.critic_only))
-    return [str(entry) for entry in (*read, *spaces.action)]

@@ -6,11 +6,12 @@ from typing import Any
 import torch
 
 from ppo_lightning.games.matchmaking import Matchmaking
+from ppo_lightning.rollouts import infos
 from ppo_lightning.rollouts.buffers import starts_after
 from ppo_lightning.rollouts.environments import BatchedEnvironments
 from ppo_lightning.spaces.tensors import Tensors, choose, each
 
-COUNTED = ("reward", "raw_reward", "done", "terminated", "info")
+COUNTED = ("reward", "raw_reward", "done", "terminated")
 
 
 class Opposed(BatchedEnvironments):
@@ -53,6 +54,7 @@ class Opposed(BatchedEnvironments):
         learner = players == 0
         counted = {key: step[key] for key in COUNTED if key in step}
         counted = choose(learner, counted, each(torch.zeros_like, counted))
+        counted["info"] = choose(learner, step["info"], infos.blank(step["info"], self.signals))
         seats = step["seats"] | {"player": players}
         return step | counted | {"valid": seats["valid"] & learner, "seats": seats}
 

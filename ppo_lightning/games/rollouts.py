@@ -60,6 +60,7 @@ class PettingZooRollouts(Rollouts):
         backend: ``sync`` (this process) or ``async`` (workers).
         num_workers: Worker processes. By default one for each usable core.
         worker_timeout: Seconds after which a silent worker counts as hung.
+        info_keys: Entries of each agent's ``info`` to keep in the batch and log.
         signals: Entries of each agent's ``info`` that count at each step, such as a cost.
         use_masks: Obey the game's action masks, if it has any.
     """
@@ -80,6 +81,7 @@ class PettingZooRollouts(Rollouts):
         backend: Literal["sync", "async"] = "sync",
         num_workers: int | None = None,
         worker_timeout: float = 60.0,
+        info_keys: Sequence[str] = (),
         signals: Sequence[str] = (),
         use_masks: bool = True,
     ) -> None:
@@ -97,7 +99,8 @@ class PettingZooRollouts(Rollouts):
         self.backend = backend
         self.num_workers = num_workers
         self.worker_timeout = worker_timeout
-        self.signals = signal_names(signals, ())
+        self.info_keys = [info_keys] if isinstance(info_keys, str) else list(info_keys)
+        self.signals = signal_names(signals, self.info_keys)
         self.use_masks = use_masks
         self.league: League | None = None
         #: What a checkpoint holds, until ``fit`` takes it up.
@@ -200,14 +203,13 @@ class PettingZooRollouts(Rollouts):
             self.league.load_state_dict(saved)
         self._noted_at = 0
         settings = agent, self.rollout_steps, self.league, False, self.signals
+        keys = [*self.info_keys, *self.signals]
         if self.is_batched:
             game = self._make(self.make_env, agent.initial_state(1).device, self.num_envs)
-            return BatchedGameCollector(BatchedGames(game, self.spaces, self.signals), *settings)
+            return BatchedGameCollector(BatchedGames(game, self.spaces, keys), *settings)
         workers = partial(Workers, local=MultiAgentVectorEnv, rows_each=self.rows // self.num_envs)
         kind = MultiAgentVectorEnv if self.backend == "sync" else workers
-        return TurnCollector(
-            kind(self.make_env, self.spaces, self.num_envs, self.signals), *settings
-        )
+        return TurnCollector(kind(self.make_env, self.spaces, self.num_envs, keys), *settings)
 
     def _league(self, rules: SelfPlay, agent: Acting) -> League:
         return League(rules, agent, self.spaces, self._read_players(rules.fixed))

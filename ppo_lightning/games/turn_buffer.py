@@ -8,8 +8,8 @@ import torch
 from tensordict import TensorDict
 
 from ppo_lightning.games.vector import EARLY
+from ppo_lightning.rollouts import infos
 from ppo_lightning.rollouts.environments import Ending, Environments
-from ppo_lightning.rollouts.infos import require_one_number
 from ppo_lightning.spaces import MASK, Arrays
 from ppo_lightning.spaces.tensors import bare, each
 
@@ -71,9 +71,11 @@ class TurnBuffer:
         for row, info in enumerate(self.envs.info):
             if EARLY in info and self.is_open[row]:
                 self.early[row, self.count[row] - 1] = info[EARLY]
-            for name in self.signals:
-                if name in info:
-                    self._add_signal(row, name, info[name])
+            for key in self.envs.info_keys:
+                if key in info:
+                    # An opponent's goes nowhere, but shows that the game reports this key.
+                    at = row, self.count[row] - 1 if self.is_open[row] else slice(0)
+                    infos.write(self.info, key, info[key], key in self.signals, self.shape, at)
         for ending in endings:
             if self.is_open[ending.env]:  # or it is an opponent's
                 self._end(ending, move)
@@ -101,13 +103,6 @@ class TurnBuffer:
             "info": self.info,
         }
         return each(torch.from_numpy, steps) | dict(self._gather_records().items())
-
-    def _add_signal(self, row: int, name: str, value: np.ndarray) -> None:
-        require_one_number(name, value.shape)
-        if name not in self.info:
-            self.info[name] = np.zeros(self.shape, np.float32)
-        if self.is_open[row]:
-            self.info[name][row, self.count[row] - 1] = value.item()
 
     def _end(self, ending: Ending, move: int) -> None:
         at = ending.env, self.count[ending.env] - 1

@@ -9,10 +9,9 @@ from ppo_lightning.errors import first_line, warn
 from ppo_lightning.games import migrations
 from ppo_lightning.games.making import is_turn_based
 from ppo_lightning.games.turns import Parallel, Report, TurnBased
-from ppo_lightning.rollouts.backends.in_process import InProcess
+from ppo_lightning.rollouts.backends.in_process import Copies
 from ppo_lightning.rollouts.environments import (
     Ending,
-    Environments,
     failure,
     no_attribute,
     one_each,
@@ -35,7 +34,7 @@ EARLY = "%early"
 SAVED = ("games", "observation", "mask", "info", "movers", "playing", "results")
 
 
-class MultiAgentVectorEnv(InProcess):
+class MultiAgentVectorEnv(Copies):
     """A row's reward and info come on the step that brings its next turn, or its end."""
 
     def __init__(
@@ -48,9 +47,7 @@ class MultiAgentVectorEnv(InProcess):
     ) -> None:
         self.seats = list(seats(spaces).values())
         self.numbers = {name: number for number, name in enumerate(seats(spaces))}
-        super().__init__(make, spaces, games, info_keys, first)
-        # Its arrays have a row for each agent, and not for each game.
-        Environments.__init__(self, spaces, games * len(self.seats), info_keys)
+        super().__init__(make, spaces, games, info_keys, first, rows_each=len(self.seats))
         for entry in spaces.observation:
             self.observation[entry.name][:] = blank(entry)
         kind = TurnBased if is_turn_based(self.envs[0], make.name) else Parallel

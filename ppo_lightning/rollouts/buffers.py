@@ -94,16 +94,8 @@ class ArrayBuffer:
     def _add_info(self) -> None:
         for row, reported in enumerate(self.envs.info):
             for key, value in reported.items():
-                shape, blank = np.shape(value), np.nan
-                if key in self.signals:
-                    infos.require_one_number(key, shape)
-                    value, shape, blank = np.reshape(value, ()), (), 0
-                if key not in self.info:
-                    self.info[key] = np.full((*self.shape, *shape), blank, np.float32)
-                try:
-                    self.info[key][row, self.count] = value
-                except (TypeError, ValueError) as error:
-                    raise infos.not_numbers(key) from error
+                at = row, self.count
+                infos.write(self.info, key, value, key in self.signals, self.shape, at)
 
     def _per_step(self, now: np.ndarray) -> np.ndarray:
         return np.zeros((*self.shape, *now.shape[1:]), now.dtype)

@@ -49,6 +49,28 @@ def blank(info: Tensors, signals: Container[str]) -> Tensors:
     }
 
 
+def as_column(values: Tensor) -> Tensor:
+    """From TorchRL's layout, which gives a number a last axis of 1."""
+    values = values.to(torch.float32, copy=True)
+    return values.squeeze(-1) if values.ndim > 1 else values
+
+
+def write(
+    arrays: dict[str, np.ndarray], key: str, value: Any, is_signal: bool, shape: Any, at: Any
+) -> None:
+    """Put one step's value into its array, which is made with ``shape`` when first needed."""
+    own, missing = np.shape(value), np.nan
+    if is_signal:
+        require_one_number(key, own)
+        value, own, missing = np.reshape(value, ()), (), 0
+    if key not in arrays:
+        arrays[key] = np.full((*shape, *own), missing, np.float32)
+    try:
+        arrays[key][at] = value
+    except (TypeError, ValueError) as error:
+        raise not_numbers(key) from error
+
+
 def read_batched(
     info: Mapping[str, Any], keys: Sequence[str], signals: Container[str], like: Tensor
 ) -> Tensors:

@@ -6,10 +6,10 @@ from functools import partial
 import imageio
 import pytest
 import torch
-from helpers import collect, fit, small_ppo
+from helpers import batches, collect, fit, small_ppo
 from lightning.pytorch.callbacks import LambdaCallback
 from torch.testing import assert_close
-from torchrl.envs import PettingZooWrapper
+from torchrl.envs import MarlGroupMapType, PettingZooWrapper, VmasEnv
 from toy_games import Race, Shifts, Tag
 
 from ppo_lightning import ActorCritic, PeriodicEvaluation, PettingZooRollouts, PPOError, SelfPlay
@@ -52,6 +52,27 @@ def test_an_agent_joins_when_the_mask_takes_it_in():
     early = batch["action"][3, 1].item()
     keys = SEEN, "is_init", "reward", "episode_return", "episode_length"
     assert real(batch, 3, *keys) == [[2, 3], [1, 0], [1, 1], [0, 2 + early], [0, 2]]
+
+
+def test_info_keys_keep_each_agents_latest_value_and_none_on_padding():
+    rollouts = data(steps=3, env_kwargs={"hare": (1, 99), "tells": ["mask"]}, info_keys=["cost"])
+    assert collect(rollouts)["info", "cost"].nan_to_num(-1)[2:].tolist() == [[1, 1, 1], [-1, 1, 1]]
+
+
+def test_agents_of_one_group_may_observe_different_shapes():
+    pytest.importorskip("vmas")
+    together = MarlGroupMapType.ALL_IN_ONE_GROUP
+    teams = {"hunter": "adversary_*", "prey": "agent_*"}
+    game = partial(VmasEnv, "simple_adversary", num_envs=2, group_map=together)
+    apart = partial(VmasEnv, "simple_adversary", num_envs=2)
+    (ragged,), (usual,) = (
+        batches(small_ppo(), data(each, steps=2, teams=teams, total_steps=1))
+        for each in (game, apart)
+    )
+    assert_close(dict(ragged["next_observation"]), dict(usual["next_observation"]))
+    game = partial(VmasEnv, "simple_speaker_listener", num_envs=2, group_map=together)
+    with pytest.raises(PPOError, match="actions of different shapes"):
+        collect(data(game))
 
 
 def test_set_attr_reaches_the_game_beneath_its_opponents():

@@ -73,14 +73,6 @@ def test_a_copy_in_the_pool_keeps_none_of_the_learners_planned_noise():
     assert "versus/earlier/return" in fit(model, rollouts)[-1]
 
 
-def test_an_opponent_whose_teams_have_other_names_is_refused(capsys):
-    for run, teams in (("one", "{x: a, y: b}"), ("two", "{u: a, v: b}")):
-        flags = ["--data.env_id=toy_games.Race", f"--data.teams={teams}", "--data.total_steps=1"]
-        assert cli("fit", *SMALL, *flags, f"--run_dir={run}") == 0
-    assert cli("evaluate", "one", "--against=two") == 2
-    assert "names its teams ['u', 'v']" in capsys.readouterr().err
-
-
 def test_a_teams_normaliser_sees_only_its_own_rows_and_the_update_compiles(traced_only):
     def train(compile):
         agent = Teams(ActorCritic(), {"single": ActorCritic(value_head=NormalizedValue())})

@@ -20,6 +20,8 @@ from ppo_lightning import (
     SelfPlay,
     load_policy,
 )
+from ppo_lightning.games.fixed import SavedPlayer
+from ppo_lightning.spaces.teams import blank, seats
 from ppo_lightning.workflows.evaluate import evaluate
 
 APART = {"second": "b", "first": "a"}
@@ -180,3 +182,23 @@ def test_with_teams_they_compile_to_the_eager_losses(traced_only):
         return row["cloning/loss"], row["distillation/loss"]
 
     assert train(True) == pytest.approx(train(False), rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("saved", "teams"), [(APART, None), (None, APART), (APART, {"x": "a", "y": "b"})]
+)
+def test_a_saved_opponent_plays_each_agent_by_its_name(saved, teams):
+    expert(data(Relay, teams=saved))
+    policy, rollouts = load_policy("expert.ckpt"), data(Relay, teams=teams)
+    player = SavedPlayer("expert.ckpt").join(rollouts.spaces, torch.device("cpu"))
+    seen = torch.linspace(-9, 9, 12)[:, None]
+    for name, (place, index) in seats(rollouts.spaces).items():
+        entries = rollouts.spaces.observation
+        rows = {entry.name: torch.tensor(np.stack([blank(entry)] * 12)) for entry in entries}
+        rows |= place.named({"observation": seen, "agent_index": torch.full([12], index)})
+        rows |= {"team": torch.full([12], place.number)} if teams else {}
+        action = player.act(rows, None, player.initial_state(12), None).action
+        expected = policy.predict_batch(seen.numpy(), agent=name)
+        assert place.own(action)["action"].tolist() == expected.tolist()
+    with pytest.raises(PPOError, match="trained on another game"):
+        player.join(data(Tag).spaces, torch.device("cpu"))

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torchrl.envs import TransformedEnv
 
 from ppo_lightning.errors import SettingError
 from ppo_lightning.rollouts.environments import no_attribute
@@ -49,3 +50,17 @@ def set_attr(owner: Any, rows: int, name: str, values: Any) -> None:
         np.copyto(held, values)
     else:
         setattr(owner, name, values)
+
+
+def torchrl_owner(env: Any, name: str) -> Any:
+    """TorchRL's wrappers pass a read on to what they wrap, and would keep a write."""
+    while isinstance(env, TransformedEnv):
+        env = env.base_env
+    if any(name in vars(holder) for holder in (env, *type(env).__mro__)) or (
+        name in dict(env.named_buffers()) | dict(env.named_parameters())
+    ):
+        return env
+    raise SettingError(
+        f"{type(env).__name__} has no attribute '{name}' of its own, and what a TorchRL "
+        "environment wraps cannot be reached; pass it in env_kwargs, or use backend=sync"
+    )

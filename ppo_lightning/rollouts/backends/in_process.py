@@ -24,7 +24,41 @@ from ppo_lightning.rollouts.snapshots.parts import Parts
 from ppo_lightning.spaces import Arrays, Spaces, reading
 
 
-class InProcess(Environments):
+class Copies(Environments):
+    """Copies of a simulator that are made and kept in this process, each with ``rows_each``."""
+
+    def __init__(
+        self,
+        make: EnvMaker,
+        spaces: Spaces,
+        copies: int,
+        info_keys: Sequence[str],
+        first: int,
+        rows_each: int = 1,
+    ) -> None:
+        super().__init__(spaces, copies * rows_each, info_keys)
+        self.first = first  # a worker's environments are numbered after the earlier workers'
+        self.envs: list[Any] = []
+        try:
+            self.envs.extend(make(first + number) for number in range(copies))
+            if len({id(env.unwrapped) for env in self.envs}) < copies:
+                raise SettingError(
+                    f"{make.name} gave the same environment twice; make a new one in each call"
+                )
+        except BaseException:
+            self.close()
+            raise
+        self.parts = Parts(self.envs, [make.env_id, *make.wrappers], make)
+
+    def require_evaluable(self, make: EnvMaker) -> None:
+        require_another(make, lambda env: any(env.unwrapped is own.unwrapped for own in self.envs))
+
+    def close(self) -> None:
+        for env in self.envs:
+            env.close()
+
+
+class InProcess(Copies):
     """Gymnasium's ``SyncVectorEnv`` spends longer on ``info`` than CartPole does on physics."""
 
     def __init__(
@@ -35,19 +69,7 @@ class InProcess(Environments):
         info_keys: Sequence[str] = (),
         first: int = 0,
     ) -> None:
-        super().__init__(spaces, num_envs, info_keys)
-        self.first = first  # a worker's environments are numbered after the earlier workers'
-        self.envs: list[Any] = []
-        try:
-            self.envs.extend(make(first + row) for row in range(num_envs))
-            if len({id(env.unwrapped) for env in self.envs}) < num_envs:
-                raise SettingError(
-                    f"{make.name} gave the same environment twice; make a new one in each call"
-                )
-        except BaseException:
-            self.close()
-            raise
-        self.parts = Parts(self.envs, [make.env_id, *make.wrappers], make)
+        super().__init__(make, spaces, num_envs, info_keys, first)
         self.targets = [(reading.reader(e), self.observation[e.name]) for e in spaces.observation]
         # One unnested array of the declared type is common enough to skip the general case.
         entry = spaces.observation[0]
@@ -73,9 +95,6 @@ class InProcess(Environments):
         arguments = {**make.env_kwargs, "render_mode": "rgb_array"}
         wrappers = [*make.wrappers, video.record_first_episode(path)]
         return replace(make, env_kwargs=arguments, wrappers=wrappers)
-
-    def require_evaluable(self, make: EnvMaker) -> None:
-        require_another(make, lambda env: any(env.unwrapped is own.unwrapped for own in self.envs))
 
     def reset(self, seed: int) -> None:
         for index, env in enumerate(self.envs):
@@ -188,7 +207,3 @@ class InProcess(Environments):
         if self.mask is not None:
             self.mask[:] = mask
         return Counted(*counted) if counted else None
-
-    def close(self) -> None:
-        for env in self.envs:
-            env.close()

@@ -8,7 +8,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl import data
-from torchrl.envs import SerialEnv, TransformedEnv
+from torchrl.envs import SerialEnv
 
 from ppo_lightning.errors import SettingError
 from ppo_lightning.rollouts import infos
@@ -110,7 +110,7 @@ class TorchRL(BatchedEnvironments):
             "terminated": per_row("terminated", after["terminated"], rows, torch.bool),
             "done": done,
             "next_observation": self._entries(after),
-            "info": {key: _column(after[key]) for key in reported},
+            "info": {key: infos.as_column(after[key]) for key in reported},
         }
         return step | self._dropped(done) if self.reporters else step
 
@@ -142,14 +142,16 @@ class TorchRL(BatchedEnvironments):
     def call(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         if not self.copies:
             return attributes.call(self.env, self.num_envs, name, args, kwargs)
-        found = (getattr(_owner(env, name), name) for env in self.copies)
+        found = (getattr(attributes.torchrl_owner(env, name), name) for env in self.copies)
         return [value(*args, **kwargs) if callable(value) else value for value in found]
 
     def set_attr(self, name: str, values: Any) -> None:
         if not self.copies:
-            return attributes.set_attr(_owner(self.env, name), self.num_envs, name, values)
+            return attributes.set_attr(
+                attributes.torchrl_owner(self.env, name), self.num_envs, name, values
+            )
         for env, value in zip(self.copies, one_each(values, self.num_envs), strict=True):
-            setattr(_owner(env, name), name, value)
+            setattr(attributes.torchrl_owner(env, name), name, value)
 
     def snapshot(self) -> dict[str, Any]:
         return self.saver.snapshot(self.current, self.current["done"].device)
@@ -167,22 +169,3 @@ def _key(entry: Entry) -> Any:
 
 def _itself(env: Any) -> Any:
     return env
-
-
-def _column(values: Tensor) -> Tensor:
-    values = values.to(torch.float32, copy=True)
-    return values.squeeze(-1) if values.ndim > 1 else values
-
-
-def _owner(env: Any, name: str) -> Any:
-    """TorchRL's wrappers pass a read on to what they wrap, and would keep a write."""
-    while isinstance(env, TransformedEnv):
-        env = env.base_env
-    if any(name in vars(holder) for holder in (env, *type(env).__mro__)) or (
-        name in dict(env.named_buffers()) | dict(env.named_parameters())
-    ):
-        return env
-    raise SettingError(
-        f"{type(env).__name__} has no attribute '{name}' of its own, and what a TorchRL "
-        "environment wraps cannot be reached; pass it in env_kwargs, or use backend=sync"
-    )

@@ -20,7 +20,7 @@ import numpy as np
 
 from ppo_lightning.errors import PPOError, SettingError, SimulatorError, first_line
 from ppo_lightning.rollouts import making
-from ppo_lightning.rollouts.backends.in_process import InProcess
+from ppo_lightning.rollouts.backends.in_process import Copies, InProcess
 from ppo_lightning.rollouts.environments import (
     CannotSnapshot,
     Ending,
@@ -235,7 +235,7 @@ def _serve(pipe: Connection, arguments: Any) -> None:
             pipe.send(((message, traceback.format_exc()), None))
 
 
-def _obey(envs: InProcess, command: str, argument: Any) -> Any:
+def _obey(envs: Copies, command: str, argument: Any) -> Any:
     if command == "reset":
         # Forked workers would otherwise all draw the same numbers from the global generators.
         seed_globals(argument + envs.first)
