@@ -1,7 +1,7 @@
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from tensordict import TensorDict
@@ -15,6 +15,10 @@ from ppo_lightning.errors import ContractError, SettingError
 from ppo_lightning.runtime.recorded import Described
 from ppo_lightning.spaces import Spaces
 from ppo_lightning.storage.state.attributes import forget_start
+
+if TYPE_CHECKING:
+    from ppo_lightning.imitation.recordings import Recordings
+    from ppo_lightning.imitation.teacher import Teacher
 
 
 class Agent(nn.Module, Described):
@@ -32,6 +36,8 @@ class Agent(nn.Module, Described):
     #: The width of ``features_for_values``, and of the ``critic_features`` that ``score`` adds.
     #: Streams need all three.
     critic_feature_count: int | None = None
+    #: Why no update of it can be compiled, if none can.
+    compile_obstacle: str | None = None
 
     def __init__(self) -> None:
         super().__init__()
@@ -85,7 +91,7 @@ class Agent(nn.Module, Described):
         """Add ``log_prob``, ``entropy``, ``kl`` and, with a critic, ``value`` to a minibatch."""
 
     def score_policy(self, batch: TensorDict) -> TensorDict:
-        """As ``score``, when only ``entropy`` and ``kl`` are read. It may skip the critic."""
+        """As ``score``, when no ``value`` is read. It may skip the critic."""
         return self.score(batch)
 
     @abstractmethod
@@ -110,8 +116,16 @@ class Agent(nn.Module, Described):
         raise NotImplementedError
 
     def as_sample(self, action: dict[str, Tensor]) -> dict[str, Tensor]:
-        """From actions that an environment took to the batch's. Only cloning needs it."""
+        """From actions that an environment took to the batch's. Only imitation needs it."""
         raise SettingError(f"{type(self).__name__} cannot score recorded actions; write as_sample")
+
+    def read_recordings(self, sources: Sequence[str]) -> "Recordings | None":
+        """For ``Cloning``, if its demonstrations are something else than recorded episodes."""
+        return None
+
+    def load_teacher(self, source: str) -> "Teacher | None":
+        """For ``Distillation``, if its teacher cannot be asked step by step through ``act``."""
+        return None
 
     @contextmanager
     def in_rollout(

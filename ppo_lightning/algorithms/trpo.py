@@ -1,7 +1,7 @@
 """Trust region policy optimisation (Schulman et al., arXiv 1502.05477)."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 from tensordict import TensorDict
@@ -58,6 +58,10 @@ class TRPO(OnPolicy):
     """
 
     objective_slots = ("policy_loss", "entropy", "value_loss")
+    refused_arguments: ClassVar = {
+        "recompute_advantages": "TRPO takes one policy step on each rollout, so no later epoch "
+        "could use new advantages; leave out recompute_advantages"
+    }
     max_kl = _of_trust_region("max_kl")
     cg_iterations = _of_trust_region("iterations")
     damping = _of_trust_region("damping")

@@ -22,6 +22,7 @@ class Imitation(Transform):
     source_checksum: int | None = None
     #: What a message calls the source.
     source_name: str
+    needs_reference = False
 
     def __init__(self, weight: float) -> None:
         super().__init__()

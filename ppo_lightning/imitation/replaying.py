@@ -4,23 +4,30 @@ from torch import Tensor
 
 from ppo_lightning.agents import Agent
 from ppo_lightning.agents.passes import in_micro_batches, micro_batch_size
-from ppo_lightning.batch import unpack
-from ppo_lightning.rollouts.recording import without_values
+from ppo_lightning.batch import pack, unpack
+from ppo_lightning.rollouts.recording import SENT, without_values
 from ppo_lightning.spaces import MASK
 
 
 @torch.no_grad()
 def replay(
-    agent: Agent, steps: TensorDict, local_state: dict[str, Tensor], key: str = "memory"
+    agent: Agent,
+    steps: TensorDict,
+    local_state: dict[str, Tensor],
+    key: str = "memory",
+    generator: torch.Generator | None = None,
 ) -> TensorDict:
     """What an agent records on given ``[B, T]`` steps, but for any value.
 
-    ``local_state`` carries its memory on, under ``key``.
+    ``local_state`` carries its memory on, under ``key``. With a ``generator`` it draws actions,
+    and also gives them as an environment takes them, under ``SENT``.
     """
 
     def act(step: TensorDict, state: Tensor) -> tuple[TensorDict, Tensor]:
         observation = unpack(step["observation"], "observation")
-        _, record, state = agent.act(observation, step.get(MASK, None), state, None)
+        sent, record, state = agent.act(observation, step.get(MASK, None), state, generator)
+        if generator is not None:
+            record = {**record, SENT: pack(sent, "action", step.batch_size)}
         return without_values(TensorDict(record, step.batch_size)), state
 
     fresh = agent.initial_state(len(steps))

@@ -1,7 +1,6 @@
 """Training an actor and a critic that were written for TorchRL."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -10,11 +9,13 @@ from tensordict import TensorDict
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 from torch.distributions import Categorical, Distribution, kl_divergence
+from torch.overrides import TorchFunctionMode
 from torchrl.envs import ExplorationType, set_exploration_type
 from torchrl.modules.distributions.utils import sample_and_log_prob
 
 from ppo_lightning.acting import Decision
 from ppo_lightning.agents import Agent
+from ppo_lightning.agents.heads import INSIDE, WIDEST
 from ppo_lightning.batch import unpack
 from ppo_lightning.errors import SettingError, first_line
 from ppo_lightning.runtime import randomness
@@ -109,10 +110,11 @@ class TorchRLAgent(Agent):
         old = self.policy.build_dist_from_params(batch["old_distribution"])
         new = self.policy.build_dist_from_params(self._parameters_of(inputs))
         batch["log_prob"] = _per_step(new.log_prob(batch["action"]), batch)
-        batch["entropy"] = _per_step(_entropy(new), batch)
-        try:
+        entropy = new.entropy() if self.has_entropy else _sampled_entropy(new)
+        batch["entropy"] = _per_step(entropy, batch)
+        if self.has_kl:
             batch["kl"] = _per_step(kl_divergence(old, new), batch)
-        except NotImplementedError:  # Schulman's estimate, from the action that was taken
+        else:  # Schulman's estimate, from the action that was taken
             log_ratio = batch["log_prob"] - batch["old_log_prob"]
             batch["kl"] = log_ratio.expm1() - log_ratio
         if "old_value" in batch.keys():
@@ -120,6 +122,22 @@ class TorchRLAgent(Agent):
             if self.critic_feature_count is not None:
                 batch["critic_features"] = features
         return batch
+
+    def as_sample(self, action: dict[str, Tensor]) -> dict[str, Tensor]:
+        sent = action[self.entry.name]
+        low, high = (
+            torch.tensor(each).to(sent.device) for each in (self.entry.low, self.entry.high)
+        )
+        if self.one_hot:
+            sent = nn.functional.one_hot((sent - low).long(), self.entry.choices[0])
+        elif self.entry.categorical:
+            sent = sent - low
+        else:  # a squashed distribution has no density on its bounds
+            is_bounded = (low > -WIDEST) & (high < WIDEST)
+            margin = torch.where(is_bounded, (high - low) * (1 - INSIDE) / 2, 0)
+            sent = sent.clamp(low + margin, high - margin)
+        shape, dtype = self.sample_form
+        return {self.entry.name: sent.reshape(-1, *shape).to(dtype)}
 
     def critic_parameters(self) -> Iterator[nn.Parameter]:
         shared = set(self.policy.parameters())
@@ -129,7 +147,7 @@ class TorchRLAgent(Agent):
         return [name for name, key in self.keys.items() if _is_read(key, self.policy)]
 
     def gains_from_compiling(self) -> bool:
-        """TorchRL's distributions check their arguments' values, which does not trace."""
+        """Some distributions do not trace, so it is compiled only on request."""
         return False
 
     def _inputs(self, observation: dict[str, Tensor], mask: Tensor | None, rows: Any) -> TensorDict:
@@ -149,10 +167,7 @@ class TorchRLAgent(Agent):
         """The value, and what the critic's last linear layer read, which streams read too."""
         assert self.critic is not None
         read: list[Tensor] = []
-        with ExitStack() as undo:
-            for layer in self.critic.modules():
-                if isinstance(layer, nn.Linear):
-                    undo.enter_context(layer.register_forward_pre_hook(lambda _, x: read.extend(x)))
+        with _LinearInputs(read):
             outputs = self.critic(inputs.copy())
         key = "state_value" if "state_value" in outputs.keys() else self.critic.out_keys[-1]
         is_flat = bool(read) and read[-1].shape[:-1] == inputs.batch_size
@@ -193,7 +208,24 @@ class TorchRLAgent(Agent):
             ) from error
         self.critic_feature_count = None if features is None else features.shape[-1]
         with randomness.drawing_from(torch.Generator(device)):
-            self.one_hot = _is_one_hot(distribution, self.entry)
+            sample = distribution.sample()[0]
+        self.one_hot = _is_one_hot(distribution, sample, self.entry)
+        self.sample_form = sample.shape, sample.dtype
+        self.has_entropy = _has_formula(distribution.entropy)
+        self.has_kl = _has_formula(kl_divergence, distribution, distribution)
+
+
+class _LinearInputs(TorchFunctionMode):
+    """Notes what each linear layer reads. Unlike a hook, it can be added in compiled code."""
+
+    def __init__(self, read: list[Tensor]) -> None:
+        super().__init__()
+        self.read = read
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is nn.functional.linear:
+            self.read.append(args[0])
+        return func(*args, **(kwargs or {}))
 
 
 def torchrl_key(entry: Entry) -> tuple[str, ...]:
@@ -224,9 +256,8 @@ def _require_inputs(role: str, module: TensorDictModuleBase, inputs: TensorDict)
         raise SettingError(f"the {role} reads {missing}, and a step holds {held}; {remedy}")
 
 
-def _is_one_hot(distribution: Distribution, entry: Entry) -> bool:
+def _is_one_hot(distribution: Distribution, sample: Tensor, entry: Entry) -> bool:
     """How the actor writes its action. One that the space could not take is refused."""
-    sample = distribution.sample()[0]
     one_hot = entry.categorical and entry.size == 1 and list(sample.shape) == entry.choices
     fits = one_hot or sample.numel() == entry.size
     if entry.categorical:
@@ -243,11 +274,18 @@ def _is_one_hot(distribution: Distribution, entry: Entry) -> bool:
     return one_hot
 
 
-def _entropy(distribution: Distribution) -> Tensor:
+def _has_formula(formula: Callable[..., Tensor], *distributions: Distribution) -> bool:
+    """Asked once, since compiled code can neither catch this nor look up a KL that is new."""
     try:
-        return distribution.entropy()
-    except NotImplementedError:  # such as TanhNormal's, which TorchRL also estimates from a draw
-        return -sample_and_log_prob(distribution, reparameterize=distribution.has_rsample)[1]
+        formula(*distributions)
+    except NotImplementedError:
+        return False
+    return True
+
+
+def _sampled_entropy(distribution: Distribution) -> Tensor:
+    """Such as TanhNormal's, which TorchRL also estimates from a draw."""
+    return -sample_and_log_prob(distribution, reparameterize=distribution.has_rsample)[1]
 
 
 def _per_step(values: Tensor, batch: TensorDict) -> Tensor:

@@ -17,8 +17,10 @@ from ppo_lightning.agents.passes import in_micro_batches
 from ppo_lightning.errors import SettingError, require_positive, require_range
 from ppo_lightning.language import agreement, pretrained, trunk, weights
 from ppo_lightning.language.adapters import Adapters, Lora, Source, source_of
+from ppo_lightning.language.demonstrations import RecordedResponses
 from ppo_lightning.language.frozen import leave_frozen_weights_out
 from ppo_lightning.language.reference import may_read_reference
+from ppo_lightning.language.teacher import TokenTeacher, model_of_run
 from ppo_lightning.language.text_model import TextModel
 from ppo_lightning.language.tokens import TOKEN_SPACES, per_step, prompts_and_responses
 from ppo_lightning.spaces import Spaces
@@ -46,6 +48,7 @@ class LanguageAgent(Agent):
     """
 
     sequence_length = None
+    compile_obstacle = "a language model's shapes follow its texts"
 
     def annotate(self, batch: TensorDict) -> TensorDict:
         """``old_log_prob`` is there already: the collector kept it as each token was drawn."""
@@ -82,9 +85,9 @@ class LanguageAgent(Agent):
     def score_policy(self, batch: TensorDict) -> TensorDict:
         def score(rows: TensorDict) -> Tensor:
             scored = self.score(rows.exclude("old_value"))
-            return torch.stack([scored["kl"], scored["entropy"]], -1)
+            return torch.stack([scored["log_prob"], scored["kl"], scored["entropy"]], -1)
 
-        batch["kl"], batch["entropy"] = self._in_passes(score, batch).unbind(-1)
+        batch["log_prob"], batch["kl"], batch["entropy"] = self._in_passes(score, batch).unbind(-1)
         return batch
 
     def act(
@@ -164,10 +167,29 @@ class LanguageAgent(Agent):
         return dict(self._digests)
 
     def serve(self, readers: Sequence[object]) -> None:
+        for reader in readers:
+            if getattr(reader, "needs_next_observations", False):
+                raise SettingError(
+                    f"{type(reader).__name__} reads the observation after each step, and there is "
+                    "none after a token; leave it out, or pay for novelty in the reward function"
+                )
         self._reference_is_read = any(map(may_read_reference, readers))
         self._serves_streams = any(isinstance(reader, Stream) for reader in readers)
         if self.built_for is not None:
             self._frozen.follow_thawing(self)
+
+    def read_recordings(self, sources: Sequence[str]) -> RecordedResponses:
+        return RecordedResponses(sources, self.policy)
+
+    def load_teacher(self, source: str) -> TokenTeacher:
+        with torch.random.fork_rng(devices=[]):  # so that how often it is loaded changes nothing
+            model = model_of_run(source)
+            if model is None:
+                named = source_of(source)
+                model = self._text_model(named, self.frozen_dtype)
+                if named.adapter:
+                    Adapters(model.network, named.adapter, None)
+        return TokenTeacher(model, self.policy, self.responses_per_pass)
 
     @torch.no_grad()
     def try_prompts(self, shortest: list[int], longest: list[int], steps: int) -> None:

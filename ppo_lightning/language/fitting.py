@@ -40,7 +40,7 @@ def encode_prompts(
             f"every prompt is longer than the {max(limit, 0):,} tokens that fit; lower "
             "rollout_steps, raise max_prompt_tokens, or use long_prompts=cut"
         )
-    _require_known_tokens(model, kept)
+    require_known_tokens(model, kept)
     if too_long:
         warn(
             f"{'Cut' if long_prompts == 'cut' else 'Skipped'} {len(too_long):,} of "
@@ -50,7 +50,7 @@ def encode_prompts(
     return kept
 
 
-def _require_known_tokens(model: TextModel, kept: list[tuple[Prompt, list[int]]]) -> None:
+def require_known_tokens(model: TextModel, kept: list[tuple[Prompt, list[int]]]) -> None:
     known = len(model.network.get_input_embeddings().weight)
     for prompt, tokens in kept:
         if max(tokens) >= known:

@@ -103,6 +103,32 @@ class TextModel(nn.Module):
             raise SettingError(f"{prompt.place}: the prompt has no token; remove it")
         return tokens
 
+    def encode_response(self, prompt: Prompt, text: str) -> list[int]:
+        """The tokens by which the model would say ``text`` after the prompt, and then stop."""
+        self.tokenize(prompt)  # which says what is wrong with one
+        asked = self._as_chat(prompt) if self.chat else prompt.text
+        before, whole, alone = map(self._bare_tokens, (asked, asked + text, text))
+        # In its place, because some tokenizers open a text with a space.
+        tokens = whole[len(before) :] if whole[: len(before)] == before else alone
+        if not text.endswith(tuple(self.stop)):
+            tokens += self._ending()
+        if not tokens:
+            raise SettingError(f"{prompt.place}: the response has no token; remove it")
+        return tokens
+
+    def _ending(self) -> list[int]:
+        """The token that closes the assistant's turn in the chat template, or else a text."""
+        closing = []
+        if self.chat:
+            turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "Yes"}]
+            text = self.tokenizer.apply_chat_template(turns, tokenize=False)
+            closing = self._bare_tokens(text.rpartition("Yes")[2])
+        candidates = [*closing, self.tokenizer.eos_token_id, *self.ends]
+        return [token for token in candidates if token in self.ends][:1]
+
+    def _bare_tokens(self, text: str) -> list[int]:
+        return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
     def _as_chat(self, prompt: Prompt) -> str:
         continued = bool(prompt.begun)
         text: str = self.tokenizer.apply_chat_template(

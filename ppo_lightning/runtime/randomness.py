@@ -24,6 +24,9 @@ def seed_globals(seed: int) -> None:
 @contextmanager
 def drawing_from(generator: torch.Generator) -> Iterator[None]:
     """Lend a generator's state to the global one, for code that takes no generator."""
+    if torch.compiler.is_compiling():  # whoever calls compiled code has lent it already
+        yield
+        return
     device = generator.device
     backend: Any = torch if device.type == "cpu" else torch.get_device_module(device)
     where = () if device.type == "cpu" else (device,)

@@ -5,6 +5,8 @@ import inspect
 from abc import ABCMeta
 from typing import Any, TypeVar
 
+from ppo_lightning.errors import SettingError
+
 T = TypeVar("T")
 SCALARS = (bool, int, float, str)
 
@@ -13,6 +15,10 @@ class Recorded(ABCMeta):
     """Metaclass whose instances remember the arguments that they were made with."""
 
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        # These are kept out of the signature, so that a config drops them with a change of class.
+        for name in kwargs.keys() & getattr(cls, "refused_arguments", {}):
+            if name not in inspect.signature(cls).parameters:
+                raise SettingError(cls.refused_arguments[name])  # type: ignore[attr-defined]
         instance = super().__call__(*args, **kwargs)
         signature = inspect.signature(type(instance).__init__)
         bound = signature.bind(instance, *args, **kwargs)

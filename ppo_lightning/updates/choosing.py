@@ -29,6 +29,8 @@ def choose_form(plan: Plan) -> Choice:
 
 def _obstacle(plan: Plan) -> str | None:
     """Why the gradient has to come from a real ``backward`` call, if it has."""
+    if plan.losses.agent is not None and plan.losses.agent.compile_obstacle:
+        return plan.losses.agent.compile_obstacle
     is_split = plan.accumulation > 1 or processes.count() > 1
     if is_split and set(plan.losses.means()) - {"tokens"}:
         return "a mean over responses, or by a constant, spans micro-batches or processes"

@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.spaces import Box, Discrete
-from helpers import fit, small_data, small_ppo
+from helpers import batches, fit, small_data, small_ppo
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.distributions import Beta
 from torch.testing import assert_close
 from toy_envs import AnySpaces, Recall, write_recall_episodes
 
@@ -101,10 +102,25 @@ def test_a_student_learns_from_a_teacher_that_sees_what_it_must_remember():
     assert np.mean(small_data(Recall).evaluate(student.agent, 20, 0)) > 1.6
     assert not any("teacher" in key for key in student.state_dict())
 
-    for agent, settings, message in [
-        (ActorCritic(), {"drop": ["secret"]}, r"reads \(secret.*use critic_only"),
-        (ActorCritic(continuous_head="beta"), {}, "two ActorCritic agents that act alike"),
-    ]:
-        with pytest.raises(PPOError, match=message):
-            model = small_ppo(agent=agent, transforms=[Distillation("saved.ckpt")])
-            fit(model, small_data(Recall, **settings))
+    with pytest.raises(PPOError, match=r"reads \(secret.*use critic_only"):
+        fit(small_ppo(transforms=[Distillation("saved.ckpt")]), small_data(Recall, drop=["secret"]))
+
+
+def test_unlike_heads_learn_from_the_teachers_draws_as_the_environment_takes_them():
+    teacher = small_ppo(agent=ActorCritic(hidden_sizes=[], initial_log_std=-2), learning_rate=0)
+    fit(teacher, small_data(SIGNS, rollouts=1))
+    teacher.agent.actor_output.weight.data.zero_()
+    teacher.agent.actor_output.bias.data.fill_(0.2)
+    saved(teacher)
+    agent = ActorCritic(continuous_head="beta", freeze_normalizer=True)
+    model = small_ppo(agent=agent, transforms=[Distillation("saved.ckpt", 3)], learning_rate=0)
+    (batch,) = batches(model, small_data(SIGNS, rollouts=1, rollout_steps=128))
+    # The teacher sends N(16, 5 / e**2), and a Beta's sample is the share of the way from 10 to 20.
+    drawn = batch["distillation_targets"]
+    assert (drawn.mean(), drawn.std()) == pytest.approx((0.6, 0.5 / np.e**2), abs=0.012)
+    expected = Beta(*batch["old_distribution"].chunk(2, -1)).log_prob(drawn).mean().item()
+    assert model.metrics["distillation/loss"] == pytest.approx(-3 * expected, rel=1e-4)
+
+    other = partial(AnySpaces, Discrete(2), Discrete(2))
+    with pytest.raises(PPOError, match="name a run with the same actions"):
+        fit(small_ppo(transforms=[Distillation("saved.ckpt")]), small_data(other))

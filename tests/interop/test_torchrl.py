@@ -6,6 +6,7 @@ import pytest
 import torch
 from gymnasium.spaces import Box, Discrete, MultiDiscrete
 from helpers import SMALL, assert_same_run, cli, collect, fit, small_data, small_ppo
+from tensordict import TensorDict
 from tensordict.nn import NormalParamExtractor, TensorDictModule
 from torch import nn
 from torch.distributions import Categorical, Normal
@@ -22,7 +23,7 @@ from torchrl.envs import (
 from torchrl.modules import ProbabilisticActor, ValueOperator
 from toy_envs import AnySpaces, Masked, Match
 
-from ppo_lightning import PPO, TRPO, ActorCritic, Policy, TorchRLAgent, load_policy
+from ppo_lightning import PPO, TRPO, ActorCritic, Cloning, Policy, TorchRLAgent, load_policy
 from ppo_lightning.errors import SettingError
 from ppo_lightning.testing import check_agent
 
@@ -222,3 +223,25 @@ def test_memory_is_carried_and_cleared_in_a_batch_of_environments():
         assert not torch.equal(module(start.clone())["action"], module(start.clone())["action"])
     with pytest.raises(SettingError, match="the policy needs"):
         policy.to_torchrl(GymWrapper(gym.make("CartPole-v1")))
+
+
+@pytest.mark.parametrize("distribution", [modules.OneHotCategorical, modules.TanhNormal])
+def test_recorded_actions_are_scored_in_the_actors_own_form(distribution):
+    if distribution is modules.TanhNormal:  # which has no density on its bounds
+        actor, space, action, sample = steering(distribution), Box(-1, 1, (1,)), 1.0, [0.999]
+    else:
+        actor, space, action, sample = choosing(distribution), Discrete(2, start=5), 6, [0, 1]
+    np.savez("one.npz", observations=[SEEN[1][0]], actions=[action])
+    agent = TorchRLAgent(actor, critic())
+    model = small_ppo(agent=agent, transforms=[Cloning("one.npz")], learning_rate=0)
+    (row,) = fit(model, small_data(lambda: AnySpaces(SEEN[0], space), rollouts=1))
+    given = actor.get_dist(TensorDict(observation=torch.tensor(SEEN[1][0])))
+    assert row["cloning/log_prob"] == pytest.approx(
+        given.log_prob(torch.tensor(sample)).item(), 1e-3
+    )
+
+
+def test_an_actor_whose_entropy_is_sampled_compiles(traced_only):
+    model = small_ppo(agent=TorchRLAgent(steering(modules.TanhNormal), critic()), compile=True)
+    (row,) = fit(model, small_data("Pendulum-v1", rollouts=1))
+    assert model.update.description == "compiled step" and row["policy/first_ratio_error"] < 1e-4
