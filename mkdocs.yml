@@ -44,6 +44,7 @@ nav:
       - studies.md
       - Games: games.md
       - language.md
+      - Combining: combining.md
       - Lightning: lightning.md
       - Migrating: migrating.md
   - Extending:

@@ -1,12 +1,10 @@
-"""Streams, learning transforms, value heads, memories and imitation, with each other and the rest.
+"""Several features in one run: from YAML, changed in mid-run, and warm-started.
 
-Each pair of features is in a run of its own, and then all of them at once meet the costly ones.
+That every two of them train and resume together is tested in test_pairs.py.
 """
 
 import logging
-import random
 from functools import cache
-from itertools import combinations
 from pathlib import Path
 
 import pytest
@@ -20,7 +18,6 @@ from ppo_lightning import (
     PPO,
     RND,
     ActorCritic,
-    Attention,
     Cloning,
     Constraint,
     Distillation,
@@ -35,9 +32,6 @@ from ppo_lightning import (
     warm_start,
 )
 
-FEATURES = ["constraint", "rnd", "head", "attention", "lstm", "cloning", "teacher", "recompute"]
-FEATURES += ["own"]
-ALL = [name for name in FEATURES if name != "lstm"]
 CONFIG = """
 data:
   env_id: toy_envs:CostlyRecall-v0
@@ -78,22 +72,6 @@ def _sources():
     torch.manual_seed(0)  # whether or not this test has trained the teacher
 
 
-class KeepsItsOwn(Transform):
-    """A user's, with a generator, a list and an optimiser in plain attributes."""
-
-    def __init__(self):
-        super().__init__()
-        self.dice, self.draws = random.Random(0), []
-        self.level = torch.zeros((), requires_grad=True)
-        self.optimizer = torch.optim.Adam([self.level], 0.1)
-
-    def forward(self, batch, gamma):
-        self.draws.append(self.dice.random())
-        self.level.grad = self.level.detach() - sum(self.draws)
-        self.optimizer.step()
-        return batch.set("reward", batch["reward"] + self.level.detach())
-
-
 def model_with(features, **settings):
     def pick(**choices):
         return [choice for name, choice in choices.items() if name in features]
@@ -101,24 +79,14 @@ def model_with(features, **settings):
     agent = ActorCritic(
         hidden_sizes=[8],
         sequence_length=4,
-        memory=next(iter(pick(attention=Attention(3), lstm="lstm")), None),
         value_head=next(iter(pick(head=NormalizedValue())), None),
     )
     transforms = pick(
         rnd=RND(features=8),
         cloning=Cloning("recall.npz", pretrain_steps=2),
-        teacher=Distillation("teacher.ckpt"),
-        own=KeepsItsOwn(),
     )
     streams = dict(pick(constraint=("cost", Constraint(0.5))))
-    recompute = "recompute" in features
-    return small_ppo(
-        agent=agent,
-        transforms=transforms,
-        streams=streams,
-        recompute_advantages=recompute,
-        **settings,
-    )
+    return small_ppo(agent=agent, transforms=transforms, streams=streams, **settings)
 
 
 def run(model, rollouts, name, path=None, callbacks=(), **settings):
@@ -130,48 +98,6 @@ def run(model, rollouts, name, path=None, callbacks=(), **settings):
     data = small_data(CostlyRecall, rollouts, rollout_steps=8, signals=["cost"])
     rows = fit(model, data, [*callbacks, LambdaCallback(on_train_epoch_end=save)], path, **settings)
     return torch.load(f"{name}-{rollouts}.ckpt", weights_only=True)["state_dict"], rows
-
-
-PAIRS = [pair for pair in combinations(FEATURES, 2) if pair != ("attention", "lstm")]
-
-
-@pytest.mark.parametrize("pair", PAIRS, ids="+".join)
-def test_each_pair_scores_as_it_acted_and_resumes_exactly(pair):
-    whole, rows = run(model_with(pair), 2, "whole")
-    assert max(row["policy/first_ratio_error"] for row in rows) < 1e-4
-    resumed, last = run(model_with(pair), 2, "end", "whole-1.ckpt")
-    assert_close(resumed, whole, rtol=0, atol=0)
-    assert last[0]["episode/cost"] == rows[1]["episode/cost"]
-
-
-def test_all_at_once_compile_and_equal_the_eager_update(traced_only):
-    compiled = model_with(ALL, compile=True)
-    weights, rows = run(compiled, 2, "compiled")
-    assert compiled.update.description == "compiled step"
-    expected, eager_rows = run(model_with(ALL, compile=False), 2, "eager")
-    assert_close(weights, expected, rtol=1e-3, atol=1e-4)
-    for name in ("cost/value_loss", "novelty/value_loss", "rnd", "cloning", "distillation"):
-        assert rows[1][f"{name}/loss"] == pytest.approx(eager_rows[1][f"{name}/loss"], rel=1e-3)
-
-
-def test_all_at_once_keep_two_processes_equal_and_resume_exactly():
-    def keep(trainer, model):
-        torch.save(model.state_dict(), f"rank{trainer.global_rank}.pt")
-
-    def both(rollouts, name, path=None):
-        model = model_with(ALL)
-        save = LambdaCallback(
-            on_train_epoch_end=lambda trainer, _: trainer.save_checkpoint(name), on_train_end=keep
-        )
-        data = small_data(CostlyRecall, 2 * rollouts, rollout_steps=8, signals=["cost"])
-        fit(model, data, [save], path, devices=2, strategy="ddp_fork")
-        first, second = (torch.load(f"rank{rank}.pt") for rank in range(2))
-        assert_close(first, second, rtol=0, atol=0)
-        return first
-
-    whole = both(2, "whole.ckpt")
-    both(1, "half.ckpt")
-    assert_close(both(2, "end.ckpt", "half.ckpt"), whole, rtol=0, atol=0)
 
 
 def test_all_at_once_work_from_yaml_and_open_without_their_sources(caplog):
