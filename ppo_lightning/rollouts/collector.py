@@ -135,7 +135,9 @@ class ArrayCollector(RolloutCollector):
 
     def rollout(self) -> TensorDict:
         steps = self.take_steps()
-        self.is_init = starts_after({k: steps[k][:, -1] for k in steps.keys() & {"done", "valid"}})
+        # Copies, since a transform may write into the batch.
+        last = {key: steps[key][:, -1].clone() for key in steps.keys() & {"done", "valid"}}
+        self.is_init = starts_after(last)
         return self.finish(steps)
 
     def take_steps(self) -> dict[str, Any]:

@@ -88,8 +88,7 @@ class FusedCollector(ArrayCollector):
             try:
                 return self._take_compiled_steps(self.graph)
             except Exception as error:
-                log.debug("compiling failed", exc_info=True)
-                self._stop_compiling(f"compiling failed ({first_line(error)})")
+                self._note_failure(error)
                 self.generator.set_state(before)
         return super().take_steps()
 
@@ -97,12 +96,22 @@ class FusedCollector(ArrayCollector):
         self.now, self.stored = self._carry(), each(torch.empty_like, self.stored)
         places = torch.arange(self.steps_per_call, device=self.state.device)
         with randomness.drawing_from(self.generator):
-            for _ in range(self.steps // self.steps_per_call):
-                (places,) = graph(self, places)
+            (places,) = graph(self, places)
+            for _ in range(1, self.steps // self.steps_per_call):
+                (places,) = self._advance_further(places)
         graph.settled = True
         self.state = self.now["memory"]
         self.envs.go_to(self.now["simulator"])
         return dict(self.stored)
+
+    def _advance_further(self, places: Tensor) -> Sequence[Tensor]:
+        """The simulator's buffers and the agent's noise have moved on, so there is no way back."""
+        if self.graph is not None:
+            try:
+                return self.graph(self, places)
+            except Exception as error:
+                self._note_failure(error)
+        return self.advance(places)
 
     def advance(self, places: Tensor) -> tuple[Tensor]:
         """Take a step for each of these places in the rollout, and return the next places."""
@@ -147,6 +156,10 @@ class FusedCollector(ArrayCollector):
         generators, held = randomness.global_state(torch.device("cpu")), vars(self.envs.env)
         numbers = {name: value for name, value in held.items() if type(value) in SCALARS}
         return generators["python"], generators["numpy"], numbers
+
+    def _note_failure(self, error: Exception) -> None:
+        log.debug("compiling failed", exc_info=error)
+        self._stop_compiling(f"compiling failed ({first_line(error)})")
 
     def _stop_compiling(self, reason: str) -> None:
         if self.graph is not None:

@@ -1,5 +1,6 @@
 """Reading the numbers that a simulator reports in ``info``."""
 
+import math
 from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
@@ -65,6 +66,8 @@ def write(
         value, own, missing = np.reshape(value, ()), (), 0
     if key not in arrays:
         arrays[key] = np.full((*shape, *own), missing, np.float32)
+    elif math.prod(own) != math.prod(arrays[key].shape[len(shape) :]):  # NumPy would broadcast it
+        raise not_numbers(key)
     try:
         arrays[key][at] = value
     except (TypeError, ValueError) as error:

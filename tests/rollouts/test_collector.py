@@ -98,6 +98,27 @@ def test_an_episode_over_three_rollouts_counts_once():
     assert [row.get("episode/return") for row in history] == [None, None, 48, 25]
 
 
+def test_a_transform_that_writes_into_done_starts_no_episode():
+    data, agent = small_data("Pendulum-v1", rollout_steps=2), ActorCritic()
+    agent.build(data.spaces, critic=False)
+    batches = iter(data.start(agent.eval(), 0))
+    next(batches)["done"][:, -1] = True
+    assert not next(batches)["is_init"].any()
+    data.stop()
+
+
+def test_one_number_is_not_spread_over_an_info_entry_that_had_two():
+    class Shrinking(gym.Wrapper):
+        reports = iter([[1.0, 2.0], 5.0])
+
+        def step(self, action):
+            return *self.env.step(action)[:4], {"place": next(self.reports)}
+
+    data = small_data(num_envs=1, rollout_steps=2, wrappers=[Shrinking], info_keys=["place"])
+    with pytest.raises(SimulatorError, match="must be numbers of one shape"):
+        collect(data)
+
+
 def test_info_entries_ride_along_and_scalars_are_logged():
     data = small_data(Counter, rollouts=1, rollout_steps=10, info_keys=["success", "pair"])
     assert collect(data)["info", "pair"][0, 0].tolist() == [1, 2]

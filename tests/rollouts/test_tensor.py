@@ -131,6 +131,29 @@ def test_what_does_not_trace_runs_eagerly_and_says_so(env, traced_only, caplog):
     assert not results[1][1] and caplog.text.count("The rollout runs eagerly, since") == 1
 
 
+class Ticking(Clock):
+    """It pays for every step that it has ever taken."""
+
+    action_space = gym.spaces.Box(-1, 1, ())
+
+    def step(self, state, action):
+        self.bonus += 1
+        return super().step(state, action + 6)
+
+
+def test_a_rollout_whose_graph_fails_halfway_takes_no_step_twice(monkeypatch):
+    def fail_after_one_call(graph, collector, places):
+        if places[0] > 0:
+            raise RuntimeError("it has been compiled too often")
+        return collector.advance(places)
+
+    monkeypatch.setattr("ppo_lightning.runtime.graph.Graph.__call__", fail_after_one_call)
+    eager, _ = rollouts(Ticking(), False, continuous_head="coloured")
+    halted, traced = rollouts(Ticking(), True, continuous_head="coloured")
+    assert not traced and halted["reward"].diff().eq(1).all()
+    assert_close(halted, eager)
+
+
 def test_it_learns_from_the_command_and_evaluates_and_exports(capsys):
     sizes = ["--data.num_envs=32", "--data.total_steps=4000", "--model.minibatch_size=64"]
     assert cli("fit", *DOORS, *sizes, "--eval_every=9999", "--run_dir=run") == 0
