@@ -41,6 +41,7 @@ def _own_state(module: "OnPolicy") -> dict[str, Any]:
         "device": module.device.type,
         "num_envs": module.data.num_envs,
         "collector": module.data.collector.state_dict(),
+        "set_attr": module.data.set_attr_calls.state_dict(),
         "shuffling": module.shuffling.get_state(),
         "generators": randomness.global_state(module.device),
         "attributes": attributes_of(module, module.data).capture(),
@@ -90,6 +91,9 @@ def restore(module: "OnPolicy", states: list[dict[str, Any]], changes: list[str]
         flaw = str(reason)
     except CannotSnapshot as reason:
         return f"episodes restart, since the simulators could not be restored ({reason})"
+    # Earlier releases kept no record of these calls.
+    if "set_attr" in own and (changed := module.data.set_attr_calls.resume(own["set_attr"])):
+        flaw = "; ".join(filter(None, [flaw, f"set_attr has changed {', '.join(changed)}"]))
     randomness.restore_global_state(own["generators"], module.device)
     local = own["local"] if "local" in own else _by_name(module.components, own["parts"])
     for name, owner in module.components.with_local_state():

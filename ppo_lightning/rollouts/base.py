@@ -14,6 +14,7 @@ from tensordict import TensorDict
 from ppo_lightning.acting import Acting
 from ppo_lightning.batch import WINDOW
 from ppo_lightning.errors import SettingError, require_range, warn
+from ppo_lightning.rollouts.assignments import Assignments
 from ppo_lightning.rollouts.collector import RolloutCollector
 from ppo_lightning.rollouts.environments import Environments
 from ppo_lightning.rollouts.evaluation import Request
@@ -54,8 +55,7 @@ class Rollouts(LightningDataModule, Described):
         self.collector: RolloutCollector | None = None
         #: True from a rollout's first step until the update on it has ended.
         self.in_progress = False
-        #: What ``set_attr`` was given before the environments ran.
-        self._waiting: dict[str, Any] = {}
+        self.set_attr_calls = Assignments()
 
     @abstractmethod
     def read_spaces(self) -> Spaces:
@@ -147,9 +147,12 @@ class Rollouts(LightningDataModule, Described):
                 f"set_attr takes a list or a tuple as one value for each of {self.num_envs} "
                 f"environments, and '{name}' got {len(value)}; to give all the same, repeat it"
             )
-        self._waiting[name] = value
-        if self.collector is not None:
-            self.collector.set_attr(name, self._waiting.pop(name))
+        if self.collector is None:
+            self.set_attr_calls.waiting[name] = value
+        else:
+            self.set_attr_calls.waiting.pop(name, None)
+            self.collector.set_attr(name, value)
+            self.set_attr_calls.latest[name] = value
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
         """An attribute of each training environment in this process. A method is called."""
@@ -166,7 +169,7 @@ class Rollouts(LightningDataModule, Described):
 
     def _set_waiting(self) -> None:
         assert self.collector is not None
-        for name, value in self._waiting.items():
+        for name, value in self.set_attr_calls.waiting.items():
             self.collector.set_attr(name, value)
 
     @cached_property
@@ -178,6 +181,7 @@ class Rollouts(LightningDataModule, Described):
         self.in_progress = False
         self.collector = self.make_collector(agent)
         self._set_waiting()
+        self.set_attr_calls.begin()
         self.collector.set_seed(seed)
         with self.trainer.precision_plugin.forward_context() if self.trainer else nullcontext():
             autocast = Autocast.current(self.collector.autocast.device)
@@ -260,6 +264,6 @@ class NextRollout:
         collector = self.rollouts.collector
         assert collector is not None
         self.rollouts._set_waiting()  # again, since a resume's snapshot may have undone it
-        self.rollouts._waiting = {}
+        self.rollouts.set_attr_calls.waiting = {}
         self.rollouts.in_progress = True
         yield next(iter(collector))

@@ -1,5 +1,6 @@
 """Reaching running environments, a factory's index, and a back end of the user's."""
 
+import logging
 import threading
 from functools import partial
 from pathlib import Path
@@ -148,6 +149,30 @@ def test_the_curriculum_survives_a_resume():
     assert cli("fit", "--resume=auto", "--run_dir=parts", "--data.total_steps=192") == 0
     assert_same_run("whole", "parts")
     assert float(rows("parts")[-1]["curriculum/force"]) < 9
+
+
+@pytest.mark.parametrize(
+    ("opening", "gravity", "how"),
+    [(5.0, 7.0, "exactly."), (7.0, 7.0, "exactly."), (6.0, 6.0, "set_attr has changed gravity.")],
+)
+def test_a_resume_tells_a_scripts_opening_value_from_a_new_one(opening, gravity, how, caplog):
+    def train(opening, rollouts, path=None):
+        def after(trainer, _):
+            seen.append(data.get_attr("gravity"))
+            data.set_attr("gravity", 7.0)
+            trainer.save_checkpoint("saved.ckpt")
+
+        data = small_data(rollouts=rollouts)
+        data.set_attr("gravity", opening)
+        fit(small_ppo(update_epochs=1), data, [LambdaCallback(on_train_epoch_end=after)], path)
+
+    seen = []
+    train(5.0, 1)
+    with caplog.at_level(logging.INFO):
+        train(opening, 2, "saved.ckpt")
+    assert seen == [(5.0, 5.0), (gravity, gravity)]
+    (line,) = (line for line in caplog.messages if line.startswith("Resuming"))
+    assert line.endswith(how)
 
 
 def test_a_back_end_is_chosen_by_its_class_path():
