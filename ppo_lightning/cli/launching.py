@@ -21,6 +21,8 @@ def serve() -> None:
     os.dup2(2, 1)  # so that what an import prints is no answer
     forks = _import_library()
     while line := sys.stdin.readline():
+        if line.isspace():  # it was to cancel a run, which had just ended
+            continue
         child = os.fork() if forks else 0
         if not child:
             os.close(answers)

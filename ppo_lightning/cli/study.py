@@ -1,38 +1,39 @@
 """``study``: check every variant as ``fit`` would, then run what is missing."""
 
 import argparse
-import json
-import logging
 import os
 import re
-import sys
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from statistics import fmean
 
-from ppo_lightning.cli.fit import FitCLI, settings_errors
-from ppo_lightning.cli.parsing import as_meant
+from ppo_lightning.cli.fit import FitCLI
 from ppo_lightning.cli.plain_parser import PlainParser
-from ppo_lightning.cli.run_plan import RunPlan, as_flags
+from ppo_lightning.cli.setups import check_setup, quiet
 from ppo_lightning.errors import PPOError, SettingError, require_range
 from ppo_lightning.reports.runs import STUDY_FILE, read_record
-from ppo_lightning.runtime import slurm
-from ppo_lightning.storage import names, secrets
+from ppo_lightning.storage import names
 from ppo_lightning.storage.config_files import find_config
 from ppo_lightning.storage.files import require_writable
 from ppo_lightning.storage.migrations import with_linear_critics
 from ppo_lightning.storage.settings import flatten
 from ppo_lightning.studies.claims import claimed
 from ppo_lightning.studies.file import KEYS, RESERVED, Layers, Study, read_study
-from ppo_lightning.studies.jobs import SETTLED, Job, has_earlier_defaults, job_files, variant_folder
+from ppo_lightning.studies.jobs import (
+    SETTLED,
+    Job,
+    has_earlier_defaults,
+    job_files,
+    make_folder,
+    variant_folder,
+)
+from ppo_lightning.studies.queue import JobList
 from ppo_lightning.studies.results import write_results
-from ppo_lightning.studies.running import run_jobs
+from ppo_lightning.studies.running import exit_if_stopped, run_jobs
 from ppo_lightning.studies.setups import Setup
-from ppo_lightning.studies.user_code import fingerprints
 
 RANDOM_EPISODES = 20
 
@@ -55,28 +56,20 @@ def study(args: list[str]) -> None:
     require_writable(folder)
     variables = dict(os.environ)  # checking seeds this process, and says so there
     random_returns = read_record(folder / STUDY_FILE).get("random_returns", {})
-    with _quiet():
+    with quiet():
         wanted, listed = _jobs(whole, chosen, flags, folder, random_returns)
     # Seed by seed, so that a study that is cut short has something on every variant.
     mine = sorted(wanted, key=lambda job: chosen.seeds.index(job.seed))[index::shards]
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise SettingError(
-            f"cannot make the folder {folder} ({error.strerror}); choose another --run_dir"
-        ) from error
+    make_folder(folder)
     with claimed(folder, mine, listed):
         todo = _left_to_do(mine)
         write_results(folder, whole, listed, random_returns)
-        stopped_by = run_jobs(todo, options.jobs, folder.resolve().name, variables)
+        stopped_by = run_jobs([JobList(todo)], options.jobs, folder.resolve().name, variables)
         runs = write_results(folder, whole, listed, random_returns)
 
     counts = ", ".join(f"{n} {status}" for status, n in Counter(r.status for r in runs).items())
     print(f"{counts}. See {folder / names.RESULTS} and {folder / names.REPORT}.")
-    if stopped_by:
-        if stopped_by == slurm.warning_signal():
-            slurm.requeue()
-        sys.exit(128 + stopped_by)
+    exit_if_stopped(stopped_by)
     if left := sum(job.status not in SETTLED for job in mine):
         raise PPOError(f"{left} of {len(mine)} runs did not finish; the same command retries them")
 
@@ -85,7 +78,7 @@ def _holds_other_files(folder: Path) -> bool:
     """Whether a study would write over something."""
     is_study = (folder / STUDY_FILE).exists() or any(job_files(folder))
     in_the_way = [names.CONFIG] if is_study else [names.CONFIG, names.RESULTS, names.REPORT]
-    return folder.is_file() or any((folder / name).exists() for name in in_the_way)
+    return folder.is_file() or any((folder / name).exists() for name in [*in_the_way, names.TUNING])
 
 
 def _left_to_do(jobs: list[Job]) -> list[Job]:
@@ -163,31 +156,13 @@ def _check(
     folder: Path,
     earlier_defaults: bool,
 ) -> tuple[Setup, FitCLI]:
-    flags = as_meant(flags)
     place = [{"data": {"env_id": env_id}}] if env_id else []
-    # A page for each run would be five megabytes of the same plotting code.
-    layers = [{"report": False}, *layers, *place, {"seed_everything": 0}]
+    layers = [*layers, *place, {"seed_everything": 0}]
     try:
-        with settings_errors():
-            cli = FitCLI(RunPlan([*as_flags(layers), *flags], folder, None, None, True, alone=True))
-        cli.build()
-        sources = cli.model.source_digests(cli.datamodule)
+        return check_setup(variant, layers, flags, folder, earlier_defaults)
     except PPOError as error:
         where = f" on {env_id}" if env_id else ""
         raise SettingError(f"variant '{variant}'{where}: {error}") from error
-    settings = cli.settings | {"variant": variant}
-    given, code = _as_given(layers, flags), fingerprints(settings)
-    setup = Setup(variant, given, settings, code, sources, earlier_defaults, cli.secret_variables)
-    return setup, cli
-
-
-def _as_given(layers: Layers, flags: list[str]) -> list[str]:
-    configs = [
-        json.dumps(layer, default=repr) for layer in secrets.without_secrets(layers) if layer
-    ]
-    hidden = secrets.known_values()
-    shown = [secrets.HIDDEN if flag in hidden else secrets.hide(flag) for flag in flags]
-    return [*(f"--config={config}" for config in configs), *shown]
 
 
 def _under_earlier_defaults(jobs: list[Job]) -> list[Job]:
@@ -201,13 +176,3 @@ def _sets_value_head(layers: Layers, flags: list[str]) -> bool:
     """The agent's, and not a stream's."""
     keys = [key for layer in layers for key, _ in flatten(layer)]
     return any("agent" in text and "value_head" in text for text in [*keys, *flags])
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """Each Trainer would announce its seed and devices."""
-    logging.disable(logging.INFO)
-    try:
-        yield
-    finally:
-        logging.disable(logging.NOTSET)

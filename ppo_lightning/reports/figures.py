@@ -30,23 +30,26 @@ def curves(
         return None
     traces = [trace for curve in drawn for trace in _band(curve, palette[curve.variant])]
     x, y = {"title": {"text": AXES[by]}}, {"type": plotted.scale_of(key)}
-    return _narrowed(
-        _figure(traces, x, y, 240), "yaxis", plotted.view_of_curves(drawn, key, better)
+    return narrowed(
+        make_figure(traces, x, y, 240), "yaxis", plotted.view_of_curves(drawn, key, better)
     )
 
 
 def intervals(estimates: Mapping[str, Any], palette: Mapping[str, str]) -> Figure:
     traces = []
     for row, (variant, (value, low, high)) in enumerate(estimates.items()):
-        trace: Figure = {"x": [value], "y": [row], "mode": "markers", "name": _text(variant)}
+        trace: Figure = {"x": [value], "y": [row], "mode": "markers", "name": as_label(variant)}
         trace["marker"] = {"color": palette[variant], "size": 9}
         if low is not None:
             trace["error_x"] = {"array": [high - value], "arrayminus": [value - low]}
         traces.append(trace)
-    rows = {"tickvals": list(range(len(traces))), "ticktext": [_text(name) for name in estimates]}
+    rows = {
+        "tickvals": list(range(len(traces))),
+        "ticktext": [as_label(name) for name in estimates],
+    }
     rows_down = {"range": [len(traces) - 0.5, -0.5], "zeroline": False}
-    figure = _figure(traces, {}, rows | rows_down, 70 + 28 * len(traces))
-    return _narrowed(figure, "xaxis", plotted.view_of_intervals(estimates.values()))
+    figure = make_figure(traces, {}, rows | rows_down, 70 + 28 * len(traces))
+    return narrowed(figure, "xaxis", plotted.view_of_intervals(estimates.values()))
 
 
 def _band(curve: plotted.Curve, color: str) -> Iterator[Figure]:
@@ -63,21 +66,21 @@ def _band(curve: plotted.Curve, color: str) -> Iterator[Figure]:
     yield {
         "x": _short(x),
         "y": _short(y.mean(0)),
-        "name": _text(f"{name}, seed {run.seed}: {run.status}" if run else name),
+        "name": as_label(f"{name}, seed {run.seed}: {run.status}" if run else name),
         "mode": "lines" if len(x) > 1 else "markers",
         "line": {"color": color, "width": 1.8, "dash": "dot" if run else "solid"},
         "marker": {"color": color},
     }
 
 
-def _narrowed(figure: Figure, axis: str, view: plotted.View | None) -> Figure:
+def narrowed(figure: Figure, axis: str, view: plotted.View | None) -> Figure:
     if view:
         figure["layout"][axis]["range"] = [view.low, view.high]
         figure["note"] = view.note
     return figure
 
 
-def _figure(traces: list[Figure], x: Figure, y: Figure, height: int) -> Figure:
+def make_figure(traces: list[Figure], x: Figure, y: Figure, height: int) -> Figure:
     axis = {"automargin": True, "exponentformat": "SI", "minexponent": 4}
     layout = {
         "xaxis": axis | x,
@@ -94,6 +97,6 @@ def _short(values: np.ndarray) -> list[float]:
     return [float(f"{value:.5g}") for value in values]
 
 
-def _text(name: str) -> str:
+def as_label(name: str) -> str:
     """Plotly reads tags and links in a label."""
     return html.escape(name, quote=False)

@@ -30,21 +30,26 @@ def write_report(runs: Sequence[Run], path: Path, title: str, metric: Metric | N
     metric = metric or usual_metric(runs)
     palette = figures.colors(runs)
     envs = list(dict.fromkeys(run.env_id for run in runs))
-    page = TEMPLATES.get_template("page.html").stream(
+    write_page(
+        TEMPLATES.get_template("page.html"),
+        path,
         title=title,
         runs=runs,
         palette=palette,
         envs=envs,
         metric=metric,
-        number=summary.number,
         finals=summary.cells(runs, metric),
         notes=summary.notes(runs, metric),
         comparison=_comparison(runs, palette, metric) if len(runs) > 1 else None,
         sections={env: list(_sections(runs, env, palette, metric)) for env in envs},
         responses=[_responses(run) for run in runs if run.samples],
         settings=_settings(runs, palette),
-        plotly=get_plotlyjs(),
     )
+
+
+def write_page(template: jinja2.Template, path: Path, **values: Any) -> None:
+    """Of a template that extends ``frame.html``."""
+    page = template.stream(number=summary.number, plotly=get_plotlyjs(), **values)
     # In pieces, since each copy of the page with plotly.js inside takes 9 MB.
     write_atomically(path, lambda partial: page.dump(str(partial), "utf-8", "backslashreplace"))
 

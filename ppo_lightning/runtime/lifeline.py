@@ -1,7 +1,7 @@
 """Stopping a study's run when the study asks, or is gone, however that ended.
 
-The study holds the run's standard input open. It closes it to ask, and the system does so when the
-study exits. Unlike a signal, that reaches a process on every system.
+The study holds the run's standard input open. It writes to it or closes it to ask, and the system
+closes it when the study exits. Unlike a signal, that reaches a process on every system.
 """
 
 import os

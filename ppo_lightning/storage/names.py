@@ -1,4 +1,4 @@
-"""The names of the files in a run's folder, and in a study's."""
+"""The names of the files in a run's folder, in a study's, and in a search's."""
 
 from pathlib import Path
 
@@ -23,6 +23,10 @@ CLAIMS = ".running"
 JOB = "job.json"
 JOB_SETTINGS = "settings.yaml"
 JOB_LOG = "log.txt"
+
+TUNING = "tuning.json"
+TRIALS = "trials.csv"
+BEST_CONFIG = "best.yaml"
 
 
 def last_checkpoint(run: Path) -> Path:

@@ -33,7 +33,7 @@ def claimed(folder: Path, own: Sequence[Job], listed: Sequence[Job]) -> Iterator
         for other in _live_claims(path.parent):
             _require_no_conflict(other, todo, setups, folder)
         for job in todo:
-            _require_idle(job)
+            require_idle(job)
         claim = {
             "runs": [str(job) for job in todo],
             "setups": {place: setup.record for place, setup in setups.items()},
@@ -74,7 +74,7 @@ def _require_no_conflict(
             )
 
 
-def _require_idle(job: Job) -> None:
+def require_idle(job: Job) -> None:
     lock = job.folder / names.LOCK
     if lock.exists() and _is_held(filelock.FileLock(lock), PATIENCE_SECONDS):
         raise SettingError(f"another process is training in {job.folder}; {REMEDY}")

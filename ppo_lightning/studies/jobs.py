@@ -94,6 +94,15 @@ class Job:
         return read_record(self.folder / JOB_FILE)
 
 
+def make_folder(study_dir: Path) -> None:
+    try:
+        study_dir.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise SettingError(
+            f"cannot make the folder {study_dir} ({error.strerror}); choose another --run_dir"
+        ) from error
+
+
 def job_files(study_dir: Path) -> Iterator[Path]:
     return study_dir.glob(f"runs/*/*/*/{JOB_FILE}")
 

@@ -38,6 +38,12 @@ class Launcher:
         answer = self.process.stdout.readline()
         return int(answer) if answer else self.process.wait()
 
+    def cancel(self) -> None:
+        """Ask the run to save itself and end, and keep the imports for the next one."""
+        assert self.process is not None and self.process.stdin is not None
+        with suppress(OSError):  # it has just ended
+            self.process.stdin.write(b"\n")
+
     def stop(self) -> None:
         """Ask the run to save itself and end. On Windows, ``terminate`` would kill it unsaved."""
         if self.process is not None:

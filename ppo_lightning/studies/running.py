@@ -1,9 +1,9 @@
-"""Running a study's jobs side by side, each as a ``fit`` command in a process of its own."""
+"""Running jobs side by side, each as a ``fit`` command in a process of its own."""
 
 import signal
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, Executor, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -19,50 +19,71 @@ from ppo_lightning.storage.files import write_text
 from ppo_lightning.storage.secrets import hide
 from ppo_lightning.studies.jobs import Job
 from ppo_lightning.studies.launcher import Launcher
+from ppo_lightning.studies.queue import JobQueue
 
 LOG = names.JOB_LOG
 STOPPED = {status for kind in slurm.STOP_SIGNALS for status in (128 + kind, -kind)}
 
 
-def run_jobs(jobs: Sequence[Job], at_once: int, group: str, variables: Mapping[str, str]) -> int:
-    """Returns the signal that stopped the study, or 0. Each stopped run has saved itself."""
+def run_jobs(
+    queues: Sequence[JobQueue], at_once: int, group: str, variables: Mapping[str, str]
+) -> int:
+    """One queue after another. Returns the signal that stopped them, or 0.
+
+    Each stopped run has saved itself.
+    """
     shared = {"WANDB_RUN_GROUP": group} | dict(variables)
     shared.pop("WANDB_RUN_ID", None)
     if at_once > 1:
         shared.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // at_once)))
-    launchers = [Launcher(shared) for _ in jobs[:at_once]]
+    launchers = [Launcher(shared) for _ in range(at_once)]
     try:
-        return _run_on(launchers, jobs)
+        with ThreadPoolExecutor(at_once) as threads, _stop_requests(launchers) as signals:
+            for queue in queues:
+                if not signals:
+                    _run_on(launchers, queue, threads, signals)
     finally:
         for launcher in launchers:
             launcher.close()
+    return signals[0] if signals else 0
 
 
-def _run_on(launchers: Sequence[Launcher], jobs: Sequence[Job]) -> int:
-    idle, waiting, ended = list(launchers), list(jobs)[::-1], 0
+def exit_if_stopped(stopped_by: int) -> None:
+    if stopped_by:
+        if stopped_by == slurm.warning_signal():
+            slurm.requeue()
+        sys.exit(128 + stopped_by)
+
+
+def _run_on(
+    launchers: Sequence[Launcher], queue: JobQueue, threads: Executor, signals: list[int]
+) -> None:
+    idle = list(launchers)
     running: dict[Future[int], tuple[Job, Launcher]] = {}
-    with (
-        ThreadPoolExecutor(len(launchers) or 1) as threads,
-        _stop_requests(launchers) as signals,
-        tqdm(total=len(jobs), unit="run", disable=None) as bar,
-    ):
-        while running or (waiting and not signals):
-            while waiting and idle and not signals:
-                job, launcher = waiting.pop(), idle.pop()
+    cancelled: set[Future[int]] = set()
+    with tqdm(total=queue.begin(), unit="run", disable=None) as bar:
+        while True:
+            while idle and not signals and (taken := queue.take()):
+                (job, announcement), launcher = taken, idle.pop()
                 own = {"WANDB_NAME": str(job)} | job.setup.secret_variables
                 launcher.start(job.begin(), own, job.folder / LOG)
                 running[threads.submit(launcher.wait)] = job, launcher
-                bar.write(f"Started {job}.", file=sys.stderr)
-            for launcher in launchers if signals else ():
-                launcher.stop()
+                bar.write(announcement, file=sys.stderr)
+            if not running:
+                return
+            for future, (job, launcher) in running.items():
+                if signals:
+                    launcher.stop()
+                elif future not in cancelled and queue.should_stop(job):
+                    launcher.cancel()
+                    cancelled.add(future)
             # With a time limit, since a signal does not end a wait.
             for future in wait(running, 0.2, FIRST_COMPLETED).done:
-                (job, launcher), ended = running.pop(future), ended + 1
+                job, launcher = running.pop(future)
                 idle.append(launcher)
-                outcome = _conclude(job, future.result(), asked_to_stop=bool(signals))
-                bar.write(f"[{ended}/{len(jobs)}] {job}: {outcome}", file=sys.stderr)
+                outcome = _conclude(job, future.result(), bool(signals) or future in cancelled)
+                bar.write(queue.conclude(job, outcome), file=sys.stderr)
                 bar.update()
-    return signals[0] if signals else 0
 
 
 def _conclude(job: Job, code: int, asked_to_stop: bool) -> str:
