@@ -42,6 +42,7 @@ nav:
       - Demonstrations: imitation.md
       - Runs: runs.md
       - studies.md
+      - tuning.md
       - Games: games.md
       - language.md
       - Combining: combining.md

@@ -23,6 +23,7 @@ COMMANDS = {
     "evaluate": "commands",
     "export": "commands",
     "study": "study",
+    "tune": "tune",
     "report": "viewing",
     "dashboard": "viewing",
 }
@@ -34,6 +35,7 @@ usage: ppo-lightning COMMAND [--help] ...
   evaluate  play a trained policy:   ppo-lightning evaluate RUN --episodes 10
   export    write it for deployment: ppo-lightning export RUN --output policy.onnx
   study     compare variants:        ppo-lightning study studies/lambda --jobs 2
+  tune      find good settings:      ppo-lightning tune --config pendulum --minutes 10
   report    write a page or figure:  ppo-lightning report RUN...
   dashboard make a W&B workspace:    ppo-lightning dashboard
 

@@ -78,14 +78,21 @@ def _stored_folder(path: Path) -> Path | None:
             return None
     except (OSError, ValueError, RuntimeError):  # too long for a path, say
         return None
-    return next((each for each in folder.parents if (each / names.STUDY).is_file()), folder)
+    return next(filter(_holds_many_runs, folder.parents), folder)
+
+
+def _holds_many_runs(folder: Path) -> bool:
+    return (folder / names.STUDY).is_file() or (folder / names.TUNING).is_file()
 
 
 def _is_stored(path: Path, folder: Path) -> bool:
+    if path.name == names.BEST_CONFIG:
+        return (folder / names.TUNING).is_file()
     if path.is_file() and path.name not in (names.CONFIG, names.JOB_SETTINGS):
         return path.suffix == ".ckpt"
     saved = (f"{names.CHECKPOINTS}/{name}" for name in (names.LAST, names.BEST))
-    return any((folder / sign).is_file() for sign in (*saved, names.METRICS, names.STUDY))
+    is_run = any((folder / sign).is_file() for sign in (*saved, names.METRICS))
+    return is_run or _holds_many_runs(folder)
 
 
 @contextmanager

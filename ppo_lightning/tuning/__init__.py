@@ -1,0 +1,1 @@
+"""Searching for settings: trials, and then reruns of the best of them on fresh seeds."""
