@@ -60,7 +60,7 @@ class Learning(Callback):
         group = data.group_size
         if key == VERSUS:
             del totals[RETURN]
-            games_go_on = goes_on.reshape(-1, group).any(1)
+            games_go_on = np.asarray(goes_on.reshape(-1, group).any(1))
             self.cohorts[key].add(steps, *_games_against_fixed(data), games_go_on, 1)
         for name, values in totals.items():
             self.cohorts[name].add(steps, row, values, goes_on, group)

@@ -66,7 +66,7 @@ def tune(args: list[str]) -> None:
         budget = Budget(limits, tuning, began)
         print(*_opening(tuning), sep="\n", flush=True)
         search = Search(tuning, budget, start.check, prunes=not options.no_pruning)
-        queues = [search, Reruns(tuning, budget, start.check)]
+        queues = search, Reruns(tuning, budget, start.check)
         variables |= start.secret_variables
         stopped_by = run_jobs(queues, limits.jobs, folder.resolve().name, variables)
         search.save()

@@ -63,7 +63,8 @@ class RecordedSteps(Recordings):
             index = torch.randint(len(self.steps), shape)
         steps = self.steps[index].to(device)
         drawn = replay(self.agent, steps, local_state).update(steps)
-        sent, sample = unpack(steps.reshape(-1)["action"], "action"), {}
+        sent = unpack(steps.reshape(-1)["action"], "action")
+        sample: dict[str, Tensor] = {}
         for place, member in members(self.agent, self.spaces):
             sample |= place.named(member.as_sample(place.own(sent)))
         drawn["action"] = pack(
