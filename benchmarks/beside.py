@@ -23,7 +23,7 @@ from workloads import WARMUP_ROLLOUTS, WORKLOADS
 TURN_SECONDS, MARK = 0.5, "seconds for each step:"
 COMPILED = ["cartpole", "paper", "wide", "tensor", "tensor_wide"]
 EAGER = ["cartpole", "tensor", "pong"]
-CONFIGS = ["tic_tac_toe", "spread", "navigation", "memory"]
+CONFIGS = ["tictactoe", "spread", "navigation", "memory"]
 CASES = {name: ("ours", name) for name in COMPILED}
 CASES |= {f"{name}-eager": ("ours-eager", name) for name in EAGER}
 CASES |= {name: ("config", name) for name in CONFIGS}
