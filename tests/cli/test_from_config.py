@@ -1,4 +1,3 @@
-import shutil
 import sys
 import traceback
 from pathlib import Path
@@ -75,7 +74,7 @@ def test_an_environment_in_a_runs_own_folder_needs_trust(monkeypatch):
     Path("run").mkdir()
     Path("run/metrics.csv").touch()
     Path("run/config.yaml").write_text("data: {env_id: downloaded_envs.Counter}")
-    shutil.copy(Path(__file__).parents[1] / "toy_envs.py", "run/downloaded_envs.py")
+    Path("run/downloaded_envs.py").write_text("from toy_envs import Counter")
     monkeypatch.syspath_prepend("run")
     with pytest.raises(PPOError, match="trust=True"):
         from_config("run/config.yaml")
