@@ -8,7 +8,7 @@ from typing import Any, cast
 import torch
 from lightning.pytorch.utilities import rank_zero_info
 from tensordict import TensorDict
-from torch import Tensor
+from torch import Tensor, nn
 
 from ppo_lightning.batch import valid_steps
 from ppo_lightning.errors import SettingError, first_line
@@ -30,6 +30,20 @@ log = logging.getLogger(__name__)
 ADAM_STATE = ("step", "exp_avg", "exp_avg_sq")
 
 
+def _places(parameters: Sequence[Tensor], model: nn.Module) -> list[tuple[str, int]]:
+    """Each name under which a layer holds one of ``parameters``, and which one that is.
+
+    A tied weight has several. Left to ``functional_call``, finding them is a fifth of the tracing.
+    """
+    numbers = {parameter: at for at, parameter in enumerate(parameters)}
+    return [
+        (name, numbers[parameter])
+        for path, layer in model.named_modules()
+        for name, parameter in layer.named_parameters(path, recurse=False, remove_duplicate=False)
+        if parameter in numbers
+    ]
+
+
 class CompiledGradient(Update):
     """Compiles forward and backward as one graph. Any optimiser and any number of processes."""
 
@@ -42,8 +56,8 @@ class CompiledGradient(Update):
         self.gather_gradients()  # again, since the weights may have lain otherwise
         (self.gradient,) = self.vectors
         self.is_checked = processes.count() == 1 and self.accumulation == 1
-        names = {parameter: name for name, parameter in losses.named_parameters()}
-        self.layout = [(names[parameter], tuple(parameter.shape)) for parameter in self.parameters]
+        self.places = _places(self.parameters, losses)
+        self.shapes = [tuple(parameter.shape) for parameter in self.parameters]
         self.sizes = [parameter.numel() for parameter in self.parameters]
         self.graph: Graph | None = NetworkGraph(self.traced, self.weights.device, self.parameters)
         #: What the numbers in the graph's last output are.
@@ -78,9 +92,12 @@ class CompiledGradient(Update):
             minibatch.set(key, column[indices])
 
         def loss(weights: Tensor) -> Any:
-            chunks = zip(self.layout, weights.split(self.sizes), strict=True)
-            parameters = {name: chunk.view(shape) for (name, shape), chunk in chunks}
-            return torch.func.functional_call(self.losses, parameters, (minibatch,))
+            chunks = zip(self.shapes, weights.split(self.sizes), strict=True)
+            views = [chunk.view(shape) for shape, chunk in chunks]
+            parameters = {name: views[at] for name, at in self.places}
+            return torch.func.functional_call(
+                self.losses, parameters, (minibatch,), tie_weights=False
+            )
 
         return torch.func.grad(loss, has_aux=True)(self.weights)
 

@@ -11,6 +11,7 @@ from helpers import fit, small_data, small_ppo
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.plugins import MixedPrecision
+from torch import nn
 from torch.testing import assert_close
 from user_parts import Returns
 
@@ -82,6 +83,22 @@ def test_another_optimiser_or_a_hook_selects_the_compiled_gradient(reason, trace
     assert compiled[0].update.description == "compiled gradient"
     assert len(norms.seen) == (12 if reason == "hook" else 0)
     assert_same_training(compiled, train(False, agent=LinearAgent(), **settings))
+
+
+class Tied(LinearAgent):
+    """Two layers hold one weight, and one layer has two names."""
+
+    def build(self, spaces, *, critic):
+        super().build(spaces, critic=critic)
+        first, second = nn.Linear(4, 4), nn.Linear(4, 4)
+        second.weight = first.weight
+        self.policy = nn.Sequential(first, second, first, self.policy)
+
+
+def test_tied_weights_get_the_gradient_of_each_use(traced_only):
+    compiled = train(True, agent=Tied())
+    assert compiled[0].update.description == "compiled step"
+    assert_same_training(compiled, train(False, agent=Tied()))
 
 
 def test_stock_callbacks_work_on_the_compiled_step(traced_only):
