@@ -150,9 +150,12 @@ class FitCLI(LightningCLI):
 
     def before_instantiate_classes(self) -> None:
         """Whatever is wrong with the settings as a whole is refused before a part is made."""
+        # Without these, the text is usually that of config.yaml, and so is read only once.
+        kept = self.config.clone()
+        for key in (*PLACEMENT, *START):
+            kept.pop(key)
         # Parsing has validated them.
-        dumped = parse_yaml(self.parser.dump(self.config, skip_none=False, skip_validation=True))
-        given = {key: value for key, value in dumped.items() if key not in (*PLACEMENT, *START)}
+        given = parse_yaml(self.parser.dump(kept, skip_none=False, skip_validation=True))
         #: What config.yaml holds, and the variables with which another process can start from it.
         self.settings = secrets.without_secrets(given) | start_of(
             self.config, self.plan.saved_config

@@ -1,6 +1,7 @@
 """Remembering what a component was made with, so that it can be described and made again."""
 
 import copy
+import functools
 import inspect
 from abc import ABCMeta
 from typing import Any, TypeVar
@@ -9,6 +10,8 @@ from ppo_lightning.errors import SettingError
 
 T = TypeVar("T")
 SCALARS = (bool, int, float, str)
+#: A fit asks for the same few constructors' again and again.
+_signature = functools.lru_cache(256)(inspect.signature)
 
 
 class Recorded(ABCMeta):
@@ -20,7 +23,7 @@ class Recorded(ABCMeta):
             if name not in inspect.signature(cls).parameters:
                 raise SettingError(cls.refused_arguments[name])  # type: ignore[attr-defined]
         instance = super().__call__(*args, **kwargs)
-        signature = inspect.signature(type(instance).__init__)
+        signature = _signature(type(instance).__init__)
         bound = signature.bind(instance, *args, **kwargs)
         bound.apply_defaults()
         arguments = {}
@@ -42,7 +45,7 @@ class Recorded(ABCMeta):
     @property
     def __signature__(cls) -> inspect.Signature:
         """The constructor's, where ``inspect`` would give that of ``__call__`` above."""
-        signature = inspect.signature(cls.__init__)  # type: ignore[misc]
+        signature = _signature(cls.__init__)  # type: ignore[misc]
         return signature.replace(parameters=list(signature.parameters.values())[1:])
 
 

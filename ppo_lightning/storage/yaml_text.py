@@ -142,6 +142,8 @@ Dumper.add_multi_representer(str, Dumper.represent_text)
 
 def parse_yaml(source: str | bytes, loader: type[Loader] = Loader) -> Any:
     """Raises ``yaml.YAMLError``, which quotes no line, since a line may hold a secret."""
+    if isinstance(source, bytes) and source.isascii():
+        source = source.decode()  # a resume reads one text from its checkpoint and from a file
     return deepcopy(_parsed(source, loader))  # type: ignore[arg-type]  # a class is hashable
 
 

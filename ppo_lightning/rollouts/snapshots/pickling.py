@@ -184,14 +184,14 @@ class Writer(cloudpickle.Pickler):
         while type(root.base) is np.ndarray:
             root = root.base
         owner: Any = root
+        start = _address(view)
         if root.base is not None and id(root) not in self.parts.names:
             for struct, name, array in self.parts.engine_arrays:
-                if 0 <= _address(view) - _address(array) < array.nbytes:
+                if 0 <= start - _address(array) < array.nbytes:
                     root, owner = array, Reduced(_field, (struct, name))
         if (owner is view) or not root.flags.forc or root.dtype.hasobject:
             return None
-        offset = _address(view) - _address(root)
-        return _view, (owner, offset, view.shape, view.strides, view.dtype)
+        return _view, (owner, start - _address(root), view.shape, view.strides, view.dtype)
 
 
 class Reduced:

@@ -19,6 +19,7 @@ FROM_OUTSIDE = {START, *vars(nn.Module()), "_wandb_hook_names", "local_state"}
 FROM_OUTSIDE |= {"_arguments", "_kept_as_given", "built_for"}
 #: A method may change these where they lie, and so in its class.
 MUTABLE = (list, dict, set, collections.deque, np.ndarray, Tensor, np.random.Generator)
+STORE_ATTR = dis.opmap["STORE_ATTR"]
 
 
 def is_users(cls: type) -> bool:
@@ -54,10 +55,16 @@ def assigned(cls: type, but: tuple[str, ...] = ()) -> frozenset[str]:
             names.add(name)
         function = member.fset if isinstance(member, property) else member
         if inspect.isfunction(function) and name not in but:
-            steps = list(dis.get_instructions(inspect.unwrap(function)))
-            pairs = itertools.pairwise(steps)
-            names |= {b.argval for a, b in pairs if b.opname == "STORE_ATTR" and _is_self(a)}
+            names |= _assigned_in(inspect.unwrap(function))
     return frozenset(names)
+
+
+def _assigned_in(function: Any) -> set[str]:
+    # Most methods assign nothing, and their raw bytes show that far sooner than dis does.
+    if inspect.isfunction(function) and STORE_ATTR not in function.__code__.co_code[::2]:
+        return set()
+    pairs = itertools.pairwise(dis.get_instructions(function))
+    return {b.argval for a, b in pairs if b.opcode == STORE_ATTR and _is_self(a)}
 
 
 def _is_self(step: dis.Instruction) -> bool:
