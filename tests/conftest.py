@@ -2,7 +2,8 @@ import atexit
 import gc
 import logging
 import os
-from functools import cache
+import sys
+from functools import cache, partial
 from importlib.metadata import entry_points
 
 import forked
@@ -12,7 +13,20 @@ from hypothesis import settings
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 os.environ.update(forked.OFFLINE)
-atexit.register(gc.unfreeze)  # or extensions report their frozen objects as leaks
+sessions = []
+
+
+@atexit.register  # before the libraries' handlers, and so it runs after them
+def leave():
+    """Taking apart all that the tests have imported and traced takes up to half a minute."""
+    if sessions:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(sessions[-1].exitstatus)
+
+
+def pytest_sessionfinish(session):
+    sessions.append(session)
 
 
 def pytest_configure(config):
@@ -31,6 +45,10 @@ def pytest_collection():
         gc.freeze()
         gc.set_threshold(20_000)
         gc.enable()
+
+
+def pytest_runtest_setup(item):
+    item.runtest = partial(forked.with_room, item.runtest)
 
 
 def pytest_runtest_logfinish():
@@ -52,7 +70,9 @@ def _dynamo_writes_no_trace():
     """pytest listens to each logger that does not propagate, and Dynamo writes for any listener."""
     import torch  # noqa: F401
 
-    logging.getLogger("torch.__trace").propagate = True
+    trace = logging.getLogger("torch.__trace")
+    trace.propagate = True
+    trace.handlers.clear()  # those that pytest has added for the whole session
 
 
 @pytest.fixture(autouse=True)

@@ -31,6 +31,17 @@ SERVER_VARIABLES = dict(os.environ, OMP_NUM_THREADS="1", PYTHONPATH=str(Path(__f
 SERVER_VARIABLES |= OFFLINE
 
 
+def with_room(function, **arguments):
+    """Python maps a block of stack as calls go deeper, and unmaps it as they return.
+
+    Dynamo crosses such an edge thousands of times in a trace. This frame asks for one large block.
+    """
+    return function(**arguments)
+
+
+with_room.__code__ = with_room.__code__.replace(co_stacksize=2**15)
+
+
 class Popen(Fresh):
     """Stands for ``subprocess.Popen``, and forks whatever module of the library is to be run."""
 
@@ -209,7 +220,7 @@ def main():
     gc.freeze()
     gc.enable()
     try:
-        run(**serve(socket.socket(fileno=int(sys.argv[1]))))
+        with_room(run, **serve(socket.socket(fileno=int(sys.argv[1]))))
         status = 0
     except SystemExit as ended:
         status = 1 if isinstance(ended.code, str) else ended.code or 0
