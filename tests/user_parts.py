@@ -1,5 +1,6 @@
 """Components and callbacks as a user would write them, importable by the command line."""
 
+import os
 import signal
 import time
 from pathlib import Path
@@ -53,7 +54,8 @@ class Slow(Callback):
     """Leaves a test time to send a signal."""
 
     def on_train_batch_end(self, *_):
-        time.sleep(0.1)
+        if "NO_SIGNAL_COMES" not in os.environ:
+            time.sleep(0.1)
 
 
 class TracedOnly(Callback):

@@ -59,7 +59,8 @@ def test_a_users_memory_is_cleared_at_each_episodes_start():
 @pytest.mark.parametrize("shared", [False, True])
 @pytest.mark.parametrize("memory", [Sum(), Attention(3)])
 def test_an_agent_scores_as_it_acted(memory, shared):
-    check_agent(ActorCritic(memory=memory, shared=shared, sequence_length=4), small_data(Recall))
+    agent = ActorCritic(memory=memory, shared=shared, sequence_length=4)
+    check_agent(agent, small_data(Recall, num_envs=16))  # the check's samples come in fewer steps
 
 
 def test_a_memory_that_breaks_its_contract_is_named():

@@ -190,9 +190,13 @@ def test_sharding_clipping_and_predicting_are_refused():
 
 
 SPAWNING = """
-import sys, torch
+import gc, sys
+gc.disable()  # it would walk the imports of each new interpreter again and again
+import torch
 from lightning.pytorch import Trainer
 from ppo_lightning import PPO, GymRollouts, load_policy, run_folder
+gc.freeze()
+gc.enable()
 
 if __name__ == "__main__":
     model, data = PPO(update_epochs=1), GymRollouts(num_envs=1, rollout_steps=32, total_steps=192)

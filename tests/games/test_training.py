@@ -75,7 +75,8 @@ def test_a_copy_in_the_pool_keeps_none_of_the_learners_planned_noise():
 
 def test_a_teams_normaliser_sees_only_its_own_rows_and_the_update_compiles(traced_only):
     def train(compile):
-        agent = Teams(ActorCritic(), {"single": ActorCritic(value_head=NormalizedValue())})
+        single = ActorCritic(hidden_sizes=[4], value_head=NormalizedValue())
+        agent = Teams(ActorCritic(hidden_sizes=[4]), {"single": single})
         model = small_ppo(agent=agent, compile=compile, minibatch_size=48)
         fit(model, data(Parts, 100, teams=TEAMS))
         return model

@@ -229,9 +229,12 @@ def test_an_evaluation_episode_that_is_cut_short_is_reported(monkeypatch):
 
 def test_a_script_that_never_stops_its_workers_still_exits():
     script = """
+import gc
 import multiprocessing
-import os
+gc.disable()  # it would walk the imports again and again
 from ppo_lightning import ActorCritic, GymRollouts
+gc.freeze()
+gc.enable()
 data, agent = GymRollouts(backend="async", num_workers=2), ActorCritic()
 agent.build(data.spaces, critic=False)
 data.start(agent, seed=0)

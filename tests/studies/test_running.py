@@ -138,7 +138,7 @@ def test_a_killed_study_leaves_no_orphan_and_resumes_and_shards_share_the_runs()
     while any(each.is_running() and each.status() != psutil.STATUS_ZOMBIE for each in started):
         time.sleep(0.05)
     assert "Stopped at" in (folders()[0] / "log.txt").read_text()
-    for shard in [start(*command, f"--shard={index}/2") for index in (1, 2)]:
+    for shard in [start(*command, f"--shard={at}/2", NO_SIGNAL_COMES="1") for at in (1, 2)]:
         assert "1 runs: 0 done already" in finish(shard)
     assert [row["status"] for row in results()] == ["finished", "finished"]
     assert "exactly" in (folders()[0] / "log.txt").read_text()

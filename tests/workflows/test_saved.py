@@ -34,6 +34,7 @@ from ppo_lightning.workflows.evaluate import evaluate
 from ppo_lightning.workflows.export import export
 
 SHORT = {"env_kwargs": {"max_episode_steps": 9}}
+SMALL = partial(ActorCritic, hidden_sizes=[8])
 GAME = partial(PettingZooRollouts, num_envs=2, rollout_steps=8, total_steps=64)
 
 
@@ -44,14 +45,17 @@ class Pictures(AnySpaces):
 
 
 KINDS = {
-    "plain attributes, on workers": (Cooling, partial(small_data, backend="async")),
+    "plain attributes, on workers": (
+        partial(Cooling, hidden_sizes=[8]),
+        partial(small_data, backend="async"),
+    ),
     "batch norm, on a vector": (NoisyLayers, partial(small_data, backend="vector")),
     "damped and squashed, in tensors": (
-        partial(DampedActorCritic, observations=1, continuous_head="squashed"),
+        partial(DampedActorCritic, hidden_sizes=[8], observations=1, continuous_head="squashed"),
         partial(small_data, "ppo_lightning.envs.Pendulum", backend="tensor"),
     ),
     "beta, on TorchRL": (
-        partial(ActorCritic, continuous_head="beta"),
+        partial(SMALL, continuous_head="beta"),
         partial(small_data, "Pendulum-v1", backend="torchrl", **SHORT),
     ),
     "from nothing, under a wrapper": (
@@ -61,10 +65,10 @@ KINDS = {
         ),
     ),
     "pictures": (partial(ActorCritic, hidden_sizes=[]), partial(small_data, Pictures)),
-    "attention and masks": (partial(ActorCritic, memory=Attention(3)), partial(small_data, Recall)),
-    "teams": (ActorCritic, partial(GAME, Parts, teams=TEAMS)),
+    "attention and masks": (partial(SMALL, memory=Attention(3)), partial(small_data, Recall)),
+    "teams": (SMALL, partial(GAME, Parts, teams=TEAMS)),
     "self-play with memory": (
-        partial(ActorCritic, memory="gru", sequence_length=4),
+        partial(SMALL, memory="gru", sequence_length=4),
         partial(GAME, Race, opponents=SelfPlay()),
     ),
 }
