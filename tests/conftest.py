@@ -88,6 +88,8 @@ def _isolated(tmp_path, monkeypatch):
     yield
     os.environ.clear()
     os.environ.update(saved)
+    # The command adds its folder, and every later import and trust check would search them all.
+    sys.path[:] = [entry for entry in sys.path if not str(entry).startswith(str(tmp_path))]
 
 
 @pytest.fixture

@@ -32,7 +32,8 @@ class Interest(TensorEnv):
 def test_a_simulator_in_tensors_keeps_its_digits(compile, traced_only):
     seen = []
     keep = LambdaCallback(on_train_batch_start=lambda *given: seen.append(given[2].clone()))
-    model = small_ppo(compile=compile, update_epochs=1, minibatch_size=256)
+    agent = ActorCritic(hidden_sizes=[4])
+    model = small_ppo(agent=agent, compile=compile, update_epochs=1, minibatch_size=256)
     data = small_data(Interest, rollouts=1, rollout_steps=128)
     still_compiled = LambdaCallback(on_train_end=lambda *_: seen.append(data.collector.graph))
     fit(model, data, [keep, still_compiled], precision="bf16-mixed")
