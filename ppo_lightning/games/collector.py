@@ -43,8 +43,7 @@ class MultiAgentCollector(ArrayCollector):
     def restart(self, seed: int) -> None:
         super().restart(seed)
         self.matchmaking.restart(seed)
-        for game in range(self.games):
-            self.matchmaking.deal_one(game)
+        self.matchmaking.deal_to(range(self.games))
 
     def state_dict(self) -> OrderedDict[str, Any]:
         return super().state_dict() | {"matchmaking": self.matchmaking.state_dict()}

@@ -49,12 +49,13 @@ class League:
 
     def pick(self, count: int, generator: torch.Generator) -> Tensor:
         chances = torch.tensor(self.rules.chances(self.opponents), dtype=torch.float64)
+        listed = chances.tolist()
         if chances.shape != (len(self.opponents),) or not (
-            chances.min() >= 0 and 0 < chances.sum() < torch.inf
+            min(listed) >= 0 and 0 < sum(listed) < torch.inf
         ):
             raise ContractError(
                 f"{type(self.rules).__name__}.chances must give each of {len(self.opponents)} "
-                f"opponents a number from 0 up, not all 0, and gave {chances.tolist()}"
+                f"opponents a number from 0 up, not all 0, and gave {listed}"
             )
         return torch.multinomial(chances, count, replacement=True, generator=generator)
 

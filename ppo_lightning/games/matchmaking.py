@@ -1,6 +1,6 @@
 """Which rows the learner plays, and what the opponents do in the others."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -60,9 +60,13 @@ class Matchmaking:
         self.players = torch.where(games[:, None], players, self.players.view_as(players)).flatten()
         self.dealt = self.dealt + games
 
-    def deal_one(self, game: int) -> None:
-        if self.league is not None:
-            self.deal(torch.arange(self.games) == game, self.pick(1))
+    def deal_to(self, games: Sequence[int]) -> None:
+        """As ``deal``, to the games of these numbers and with opponents picked for them."""
+        if self.league is not None and games:
+            numbers, none = torch.tensor(games), torch.zeros(self.games, dtype=torch.long)
+            # One at a time, so that a seed's draws do not depend on which games end together.
+            opponents = none.index_copy(0, numbers, torch.cat([self.pick(1) for _ in games]))
+            self.deal(none.bool().index_fill_(0, numbers, True), opponents)
 
     def act(
         self,

@@ -97,15 +97,15 @@ class TurnCollector(MultiAgentCollector):
         return sent | {MOVING: moving}, TensorDict(record, [self.num_envs])
 
     def _conclude(self, endings: list[Ending], learner: np.ndarray, move: int) -> None:
-        for ending in endings:
-            self.is_init[ending.env] = True
+        known = len(self.outcomes)
+        self.is_init.numpy()[[ending.env for ending in endings]] = True
         for row, info in enumerate(self.envs.info):
             if UNPLAYED in info and learner[row]:
                 self.unplayed.append(Episode(move, row, info[UNPLAYED]))
             if RESULT in info:
                 game, players = row // self.size, self.matchmaking.players[row : row + self.size]
                 self.outcomes.append(Outcome.of(move, game, players.tolist(), info[RESULT]))
-                self.matchmaking.deal_one(game)
+        self.matchmaking.deal_to([outcome.game for outcome in self.outcomes[known:]])
 
     def _require_playable(self, moving: np.ndarray, move: int) -> None:
         if self.envs.mask is not None:
