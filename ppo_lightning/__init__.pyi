@@ -8,8 +8,20 @@ from .advantages import (
     MonteCarlo,
     NStep,
 )
-from .agents import CNN, ActorCritic, Agent, Damped, DampedActorCritic, Encoder, Flatten, OneHot
-from .agents.heads import Gaussian, Head
+from .agents import (
+    CNN,
+    ActorCritic,
+    Agent,
+    Damped,
+    DampedActorCritic,
+    Encoder,
+    Flatten,
+    Items,
+    MessagePassing,
+    OneHot,
+    SetAttention,
+)
+from .agents.heads import Context, Gaussian, Head
 from .agents.memory import Attention, Memory
 from .agents.teams import Teams
 from .agents.value_heads import NormalizedValue, ValueHead
@@ -48,7 +60,7 @@ from .rollouts.gym_rollouts import GymRollouts
 from .rollouts.making import EnvMaker
 from .rollouts.tensor_env import TensorEnv
 from .schedules import Constant, Cosine, KLTarget, Linear, Schedule, TorchSchedule
-from .spaces import Entry, Spaces
+from .spaces import Entry, Pick, Spaces
 from .streams import RND, Constraint, Stream
 from .transforms import ClipRewards, ScaleRewards, Transform
 from .updates import CombinedOptimizer, Learner
@@ -75,6 +87,7 @@ __all__ = [
     "Component",
     "Constant",
     "Constraint",
+    "Context",
     "Cosine",
     "Damped",
     "DampedActorCritic",
@@ -93,12 +106,14 @@ __all__ = [
     "GroupBaseline",
     "GymRollouts",
     "Head",
+    "Items",
     "KLTarget",
     "LanguageAgent",
     "Learner",
     "LengthAdaptiveGAE",
     "Linear",
     "Memory",
+    "MessagePassing",
     "MonteCarlo",
     "NStep",
     "NormalizeScores",
@@ -111,6 +126,7 @@ __all__ = [
     "PPOWarning",
     "PeriodicEvaluation",
     "PettingZooRollouts",
+    "Pick",
     "Policy",
     "ReferenceKL",
     "ReferenceKLLoss",
@@ -121,6 +137,7 @@ __all__ = [
     "Schedule",
     "SelfPlay",
     "SequenceClipLoss",
+    "SetAttention",
     "Spaces",
     "Stream",
     "Teams",

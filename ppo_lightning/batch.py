@@ -20,6 +20,7 @@ marks a move that was chosen in an earlier rollout, and whose outcome came in th
 """
 
 from collections.abc import Iterable, Mapping
+from typing import cast
 
 import torch
 from tensordict import TensorDict, TensorDictBase
@@ -120,4 +121,6 @@ def pack(
 
 def unpack(value: Tensor | TensorDictBase, bare_name: str) -> dict[str, Tensor]:
     """The inverse of ``pack``."""
-    return {bare_name: value} if isinstance(value, Tensor) else dict(value.items())
+    # Compiled code gets a set as a TensorDict of its padded parts, which is still one entry.
+    is_bare = isinstance(value, Tensor) or "%part0" in value.keys()
+    return {bare_name: cast(Tensor, value)} if is_bare else dict(value.items())

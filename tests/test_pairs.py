@@ -14,6 +14,8 @@ from pathlib import Path
 
 import pytest
 import torch
+from fleets import Fleet
+from fleets import small_agent as fleet_agent
 from helpers import ROOT, fit
 from lightning.pytorch import seed_everything
 from lightning.pytorch.callbacks import LambdaCallback
@@ -34,14 +36,15 @@ DATA = {
     "teams": lambda: partial(pl.PettingZooRollouts, TollGame, teams=TEAMS),
     "turns": lambda: partial(pl.PettingZooRollouts, in_turns, opponents=SELF_PLAY()),
     "batched": lambda: partial(pl.PettingZooRollouts, BatchedTollGame, opponents=SELF_PLAY()),
+    "Pick": lambda: partial(pl.GymRollouts, Fleet),
 }
 SMALL = partial(pl.ActorCritic, hidden_sizes=[4], sequence_length=2)
 AGENTS = {
-    "ActorCritic": SMALL,
-    "lstm": lambda: SMALL(memory="lstm", memory_size=4, value_head=pl.ValueHead()),
-    "Attention": lambda: SMALL(memory=pl.Attention(3)),
-    "TorchRLAgent": lambda: pl.TorchRLAgent(Actor, Critic),
-    "LanguageAgent": lambda: small_agent(reference=True),
+    "ActorCritic": lambda small: small(),
+    "lstm": lambda small: small(memory="lstm", memory_size=4, value_head=pl.ValueHead()),
+    "Attention": lambda small: small(memory=pl.Attention(3)),
+    "TorchRLAgent": lambda _: pl.TorchRLAgent(Actor, Critic),
+    "LanguageAgent": lambda _: small_agent(reference=True),
 }
 HALVING = partial(torch.optim.lr_scheduler.ExponentialLR, gamma=0.5)
 ESTIMATORS = {"GAE": pl.GAE, "NStep": lambda: pl.NStep(n=2), "MonteCarlo": pl.MonteCarlo}
@@ -185,10 +188,14 @@ def data_for(run):
     return DATA[kind]()(num_envs=2, rollout_steps=6, signals=["cost"], **settings)
 
 
+def small_for(run):
+    return partial(fleet_agent, sequence_length=2) if "Pick" in run else SMALL
+
+
 @cache
 def sources(kind):
     """A teacher for this kind of data, and episodes that it has played."""
-    data, teacher = data_for([kind]), pl.PPO(agent=SMALL(), update_epochs=1)
+    data, teacher = data_for([kind]), pl.PPO(agent=small_for([kind])(), update_epochs=1)
     fit(teacher, data, max_epochs=1)
     teacher.trainer.save_checkpoint("teacher.ckpt")
     data.evaluate_request(teacher.agent, Request(2, 0, record=Path("played.npz")))
@@ -223,7 +230,7 @@ def model_for(run):
     if "ReferenceKLLoss" in run and "LanguageAgent" not in run:
         transforms.append(pl.ReferencePolicy())
     settings = {
-        "agent": pick(**AGENTS)[0],
+        "agent": next(make(small_for(run)) for name, make in AGENTS.items() if name in run),
         "estimator": pick(**ESTIMATORS)[0],
         "transforms": transforms,
         "streams": dict(pick(Constraint=lambda: ("cost", pl.Constraint(0.5)))),
@@ -317,7 +324,7 @@ def test_a_run_scores_as_it_acted_and_is_repeated_by_a_resume(run, traced_only, 
 @pytest.mark.parametrize("pair", sorted(map(sorted, REFUSED)), ids="+".join)
 def test_a_pair_in_the_table_is_refused_before_it_trains(pair, caplog):
     data = ["TokenRollouts"] if "LanguageAgent" in pair else []
-    (other,) = set(pair) - {"LanguageAgent", "TRPO"}
+    (other,) = set(pair) - {"LanguageAgent", "TRPO", "Pick"}
     with pytest.raises(pl.PPOError, match=other):
         train(completed([*pair, *data], random.Random(0)), "refused", caplog)
     assert not Path("refused-0.ckpt").exists() and "Compiling" not in caplog.text

@@ -63,7 +63,7 @@ def test_any_nested_spaces_train_and_load(observations, actions):
     )
 
 
-@pytest.mark.parametrize("space", [Text(5), Sequence(Discrete(2)), Graph(Discrete(2), None)])
+@pytest.mark.parametrize("space", [Text(5), Sequence(Text(5)), Graph(Discrete(2), Text(5))])
 def test_an_unusable_entry_is_named_and_can_be_dropped(space):
     make = partial(AnySpaces, Dict(outer=Dict(odd=space), x=Discrete(2)), Discrete(2))
     with pytest.raises(SettingError, match=r"--data.drop=\[outer/odd\]"):

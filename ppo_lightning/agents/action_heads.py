@@ -1,24 +1,71 @@
 """The heads of all of an action space's entries, as one distribution."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ppo_lightning.agents.heads import Head
+from ppo_lightning.agents.items import Encoded
+
+
+class Drawn(NamedTuple):
+    distribution: Tensor
+    kept: dict[str, Tensor]  #: the samples, as the batch keeps them
+    sent: dict[str, Tensor]  #: and as environments take them
+
+
+class Scored(NamedTuple):
+    distribution: Tensor
+    log_prob: Tensor
+    entropy: Tensor
+    kl: Tensor
 
 
 class ActionHeads(nn.Module):
     """Entries are independent given the state, so log-probabilities, entropies and KLs add."""
 
+    #: Whether some entry's distribution depends on what was drawn for another.
+    is_chain = False
+
     def __init__(self, heads: Sequence[Head]) -> None:
         super().__init__()
         self.heads: Any = nn.ModuleList(heads)
         self.names = [head.entry.name for head in heads]
-        self.input_sizes = [head.input_size for head in heads]
-        self.mask_sizes = [head.mask_size for head in heads]
-        self.distribution_sizes = [head.distribution_size for head in heads]
+        self._read_sizes()
+
+    def build_for(self, features: int, item_features: Mapping[str, int]) -> None:
+        for head in self.heads:
+            head.build_for(features, item_features)
+        self._read_sizes()
+
+    def last_layers(self) -> list[nn.Module]:
+        """Those of its own that should start small, so that actions start near uniform."""
+        return []
+
+    def draw(
+        self,
+        outputs: Tensor,
+        mask: Any,
+        features: Tensor,
+        sets: Mapping[str, Encoded],
+        generator: torch.Generator | None,
+    ) -> Drawn:
+        distribution = self(outputs, mask)
+        return Drawn(distribution, *self.sample(distribution, generator))
+
+    def score(
+        self,
+        outputs: Tensor,
+        mask: Any,
+        features: Tensor,
+        sets: Mapping[str, Encoded],
+        action: dict[str, Tensor],
+        old: Any,
+    ) -> Scored:
+        new = self(outputs, mask)
+        return Scored(new, self.log_prob(new, action), self.entropy(new), self.kl(old, new))
 
     def forward(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
         # In fp32 under any precision: bf16 would round log-probabilities to two digits.
@@ -63,9 +110,17 @@ class ActionHeads(nn.Module):
         pairs = zip(self._split(old), _cut(new, self.distribution_sizes), strict=True)
         return _add([head.kl(before, after) for (_, head, before), after in pairs])
 
+    def parts(self, distribution: Tensor) -> Sequence[Tensor]:
+        """Each head's own."""
+        return _cut(distribution, self.distribution_sizes)
+
     def _split(self, distribution: Tensor) -> Iterator[tuple[str, Head, Tensor]]:
-        chunks = _cut(distribution, self.distribution_sizes)
-        return zip(self.names, self.heads, chunks, strict=True)
+        return zip(self.names, self.heads, self.parts(distribution), strict=True)
+
+    def _read_sizes(self) -> None:
+        self.input_sizes = [head.input_size for head in self.heads]
+        self.mask_sizes = [head.mask_size for head in self.heads]
+        self.distribution_sizes = [head.distribution_size for head in self.heads]
 
 
 def _cut(values: Tensor, sizes: list[int]) -> Sequence[Tensor]:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ppo_lightning.acting import Actor, Decision
 from ppo_lightning.agents import numpy_actor
+from ppo_lightning.agents.action_heads import ActionHeads
 from ppo_lightning.agents.encoders import Damped, Flatten
 from ppo_lightning.agents.networks import ActorCriticNetworks
 from ppo_lightning.agents.passes import in_micro_batches, micro_batch_size
@@ -32,9 +33,11 @@ class ActorCritic(ActorCriticNetworks):
         state: Tensor,
         generator: torch.Generator | None,
     ) -> Decision:
-        features, after = self.actor_tower(self.normalize(observation), state)
-        distribution = self.heads(self.actor_output(features), mask)
-        kept, sent = self.heads.sample(distribution, generator)
+        observation = self.normalize(observation)
+        sets = self.actor_tower.encode_sets(observation)
+        features, after = self.actor_tower(observation | sets, state)
+        outputs = self.actor_output(features)
+        distribution, kept, sent = self.heads.draw(outputs, mask, features, sets, generator)
         record = {"action": pack(kept, "action", state.shape[:1]), "old_distribution": distribution}
         if self.memory:
             record["actor_state"] = state
@@ -55,13 +58,13 @@ class ActorCritic(ActorCriticNetworks):
 
     def score(self, batch: TensorDict) -> TensorDict:
         observation = self.normalize(unpack(batch["observation"], "observation"))
-        features, _ = self.actor_tower(observation, *self._start(batch, "actor_state"))
-        distribution = self.heads(self.actor_output(features), batch.get("action_mask", None))
+        sets = self.actor_tower.encode_sets(observation)
+        features, _ = self.actor_tower(observation | sets, *self._start(batch, "actor_state"))
+        outputs, mask = self.actor_output(features), batch.get("action_mask", None)
+        action, old = unpack(batch["action"], "action"), batch["old_distribution"]
+        scored = self.heads.score(outputs, mask, features, sets, action, old)
         batch["features"] = features
-        batch["distribution"] = distribution
-        batch["log_prob"] = self.heads.log_prob(distribution, unpack(batch["action"], "action"))
-        batch["entropy"] = self.heads.entropy(distribution)
-        batch["kl"] = self.heads.kl(batch["old_distribution"], distribution)
+        batch["distribution"], batch["log_prob"], batch["entropy"], batch["kl"] = scored
         if self.critic_output is not None and "old_value" in batch.keys():
             start = self._start(batch, "critic_state")
             read, _ = self._critic_features(observation, *start, actor_features=features)
@@ -129,7 +132,7 @@ class ActorCritic(ActorCriticNetworks):
         self._move_batch_norms(batch)
         observation = unpack(batch["observation"], "observation")
         for name, normalizer in zip(self.names, self.normalizers, strict=True):
-            if normalizer.moments is not None:
+            if normalizer.has_statistics:
                 normalizer.update(valid_rows(observation[name], batch))
 
     def normalize(self, observation: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -155,6 +158,7 @@ class ActorCritic(ActorCriticNetworks):
         plain = (
             type(self).act is ActorCritic.act
             and type(self).normalize is ActorCritic.normalize
+            and type(self.heads) is ActionHeads
             and len(self.names) == len(self.heads.names) == 1
             and not (self.memory or self.masked or self.normalizers[0].categorical)
             and type(tower.encoders[0]) in (Flatten, Damped)

@@ -164,6 +164,10 @@ class Agent(nn.Module, Described):
         """The observation entries that ``act`` reads."""
         return [entry.name for entry in spaces.observation]
 
+    def mask_axes(self) -> dict[str, list[str]]:
+        """Action entries as they are drawn, each with the earlier ones that may index its mask."""
+        return {}
+
     def source_digests(self) -> dict[str, str]:
         """A digest of each file that it was built from, such as a pretrained model, by name."""
         return {}

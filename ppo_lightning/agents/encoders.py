@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -26,8 +27,12 @@ class Encoder(nn.Module, metaclass=Recorded):
         """Make the layers for this entry, and return the number of features."""
 
     @abstractmethod
-    def forward(self, value: Tensor) -> Tensor:
-        """``[N, *entry.shape]`` to ``[N, features]``."""
+    def forward(self, value: Any, /) -> Any:
+        """``[N, *entry.shape]`` to ``[N, features]``.
+
+        For a ``Sequence`` or a ``Graph``, from ``Items`` to a pair: ``[I, features]`` for the
+        items, and ``[N, features]`` for the wholes.
+        """
 
 
 class Flatten(Encoder):

@@ -5,13 +5,15 @@ A distribution is a plain tensor, so that the batch can hold it and the compiler
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import softplus
 
+from ppo_lightning.agents.items import Encoded
 from ppo_lightning.errors import SettingError
 from ppo_lightning.runtime import private
 from ppo_lightning.spaces import Entry
@@ -23,6 +25,15 @@ WIDEST = 1e6
 # A squashed or a Beta sample never reaches its bounds, as a recorded action may.
 INSIDE = 0.999
 LOG_SQRT_TAU = math.log(math.tau) / 2
+
+
+class Context(NamedTuple):
+    """What a head may read beside its own outputs, for ``N`` steps."""
+
+    features: Tensor  #: ``[N, features]``: the actor's, with any earlier choices mixed in
+    earlier: Mapping[str, Tensor]  #: those choices by entry name, each ``[N, entry.size]``
+    sets: Mapping[str, Encoded]  #: each observed set or graph, with its items' features
+    width: int  #: of a distribution over items
 
 
 class Head(private.WithConstants, ABC):
@@ -44,6 +55,13 @@ class Head(private.WithConstants, ABC):
         self.entry = entry
         self.size = entry.size
         self.shape = entry.shape
+
+    def build_for(self, features: int, item_features: Mapping[str, int]) -> None:
+        """Make any layers that read a ``Context``, whose widths these are."""
+
+    def conditional(self, outputs: Tensor, mask: Tensor | None, context: Context) -> Tensor:
+        """Override it in place of ``forward`` to read the features, items or earlier choices."""
+        return self(outputs, mask)  # type: ignore[no-any-return]
 
     @abstractmethod
     def forward(self, outputs: Tensor, mask: Tensor | None) -> Tensor:

@@ -9,6 +9,7 @@ from torch import nn
 
 from ppo_lightning.agents.action_heads import ActionHeads
 from ppo_lightning.agents.base import Agent
+from ppo_lightning.agents.dependent_heads import DependentHeads
 from ppo_lightning.agents.encoders import CNN, Encoder, default_encoder
 from ppo_lightning.agents.grouped import GroupedCategorical, needs_groups
 from ppo_lightning.agents.heads import (
@@ -21,11 +22,14 @@ from ppo_lightning.agents.heads import (
 )
 from ppo_lightning.agents.memory import Memory
 from ppo_lightning.agents.normalizer import SMALLEST_PICTURE, Normalizer, image_sides
+from ppo_lightning.agents.pointer import Pointer
+from ppo_lightning.agents.set_encoders import default_set_encoder
+from ppo_lightning.agents.set_normalizer import SetNormalizer
 from ppo_lightning.agents.tower import MemoryChoice, Tower
 from ppo_lightning.agents.value_heads import NormalizedValue, ValueHead
 from ppo_lightning.errors import SettingError, require_range
 from ppo_lightning.runtime.capacity import require_memory
-from ppo_lightning.spaces import Entry, Spaces, require_entries
+from ppo_lightning.spaces import Entry, PickEntry, SetEntry, Spaces, require_entries
 
 ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU, "gelu": nn.GELU, "silu": nn.SiLU}
 
@@ -52,6 +56,8 @@ class ActorCriticNetworks(Agent):
         critic_only: Observation entries that the actor, and so the saved policy, does not get.
         value_head: How the value is represented and fitted. The default learns returns of any
             size. None gives one linear output, as in the PPO paper.
+        action_order: Entries of a ``Dict`` action that are drawn in this order, each knowing the
+            earlier ones. Any others come last, and know all of these.
     """
 
     memory: MemoryChoice
@@ -75,6 +81,7 @@ class ActorCriticNetworks(Agent):
         encoders: dict[str, Encoder] | None = None,
         critic_only: Sequence[str] = (),
         value_head: ValueHead | None = NormalizedValue(),
+        action_order: Sequence[str] = (),
     ) -> None:
         super().__init__()
         for size in hidden_sizes:
@@ -109,6 +116,7 @@ class ActorCriticNetworks(Agent):
         self.sequence_length = sequence_length if memory else 1
         self.encoders = dict(encoders or {})
         self.critic_only = list(critic_only)
+        self.action_order = [action_order] if isinstance(action_order, str) else list(action_order)
         self.register_load_state_dict_pre_hook(_keep_stored_value_output)
 
     def make_body(self, inputs: int) -> nn.Module:
@@ -124,9 +132,11 @@ class ActorCriticNetworks(Agent):
 
     def make_encoder(self, entry: Entry) -> Encoder:
         """The encoder of an observation entry that ``encoders`` does not name."""
-        return default_encoder(entry)
+        return default_set_encoder(entry) if isinstance(entry, SetEntry) else default_encoder(entry)
 
     def make_head(self, entry: Entry) -> Head:
+        if isinstance(entry, PickEntry):
+            return Pointer(entry)
         if entry.categorical:
             return GroupedCategorical(entry) if needs_groups(entry) else Categorical(entry)
         if self.continuous_head == "beta":
@@ -153,16 +163,19 @@ class ActorCriticNetworks(Agent):
         self.shares_features = has_picture if self.shared is None else self.shared
 
         self.masked = spaces.mask_source is not None
+        wanted = self.normalize_observations
         self.normalizers: Any = nn.ModuleList(
-            Normalizer(e, self.normalize_observations) for e in entries
+            SetNormalizer(e, wanted) if isinstance(e, SetEntry) else Normalizer(e, wanted)
+            for e in entries
         )
         require_memory(
             16 * spaces.mask_size * [1, *self.hidden_sizes][-1],
             f"an output for each of {spaces.mask_size:,} choices",
             "split the action into several smaller ones",
         )
-        self.heads = ActionHeads([self.make_head(entry) for entry in spaces.action])
+        self.heads = self._heads(spaces, [entry.name for entry in private])
         self.actor_tower = self._tower(public, self.memory)
+        self.heads.build_for(self.actor_tower.size, self.actor_tower.item_features)
         self.actor_output = nn.Linear(self.actor_tower.size, sum(self.heads.input_sizes))
         self.critic_tower: Tower | None = None
         self.critic_output: nn.Linear | ValueHead | None = None
@@ -187,6 +200,17 @@ class ActorCriticNetworks(Agent):
     def policy_inputs(self, spaces: Spaces) -> list[str]:
         return self.actor_tower.names
 
+    def mask_axes(self) -> dict[str, list[str]]:
+        if not isinstance(self.heads, DependentHeads):
+            return {}
+        names, axes = self.heads.names, self.heads.mask_axes
+        return {names[at]: [names[each] for each in axes[at]] for at in self.heads.order}
+
+    def gains_from_compiling(self) -> bool:
+        """With items, the time goes on arithmetic, and compiling would add padding to it."""
+        has_sets = self.built_for is not None and self.built_for[0].sets
+        return not has_sets and super().gains_from_compiling()
+
     def reset_exploration(self) -> None:
         gaussians = [head for head in self.heads.heads if isinstance(head, Gaussian)]
         if not gaussians:
@@ -202,6 +226,19 @@ class ActorCriticNetworks(Agent):
         if tower is not None and isinstance(self.memory, Memory):
             live["memory"] = tower.memory
         return live
+
+    def _heads(self, spaces: Spaces, hidden: Sequence[str]) -> ActionHeads:
+        for entry in spaces.action:
+            if isinstance(entry, PickEntry) and entry.of in hidden:
+                raise SettingError(
+                    f"the action '{entry.name}' picks from '{entry.of}', which the actor has to "
+                    "see; take it out of critic_only"
+                )
+        heads = [self.make_head(entry) for entry in spaces.action]
+        reads_context = any(type(head).conditional is not Head.conditional for head in heads)
+        if self.action_order or spaces.ragged_masks or reads_context:
+            return DependentHeads(heads, self.action_order)
+        return ActionHeads(heads)
 
     def _value_output(self, features: int) -> nn.Linear | ValueHead:
         if self._value_head is None:
@@ -220,6 +257,7 @@ class ActorCriticNetworks(Agent):
 
     def _initialize(self) -> None:
         gains: dict[Any, float] = {self.actor_output: 0.01, self.critic_output: 1.0}
+        gains |= dict.fromkeys(self.heads.last_layers(), 0.01)
         given = [m for m in self.modules() if isinstance(m, Encoder | Memory | ValueHead)]
         # Users' own layers, and frozen ones, may hold pretrained weights.
         kept = {module for each in given if type(each) is not CNN for module in each.modules()}

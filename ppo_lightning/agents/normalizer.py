@@ -45,6 +45,7 @@ class Normalizer(nn.Module):
             shape = [side if axis == self.axis else 1 for axis, side in enumerate(shape)]
         wanted = standardize and not entry.categorical and not picture
         self.moments = RunningMoments(shape, any_scale=entry.rules > 1) if wanted else None
+        self.has_statistics = wanted
 
     def forward(self, value: Tensor) -> Tensor:
         if self.categorical:

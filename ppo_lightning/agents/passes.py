@@ -8,10 +8,12 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
 
-from ppo_lightning.spaces import Entry
+from ppo_lightning.spaces import Entry, SetEntry
 
 # About how many observed numbers go through a network at once.
 NUMBERS_PER_MICRO_BATCH = 4_000_000
+# What a set or a graph counts as, with its items' features.
+NUMBERS_PER_SET = 8192
 
 #: From an agent and some steps to numbers for each, with no gradient.
 Pass = Callable[[Any, TensorDict], Tensor]
@@ -37,5 +39,10 @@ def in_micro_batches(
 
 def micro_batch_size(entries: Iterable[Entry]) -> int:
     """In steps. A choice counts as its one-hot features, such as one for each agent of a game."""
-    widths = (sum(entry.choices) if entry.categorical else entry.size for entry in entries)
-    return max(1, NUMBERS_PER_MICRO_BATCH // sum(widths))
+    return max(1, NUMBERS_PER_MICRO_BATCH // sum(map(_numbers_in, entries)))
+
+
+def _numbers_in(entry: Entry) -> int:
+    if isinstance(entry, SetEntry):
+        return NUMBERS_PER_SET
+    return sum(entry.choices) if entry.categorical else entry.size

@@ -15,7 +15,7 @@ from ppo_lightning.agents.base import Agent
 from ppo_lightning.agents.passes import Passes
 from ppo_lightning.batch import pack, unpack, valid_steps
 from ppo_lightning.errors import SettingError
-from ppo_lightning.spaces import MASK, Spaces
+from ppo_lightning.spaces import MASK, Spaces, masks
 from ppo_lightning.spaces.teams import TEAM, Place
 
 KEY = "teams"
@@ -158,6 +158,13 @@ class Teams(Agent):
         for member in self.members:
             yield from member.critic_parameters()
 
+    def mask_axes(self) -> dict[str, list[str]]:
+        return {
+            place.prefix + name: [place.prefix + each for each in earlier]
+            for place, member in self._each()
+            for name, earlier in member.mask_axes().items()
+        }
+
     def source_digests(self) -> dict[str, str]:
         return {
             f"{name} of the team '{place.team.name}'": digest
@@ -205,4 +212,6 @@ class Teams(Agent):
 
 
 def _mask(place: Place, mask: Tensor | None) -> Tensor | None:
-    return mask[..., place.flags] if mask is not None and place.spaces.mask_source else None
+    if mask is None or not place.spaces.mask_source:
+        return None
+    return masks.columns(mask, place.flags)  # type: ignore[no-any-return]

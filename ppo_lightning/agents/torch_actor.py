@@ -5,6 +5,7 @@ from torch import Tensor
 
 from ppo_lightning.acting import Acting
 from ppo_lightning.spaces import Arrays
+from ppo_lightning.spaces.ragged import from_numpy
 
 
 class TorchActor:
@@ -34,4 +35,4 @@ class TorchActor:
 
     def _tensor(self, array: np.ndarray) -> Tensor:
         # A copy: the environments write the next step into the same arrays.
-        return torch.from_numpy(array).to(self.state.device, copy=True)
+        return from_numpy(array).to(self.state.device, copy=True)

@@ -2,15 +2,16 @@
 
 import copy
 from collections.abc import Callable, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
-from ppo_lightning.agents.encoders import Encoder
+from ppo_lightning.agents.encoders import CNN, Encoder, Flatten, OneHot
+from ppo_lightning.agents.items import Encoded, Items
 from ppo_lightning.agents.memory import Memory, Recurrent
-from ppo_lightning.errors import ContractError
-from ppo_lightning.spaces import Entry
+from ppo_lightning.errors import ContractError, SettingError
+from ppo_lightning.spaces import Entry, SetEntry
 
 MemoryChoice = Literal["lstm", "gru"] | Memory | None
 
@@ -27,24 +28,40 @@ class Tower(nn.Module):
         self.names = [entry.name for entry, _ in encoders]
         self.shapes = [entry.shape for entry, _ in encoders]
         self.encoders = nn.ModuleList(encoder for _, encoder in encoders)
-        inputs = sum(encoder.build(entry) for entry, encoder in encoders)
+        widths = {entry.name: _build(encoder, entry) for entry, encoder in encoders}
+        #: The width of an item's features, for each set or graph.
+        self.item_features = {e.name: widths[e.name] for e, _ in encoders if type(e) is SetEntry}
+        inputs = sum(widths.values())
         self.body = make_body(inputs)
         self.size = _output_size(self.body, inputs)
         self.memory = _built(memory, self.size, memory_size)
         self.state_size = self.memory.state_size if self.memory else 0
         self.size += self.memory.size if self.memory else 0
 
+    def encode_sets(self, observation: dict[str, Any]) -> dict[str, Encoded]:
+        """Heads read these too. ``forward`` takes them in place of the items."""
+        sets = {}
+        for name, width in self.item_features.items():
+            value = observation[name]
+            if not isinstance(value, Encoded):
+                value = _encoded(self.encoders[self.names.index(name)], value, width)
+            sets[name] = value
+        return sets
+
     def forward(
-        self, observation: dict[str, Tensor], state: Tensor | None, is_init: Tensor | None = None
+        self, observation: dict[str, Any], state: Tensor | None, is_init: Tensor | None = None
     ) -> tuple[Tensor, Tensor | None]:
         """Features, and the state after each step.
 
         With memory, ``is_init`` marks sequences ``[N, L]``; without it each row is one step.
         """
-        first = observation[self.names[0]]
-        lead = first.shape[: first.ndim - len(self.shapes[0])]
+        sets, first = self.encode_sets(observation), observation[self.names[0]]
+        if sets:
+            lead = next(iter(sets.values())).items.shape
+        else:
+            lead = first.shape[: first.ndim - len(self.shapes[0])]
         encoded = [
-            encoder(observation[name].reshape(-1, *shape))
+            sets[name].whole if name in sets else encoder(observation[name].reshape(-1, *shape))
             for name, shape, encoder in zip(self.names, self.shapes, self.encoders, strict=True)
         ]
         features = self.body(encoded[0] if len(encoded) == 1 else torch.cat(encoded, -1))
@@ -59,6 +76,25 @@ class Tower(nn.Module):
         )
         # The present step also bypasses the memory, which then has only the past to learn.
         return torch.cat([features, self.memory.read(features, after)], -1), after
+
+
+def _build(encoder: Encoder, entry: Entry) -> int:
+    if isinstance(entry, SetEntry) and isinstance(encoder, Flatten | OneHot | CNN):
+        raise SettingError(
+            f"{type(encoder).__name__} needs a fixed size, and got ({entry}); use SetAttention or "
+            "MessagePassing"
+        )
+    return encoder.build(entry)
+
+
+def _encoded(encoder: nn.Module, items: Items, width: int) -> Encoded:
+    pair, wanted = encoder(items), [(items.values.shape[0], width), (items.sizes.shape[0], width)]
+    if not isinstance(pair, tuple) or [tuple(part.shape) for part in pair] != wanted:
+        raise ContractError(
+            f"{type(encoder).__name__} must return a pair: features for each item, and for each "
+            f"observation, even an empty one. Here their shapes would be {wanted}"
+        )
+    return Encoded(items, pair[0], pair[1][: items.start.shape[0]])
 
 
 def _built(choice: MemoryChoice, inputs: int, size: int) -> Memory | None:

@@ -87,7 +87,7 @@ class Experiments:
         try:
             with alarm(self.interrupt_at):
                 data = data_for(env, self.given)
-                _ = data.spaces
+                data.spaces.require_fixed_sizes("check", "try a short run of fit instead")
             complaint = self._check_interface(data)
             self._experiment(data)
         except SimulatorError as error:

@@ -1,5 +1,6 @@
 """Opponents that never change: a random player, and saved policies."""
 
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,9 @@ from ppo_lightning.acting import Decision
 from ppo_lightning.agents.heads import WIDEST
 from ppo_lightning.agents.loading import load_agent
 from ppo_lightning.games.lineup import Lineup
-from ppo_lightning.spaces import Spaces
+from ppo_lightning.spaces import PickEntry, Spaces
+from ppo_lightning.spaces.masks import allowed_after
+from ppo_lightning.spaces.ragged import packed
 from ppo_lightning.storage import checkpoints, digests
 
 RANDOM = "random"
@@ -20,8 +23,9 @@ RANDOM = "random"
 class RandomPlayer:
     """Any allowed choice alike, and any number within bounds."""
 
-    def __init__(self, spaces: Spaces) -> None:
-        self.entries = spaces.action
+    def __init__(self, spaces: Spaces, mask_axes: Mapping[str, Sequence[str]] = {}) -> None:
+        """``mask_axes`` is the learner's, since only an agent knows the order of the choices."""
+        self.spaces, self.entries, self.mask_axes = spaces, spaces.action, mask_axes
 
     def initial_state(self, num_envs: int) -> Tensor:
         return torch.zeros(num_envs, 0)
@@ -31,7 +35,11 @@ class RandomPlayer:
             return torch.rand(len(state), *shape, generator=generator, device=state.device)
 
         action, start = {}, 0
+        if self.spaces.ragged_masks:
+            action = self._choices(observation, mask, uniform)
         for entry in self.entries:
+            if entry.name in action:
+                continue
             if entry.categorical:
                 luck = 1 + uniform(sum(entry.choices))
                 if mask is not None:
@@ -48,6 +56,29 @@ class RandomPlayer:
                 value = low + (high - low) * uniform(*entry.shape)
             action[entry.name] = value if entry.dtype.kind == "f" else value.round()
         return Decision(action, {}, state)
+
+    def _choices(
+        self, observation: Any, mask: Tensor | None, uniform: Callable[[int], Tensor]
+    ) -> dict[str, Tensor]:
+        """The discrete entries, where some are over items or depend on others."""
+        discrete = {entry.name: entry for entry in self.entries if entry.categorical}
+        picks: dict[str, Tensor] = {}
+        for name in filter(discrete.__contains__, dict.fromkeys([*self.mask_axes, *discrete])):
+            entry, sizes = discrete[name], discrete[name].choices
+            if isinstance(entry, PickEntry):
+                items = packed(observation[entry.of]).count[:, None]
+                sizes = [max(1, int(items.max()))]
+                luck = (1 + uniform(*sizes)) * (torch.arange(*sizes).to(items) < items)
+            else:
+                luck = 1 + uniform(sum(sizes))
+            if mask is not None:
+                earlier = [picks[each][:, 0] for each in self.mask_axes.get(name, ())]
+                luck *= allowed_after(mask[:, list(discrete).index(name)], earlier, sum(sizes))
+            picks[name] = torch.stack([part.argmax(1) for part in luck.split(sizes, 1)], 1)
+        return {
+            name: picks[name].reshape(-1, *e.shape) + picks[name].new_tensor(e.low.tolist())
+            for name, e in discrete.items()
+        }
 
 
 class SavedPlayer:

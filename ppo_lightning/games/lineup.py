@@ -8,7 +8,8 @@ from torch import Tensor
 
 from ppo_lightning.acting import Acting, Decision
 from ppo_lightning.errors import SettingError
-from ppo_lightning.spaces import Entry, Spaces
+from ppo_lightning.spaces import Entry, SetEntry, Spaces
+from ppo_lightning.spaces.ragged import from_numpy
 from ppo_lightning.spaces.teams import INDEX, TEAM, Place, blank, seats
 from ppo_lightning.spaces.tensors import Tensors, choose
 
@@ -29,8 +30,10 @@ class Lineup:
 
     def __init__(self, source: str, ours: Spaces, theirs: Spaces, device: torch.device) -> None:
         _require_same_game(source, ours, theirs)
-        self.mask_size = theirs.mask_size
-        self.blanks = {e.name: torch.as_tensor(blank(e), device=device) for e in theirs.observation}
+        self.spaces = theirs
+        self.blanks = {
+            e.name: from_numpy(np.asarray(blank(e))).to(device) for e in theirs.observation
+        }
         self.overlaps = [
             _overlap(own, other, device)
             for own in _places(ours)
@@ -48,7 +51,7 @@ class Lineup:
     ) -> Decision:
         count = len(state)
         seen = {name: each.expand(count, *each.shape) for name, each in self.blanks.items()}
-        allowed = None if mask is None else mask.new_ones(count, self.mask_size)
+        allowed = None if mask is None else self._all_allowed(mask)
         chosen = []
         for ours, theirs, indices, shifts in self.overlaps:
             own = ours.own(observation)
@@ -57,13 +60,19 @@ class Lineup:
             if ours.prefix:
                 rows &= observation[TEAM] == ours.number
             given = {name: own[name] + shift for name, shift in shifts.items()} | {INDEX: index}
+            given |= {
+                entry.name: own[entry.name]
+                for entry in _for_acting(ours)
+                if entry in ours.spaces.sets
+            }
             given = theirs.named(given)
             if theirs.prefix:
                 given[TEAM] = torch.full_like(index, theirs.number)
             for name, values in given.items():
                 seen[name] = choose(rows, values.to(seen[name].dtype), seen[name])
             if mask is not None and allowed is not None:
-                allowed[:, theirs.flags] &= mask[:, ours.flags] | ~rows[:, None]
+                flags = choose(rows, mask[:, ours.flags], allowed[:, theirs.flags])
+                allowed[:, theirs.flags] = flags
             chosen.append(rows)
         taken, record, after = agent.act(seen, allowed, state, generator)
         action: Tensors = {}
@@ -71,6 +80,11 @@ class Lineup:
             for name, values in ours.named(theirs.own(taken)).items():
                 action[name] = choose(rows, values, action[name]) if name in action else values
         return Decision(action, record, after)
+
+    def _all_allowed(self, mask: Tensor) -> Tensor:
+        if self.spaces.ragged_masks:
+            return from_numpy(self.spaces.all_allowed(len(mask))).to(mask.device)
+        return mask.new_ones(len(mask), self.spaces.mask_size)
 
 
 def _places(spaces: Spaces) -> list[Place]:
@@ -82,6 +96,8 @@ def _overlap(ours: Place, theirs: Place, device: torch.device) -> Overlap:
     indices = torch.tensor([known.get(name, -1) for name in ours.team.agents], device=device)
     shifts = {}
     for own, other in zip(_for_acting(ours), _for_acting(theirs), strict=True):
+        if isinstance(own, SetEntry):
+            continue
         gap = np.asarray(_origin(own) - _origin(other), own.stored_dtype)
         shifts[own.name] = torch.as_tensor(gap, device=device)
     return Overlap(ours, theirs, indices, shifts)

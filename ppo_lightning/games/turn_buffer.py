@@ -11,6 +11,7 @@ from ppo_lightning.games.vector import EARLY
 from ppo_lightning.rollouts import infos
 from ppo_lightning.rollouts.environments import Ending, Environments
 from ppo_lightning.spaces import MASK, Arrays
+from ppo_lightning.spaces.ragged import from_numpy
 from ppo_lightning.spaces.tensors import bare, each
 
 
@@ -35,7 +36,7 @@ class TurnBuffer:
         #: A reward from before an episode's first move counts in its return, and not in that step.
         self.early = np.zeros(self.shape, np.float32)
         if envs.mask is not None:
-            self.arrays[MASK] = np.ones((*self.shape, envs.mask.shape[1]), bool)
+            self.arrays[MASK] = np.repeat(envs.spaces.all_allowed(envs.num_envs)[:, None], steps, 1)
         #: For each step, which of ``latest_records`` holds its action. Below 0, ``records`` does.
         self.call = np.zeros(self.shape, np.int64)
         #: What the agent recorded in its latest calls, for all rows; and for each step, before.
@@ -102,7 +103,7 @@ class TurnBuffer:
             "game_over": over,
             "info": self.info,
         }
-        return each(torch.from_numpy, steps) | dict(self._gather_records().items())
+        return each(from_numpy, steps) | dict(self._gather_records().items())
 
     def _end(self, ending: Ending, move: int) -> None:
         at = ending.env, self.count[ending.env] - 1

@@ -19,6 +19,7 @@ from ppo_lightning.rollouts.checks import require_choices
 from ppo_lightning.rollouts.environments import Ending, Environments
 from ppo_lightning.rollouts.recording import without_values
 from ppo_lightning.spaces import MASK, Arrays
+from ppo_lightning.spaces.ragged import from_numpy, with_ragged, without_ragged
 
 
 class TurnCollector(MultiAgentCollector):
@@ -83,8 +84,10 @@ class TurnCollector(MultiAgentCollector):
     def _act(self, moving: np.ndarray, learning: np.ndarray) -> tuple[Arrays, TensorDict]:
         """The agent acts in every row, so that shapes stay fixed; only a mover's memory moves."""
         envs, device = self.envs, self.state.device
-        observation = {name: torch.tensor(v, device=device) for name, v in envs.observation.items()}
-        mask = None if envs.mask is None else torch.tensor(envs.mask, device=device)
+        observation = {
+            name: from_numpy(v.copy()).to(device) for name, v in envs.observation.items()
+        }
+        mask = None if envs.mask is None else from_numpy(envs.mask.copy()).to(device)
         is_init, moves = self.is_init.to(device), torch.tensor(learning, device=device)
         state = torch.where(is_init[:, None], self.agent.initial_state(self.num_envs), self.state)
         actions, record, after = self.agent.act(observation, mask, state, self.sampling)
@@ -108,7 +111,7 @@ class TurnCollector(MultiAgentCollector):
         self.matchmaking.deal_to([outcome.game for outcome in self.outcomes[known:]])
 
     def _require_playable(self, moving: np.ndarray, move: int) -> None:
-        if self.envs.mask is not None:
+        if self.envs.mask is not None and not self.envs.spaces.ragged_masks:
             require_choices(
                 self.envs.spaces, self.envs.mask | ~moving[:, None], self.steps_taken + move
             )
@@ -139,13 +142,15 @@ class TurnCollector(MultiAgentCollector):
         return kept[rows, latest].cpu().set("valid", torch.from_numpy(buffer.is_open))
 
     def state_dict(self) -> OrderedDict[str, Any]:
-        waiting = None if self.waiting is None else self.waiting.to_dict()
+        waiting = None if self.waiting is None else without_ragged(self.waiting.to_dict())
         return super().state_dict() | {"before": self.before.cpu(), "waiting": waiting}
 
     def continue_games(self, state: OrderedDict[str, Any]) -> None:
         super().continue_games(state)
         self.before = state["before"].to(self.state.device)
-        self.waiting = state["waiting"] and TensorDict(state["waiting"], [self.num_envs])
+        self.waiting = state["waiting"] and TensorDict(
+            with_ragged(state["waiting"]), [self.num_envs]
+        )
         if "seating" in state:
             learner = self.matchmaking.players.numpy() == 0
             self.totals.totals = migrations.of_the_learner(

@@ -20,7 +20,7 @@ from ppo_lightning.rollouts.making import EnvMaker
 from ppo_lightning.rollouts.migrations import Counted
 from ppo_lightning.rollouts.snapshots import loading, pickling
 from ppo_lightning.spaces import Arrays, Spaces, reading
-from ppo_lightning.spaces.teams import STATE, TEAM, blank, seats, with_identity
+from ppo_lightning.spaces.teams import STATE, TEAM, Place, blank, seats, with_identity
 
 #: Among the actions: the rows that move. A game in which none does stays as it is.
 MOVING = "%moving"
@@ -128,7 +128,7 @@ class MultiAgentVectorEnv(Copies):
                 self.movers[number].append(report.agent)
                 self.info[row][TURN] = True
             elif has_moved:
-                final = {name: np.array(values[row]) for name, values in self.observation.items()}
+                final = self.observation_in(row)
                 endings.append(Ending(self.first * len(self.seats) + row, report.terminated, final))
             else:
                 self.info[row][UNPLAYED] = report.reward
@@ -165,9 +165,20 @@ class MultiAgentVectorEnv(Copies):
         for of_state, read, name in self.readers[seat]:
             if state is not None or not of_state:
                 self.observation[name][row] = read(observation)
-        if self.mask is not None and place.spaces.mask_source and not report.done:
+        if place.spaces.ragged_masks:
+            self._show_choices(row, place, observation, report)
+        elif self.mask is not None and place.spaces.mask_source and not report.done:
             mask = place.spaces.given_mask(observation, report.info)
             self.mask[row, place.flags] = place.spaces.flatten_mask(mask)
+
+    def _show_choices(self, row: int, place: Place, observation: Any, report: Report) -> None:
+        """A row that is done still acts, and its last mask would not fit its last items."""
+        spaces, cells = place.spaces, place.spaces.all_allowed(1)[0]
+        if not report.done:
+            seen = {e.name: self.observation[place.prefix + e.name][row] for e in spaces.sets}
+            cells = spaces.mask_cells(spaces.given_mask(observation, report.info), seen)
+        if self.mask is not None:
+            self.mask[row, place.flags] = cells
 
     def call(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         found = (getattr(_owner(env, name), name) for env in self.envs)

@@ -1,6 +1,6 @@
 """Recorded episodes, held to an environment's spaces and made into the batch's keys."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -8,39 +8,54 @@ from tensordict import TensorDict
 
 from ppo_lightning.batch import pack
 from ppo_lightning.errors import SettingError
-from ppo_lightning.spaces import MASK, Arrays, Entry, Spaces
+from ppo_lightning.imitation.recorded_sets import checked_masks
+from ppo_lightning.spaces import MASK, Arrays, Entry, PickEntry, SetEntry, Spaces
+from ppo_lightning.spaces.ragged import Ragged
 from ppo_lightning.storage.episodes import STARTS, Stretch, read_episodes
 
 #: How far outside its bounds rounding may have put an action.
 ROUNDING = 1e-5
+MaskAxes = Mapping[str, Sequence[str]]
 
 
-def read_demonstrations(sources: Sequence[str], spaces: Spaces, in_order: bool) -> TensorDict:
+def read_demonstrations(
+    sources: Sequence[str], spaces: Spaces, in_order: bool, mask_axes: MaskAxes | None = None
+) -> TensorDict:
     """``observation``, ``action`` as it was sent, ``is_init`` and any mask, for each step."""
     stretches = (stretch for source in sources for stretch in read_episodes(source, spaces))
-    parts = [_steps(stretch, spaces, in_order) for stretch in stretches]
+    parts = [_steps(stretch, spaces, in_order, mask_axes or {}) for stretch in stretches]
     if not parts:
         raise SettingError(f"{list(sources)} holds no episode; record some with evaluate --record")
     return torch.cat(parts)
 
 
-def _steps(stretch: Stretch, spaces: Spaces, in_order: bool) -> TensorDict:
+def _steps(stretch: Stretch, spaces: Spaces, in_order: bool, mask_axes: MaskAxes) -> TensorDict:
     place, rows = stretch.place, len(np.atleast_1d(stretch.action[spaces.action[0].name]))
     if not rows:
         raise SettingError(f"{place} has no step; leave it out, or record it again")
-    observation, action = {}, {}
+    observation: dict[str, torch.Tensor] = {}
+    action = {}
     for entry in spaces.observation:
+        if isinstance(entry, SetEntry):
+            cells = stretch.observation[entry.name]
+            _rows(place, f"{entry.name}.count", np.zeros(len(cells)), rows, ())
+            observation[entry.name] = Ragged.of(cells)
+            continue
         values = _fitted(place, entry, stretch.observation[entry.name], rows, entry.categorical)
         values = values if entry.origin is None else values - entry.origin
         observation[entry.name] = torch.from_numpy(values.astype(entry.stored_dtype))
     for entry in spaces.action:
-        values = _fitted(place, entry, stretch.action[entry.name], rows, bounded=True)
+        bounded = not isinstance(entry, PickEntry)
+        values = _fitted(place, entry, stretch.action[entry.name], rows, bounded)
         action[entry.name] = torch.from_numpy(values.astype(entry.stored_dtype))
     steps = TensorDict({"is_init": torch.from_numpy(_starts(stretch, rows, in_order))}, [rows])
     steps["observation"] = pack(observation, "observation", [rows])
     steps["action"] = pack(action, "action", [rows])
+    taken = {name: values.numpy() for name, values in action.items()}
+    if spaces.ragged_masks:
+        allowed = checked_masks(stretch, spaces, taken, mask_axes)
+        return steps.set(MASK, Ragged.of(allowed)) if spaces.mask_source else steps
     if spaces.mask_source:
-        taken = {name: values.numpy() for name, values in action.items()}
         steps[MASK] = torch.from_numpy(_mask(stretch, spaces, taken, rows))
     return steps
 

@@ -12,7 +12,8 @@ class Distillation(Imitation):
 
     The teacher is asked about the states that the student reaches. It may read entries that the
     student's ``critic_only`` keeps from its actor. Between ``ActorCritic`` agents with like heads
-    the KL is exact; otherwise its gradient is estimated from an action that the teacher draws.
+    and no ``action_order`` the KL is exact; otherwise its gradient is estimated from an action
+    that the teacher draws.
     A language model lowers KL(student, teacher) instead, as estimated from its own tokens.
 
     Args:

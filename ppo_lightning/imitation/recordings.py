@@ -13,6 +13,7 @@ from ppo_lightning.imitation.demonstrations import read_demonstrations
 from ppo_lightning.imitation.replaying import replay
 from ppo_lightning.imitation.teams import members
 from ppo_lightning.spaces import Spaces
+from ppo_lightning.spaces.ragged import Ragged
 
 
 class Recordings(ABC):
@@ -45,13 +46,17 @@ class RecordedSteps(Recordings):
     def __init__(self, sources: Sequence[str], agent: Agent, spaces: Spaces) -> None:
         self.agent, self.spaces = agent, spaces
         self.in_order = bool(agent.initial_state(1).numel())
-        self.steps = read_demonstrations(sources, spaces, self.in_order)
+        self.steps = read_demonstrations(sources, spaces, self.in_order, agent.mask_axes())
 
     def __len__(self) -> int:
         return len(self.steps)
 
     def contents(self) -> Iterable[Tensor]:
-        return self.steps.values(True, True)
+        for values in self.steps.values(True, True):
+            if isinstance(values, Ragged):
+                yield from (each for part in values.to_plain()["parts"] for each in part)
+            else:
+                yield values
 
     @torch.no_grad()
     def draw(self, rows: int, length: int, local_state: dict[str, Tensor]) -> TensorDict:

@@ -48,13 +48,11 @@ class ExactTeacher(Teacher):
     def targets(self, batch: TensorDict, local_state: dict[str, Tensor]) -> Tensor | TensorDict:
         """For each of the student's teams. In other teams' rows it has the student's own."""
         found = {
-            f"{place.prefix}distribution": _of_team(batch, place)["old_distribution"]
-            .float()
-            .clone()
+            f"{place.prefix}distribution": _distribution(_of_team(batch, place)).clone()
             for place, _ in self.policy.students
         }
         for pair, rows, record in self.policy.ask(batch, local_state):
-            found[f"{pair.ours.prefix}distribution"][rows] = record["old_distribution"].float()
+            found[f"{pair.ours.prefix}distribution"][rows] = _distribution(record)
         return pack(found, "distribution", batch.shape)
 
     def terms(self, minibatch: TensorDict, targets: Any) -> dict[str, Tensor]:
@@ -99,12 +97,20 @@ class SampledTeacher(Teacher):
         return {"loss": -log_prob, "log_prob": log_prob}
 
 
+def _distribution(record: TensorDict) -> Tensor:
+    stored: Tensor = record["old_distribution"]
+    return stored.float() if stored.is_floating_point() else stored  # or it is over items
+
+
 def _of_team(batch: TensorDict, place: Place) -> TensorDict:
     """Where the batch has what this team's networks gave."""
     return batch["teams", place.team.name] if place.prefix else batch
 
 
 def _have_like_heads(teacher: Agent, student: Agent) -> bool:
+    """Dependent entries are given for one agent's earlier choices, which are not the other's."""
+    if any(getattr(getattr(each, "heads", None), "is_chain", False) for each in (teacher, student)):
+        return False
     return bool(_heads(student)) and _heads(teacher) == _heads(student)
 
 
@@ -113,6 +119,7 @@ def _heads(agent: Any) -> list[tuple[Any, ...]]:
     return [
         (
             type(head),
+            head.distribution_size,
             *(getattr(head, name, torch.zeros(0)).tolist() for name in ("center", "scale")),
         )
         for head in getattr(getattr(agent, "heads", None), "heads", [])

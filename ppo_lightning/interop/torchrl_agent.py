@@ -48,6 +48,7 @@ class TorchRLAgent(Agent):
             )
 
     def build(self, spaces: Spaces, *, critic: bool) -> None:
+        spaces.require_fixed_sizes("TorchRLAgent", "use ActorCritic, with an Encoder of your own")
         if critic and self.critic is None:
             raise SettingError("value_loss needs a critic; give TorchRLAgent a ValueOperator")
         if len(spaces.action) > 1 or len(self.policy.dist_sample_keys) > 1:

@@ -19,6 +19,7 @@ STATE, IS_INIT = "recurrent_state", "is_init"
 
 
 def as_tensordict_module(agent: Agent, spaces: Spaces, env: EnvBase) -> TensorDictModule:
+    spaces.require_fixed_sizes("A TorchRL module", "use predict_batch, or export the policy")
     acts = Acts(agent, spaces, env)
     return TensorDictModule(acts, in_keys=acts.in_keys, out_keys=acts.out_keys)
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from ppo_lightning.rollouts import infos
 from ppo_lightning.rollouts.environments import BatchedEnvironments, Ending, Environments
 from ppo_lightning.spaces import MASK, Arrays
+from ppo_lightning.spaces.ragged import from_numpy
 from ppo_lightning.spaces.tensors import Tensors, along_time, bare, each
 
 
@@ -56,7 +57,7 @@ class ArrayBuffer:
     def so_far(self) -> dict[str, Any]:
         """What came before a step that failed."""
         seen = {name: values[:, : self.count + 1] for name, values in self.observation.items()}
-        return each(torch.from_numpy, {"observation": bare(seen), "reward": self.reward})
+        return each(from_numpy, {"observation": bare(seen), "reward": self.reward})
 
     def stacked(self) -> dict[str, Any]:
         terminated, game_over = np.zeros((2, *self.shape), bool)
@@ -76,7 +77,7 @@ class ArrayBuffer:
             "score": score,
             "info": self.info,
         }
-        return each(torch.from_numpy, steps if self.mask is None else steps | {MASK: self.mask})
+        return each(from_numpy, steps if self.mask is None else steps | {MASK: self.mask})
 
     def _next_observation(self) -> Arrays:
         following = {}

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ppo_lightning.errors import SimulatorError
-from ppo_lightning.spaces import MASK, Entry, Spaces
+from ppo_lightning.spaces import MASK, Entry, SetEntry, Spaces
 from ppo_lightning.spaces.reading import as_array, outside_choices
 
 
@@ -18,6 +18,8 @@ def check_steps(
     """Check whichever ``[B, T]`` tensors ``steps`` has. Values are read only to name a fault."""
     for role in (role for role in ("observation", "next_observation") if role in steps):
         for entry in spaces.observation:
+            if isinstance(entry, SetEntry):  # checked as it was read, as a ragged mask is
+                continue
             is_bare = isinstance(steps[role], Tensor)
             key = role if is_bare else f"{role}/{entry.name}"
             values = steps[role] if is_bare else steps[role][entry.name]
@@ -30,7 +32,7 @@ def check_steps(
     for name, values in steps.get("info", {}).items():
         if name in signals:
             _require_finite(f"info/{name}", values, first_step)
-    if MASK in steps:
+    if MASK in steps and not spaces.ragged_masks:
         sizes = [size for entry in spaces.action if entry.categorical for size in entry.choices]
         allowed = torch.stack([part.any(-1) for part in steps[MASK].split(sizes, -1)])
         for step in (~allowed).any(0).any(0).nonzero()[:1].flatten().tolist():

@@ -125,7 +125,8 @@ class Environments(Backend):
     step, and the next one overwrites them.
 
     Attributes:
-        observation: For each entry's name, ``[num_envs, *shape]``.
+        observation: For each entry's name, ``[num_envs, *shape]``. A set's or a graph's row is
+            what its ``entry.read`` gives.
         mask: The allowed actions, ``[num_envs, mask_size]``, or None without masks.
         reward: ``[num_envs]``.
         info: For each environment, those of ``info_keys`` that the step reported.
@@ -140,9 +141,25 @@ class Environments(Backend):
             entry.name: np.zeros((num_envs, *entry.shape), entry.stored_dtype)
             for entry in spaces.observation
         }
-        self.mask = np.ones((num_envs, spaces.mask_size), bool) if spaces.mask_source else None
+        for entry in spaces.sets:
+            self.observation[entry.name][:] = entry.empty
+        self.mask = spaces.all_allowed(num_envs) if spaces.mask_source else None
         self.reward = np.zeros(num_envs, np.float32)
         self.info: list[dict[str, Any]] = [{} for _ in range(num_envs)]
+
+    def observation_in(self, row: int) -> Arrays:
+        """A copy of one row's, as an ``Ending`` takes it."""
+        return {name: values[row].copy() for name, values in self.observation.items()}
+
+    def set_mask(self, row: int, mask: Any) -> None:
+        """From a mask as an environment gives it, once the row's observation is written."""
+        if self.spaces.ragged_masks:
+            seen = {entry.name: self.observation[entry.name][row] for entry in self.spaces.sets}
+            flags = self.spaces.mask_cells(mask, seen)
+        else:
+            flags = self.spaces.flatten_mask(mask)
+        if self.mask is not None:
+            self.mask[row] = flags
 
     @abstractmethod
     def step(self, actions: Arrays) -> list[Ending]:

@@ -250,6 +250,10 @@ def spaces_of(env: Env, drop: Sequence[str], use_masks: bool) -> Spaces:
     spaces = Spaces.from_gymnasium(*declared, drop=drop)
     source = mask_source(env) if use_masks and spaces.mask_size else None
     spaces = Spaces.from_gymnasium(*declared, drop=drop, mask_source=source)
+    if source and len(spaces.action) > 1:
+        with randomness.undisturbed():
+            mask = spaces.given_mask(*probe(env, 0), lambda: env.get_wrapper_attr("action_masks")())
+        spaces = spaces.with_mask_like(mask)
     return with_origins(spaces, lambda seed: probe(env, seed)[0])
 
 

@@ -6,6 +6,8 @@ value as a dict of arrays under those names.
 
 from ppo_lightning.spaces.entry import Entry, require_entries
 from ppo_lightning.spaces.nested import MASK, MAX_DEPTH, Arrays, MaskSource, Spaces, Team
+from ppo_lightning.spaces.pick import Pick, PickEntry
+from ppo_lightning.spaces.sets import SetEntry
 
 __all__ = [
     "MASK",
@@ -13,6 +15,9 @@ __all__ = [
     "Arrays",
     "Entry",
     "MaskSource",
+    "Pick",
+    "PickEntry",
+    "SetEntry",
     "Spaces",
     "Team",
     "require_entries",

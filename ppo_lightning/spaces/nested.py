@@ -10,9 +10,12 @@ import numpy as np
 from gymnasium import spaces as gym
 
 from ppo_lightning.errors import SettingError
-from ppo_lightning.spaces import keys
+from ppo_lightning.spaces import keys, masks
 from ppo_lightning.spaces.entry import Entry, is_within, plain_bound, require_entries
+from ppo_lightning.spaces.pick import Pick, PickEntry
+from ppo_lightning.spaces.ragged import cells_of
 from ppo_lightning.spaces.reading import as_array
+from ppo_lightning.spaces.sets import LARGEST_CODE, SetEntry
 
 Arrays = dict[str, np.ndarray]
 MaskSource = Literal["info", "observation", "method"]
@@ -38,6 +41,7 @@ class Spaces:
     mask_source: MaskSource | None = None
     critic_only: tuple[str, ...] = ()  #: entries that a saved policy has to do without
     teams: tuple[Team, ...] = ()  #: in a game with many agents
+    mask_axes: bool = False  #: an entry's mask may have an axis for each earlier choice
 
     @classmethod
     def from_gymnasium(
@@ -59,7 +63,12 @@ class Spaces:
         )
         leaves = dict(_leaves(action))
         names = _names(leaves, "action")
-        acted = tuple(_entry("action", names[path], path, space) for path, space in leaves.items())
+        acted = tuple(
+            _pick_entry(names[path], path, space, observed)
+            if isinstance(space, Pick)
+            else _entry("action", names[path], path, space)
+            for path, space in leaves.items()
+        )
         if not observed or not acted:
             raise SettingError(
                 "the agent needs at least one observation entry and one action entry; drop fewer, "
@@ -68,8 +77,34 @@ class Spaces:
         return cls(observed, acted, _layout(action, names), mask_source)
 
     @cached_property
+    def sets(self) -> tuple[SetEntry, ...]:
+        """The observation's sequences and graphs."""
+        return tuple(entry for entry in self.observation if isinstance(entry, SetEntry))
+
+    @cached_property
+    def ragged_masks(self) -> bool:
+        """Whether a mask is a cell for each categorical action entry, as in ``masks.py``."""
+        return self.mask_axes or any(isinstance(entry, PickEntry) for entry in self.action)
+
+    def require_fixed_sizes(self, who: str, remedy: str) -> None:
+        if self.sets or self.ragged_masks:
+            what = f"({self.sets[0]})" if self.sets else "a mask with an axis for an earlier choice"
+            raise SettingError(f"{who} cannot take {what}; {remedy}")
+
+    def with_mask_like(self, mask: Any) -> "Spaces":
+        """Ready for masks with axes for earlier choices, if this one has any."""
+        given = self._mask_by_entry(mask) if isinstance(mask, Mapping | tuple) else None
+        has_axes = any(masks.has_axes(entry, own) for entry, own in (given or {}).items())
+        return replace(self, mask_axes=True) if has_axes else self
+
+    def all_allowed(self, rows: int) -> np.ndarray:
+        return np.full((rows, self.mask_size), masks.ALLOW_ALL if self.ragged_masks else True)
+
+    @cached_property
     def mask_size(self) -> int:
         """A mask has one flag for each choice of each categorical action element, in order."""
+        if self.ragged_masks:
+            return sum(entry.categorical for entry in self.action)
         return sum(sum(entry.choices) for entry in self.action if entry.categorical)
 
     def nest_action(self, actions: Arrays, index: int | slice) -> Any:
@@ -90,6 +125,28 @@ class Spaces:
             )
         return holder[MASK]
 
+    def mask_cells(self, mask: Any, observation: Mapping[str, Any]) -> np.ndarray:
+        """A ragged mask's row, checked against the cells that are observed. None allows all."""
+        given = self._mask_by_entry(mask)
+        if given is None:
+            raise SettingError(
+                f"the action mask must nest as the action space does, as {self.action_layout}, "
+                f"and is {mask!r:.60}; give each entry its own, or leave it out to allow all"
+            )
+        cells = []
+        for entry, own in given.items():
+            flags = None if own is None else _shaped_flags(entry, own)
+            cells.append(masks.mask_cell(entry, flags, masks.choices_now(entry, observation)))
+        return cells_of(cells)
+
+    def _mask_by_entry(self, mask: Any) -> dict[Entry, Any] | None:
+        """Each categorical entry's own part. None unless the mask nests as the actions do."""
+        entries = [entry for entry in self.action if entry.categorical]
+        if len(entries) == 1 and not isinstance(mask, Mapping | tuple):
+            return {entries[0]: mask}
+        found = _by_name(mask, self.action_layout)
+        return None if found is None else {entry: found[entry.name] for entry in entries}
+
     def flatten_mask(self, mask: Any) -> np.ndarray:
         """A mask that is flat already, or nested as the action space is, as one flat array."""
         flat = np.concatenate(list(self._mask_parts(mask, self.action_layout)))
@@ -97,7 +154,8 @@ class Spaces:
             raise SettingError(
                 f"the action mask has {flat.size} flags, but the action space has "
                 f"{self.mask_size} choices ({'; '.join(map(str, self.action))}); give one flag for "
-                "each"
+                "each. One with an axis for an earlier choice needs it from the first reset on, "
+                "and backend=sync or async"
             )
         return flat
 
@@ -121,9 +179,11 @@ class Spaces:
         else:
             yield from _flags(mask)
 
-    def empty_action_choices(self, masks: np.ndarray) -> np.ndarray:
+    def empty_action_choices(self, flags: np.ndarray) -> np.ndarray:
         """For flat masks ``[N, mask_size]``: the rows that leave some element with no choice."""
-        return np.flatnonzero(~np.logical_or.reduceat(masks, self._mask_starts, axis=1).all(1))
+        if self.ragged_masks:  # which were checked as they were read
+            return np.zeros(0, np.int64)
+        return np.flatnonzero(~np.logical_or.reduceat(flags, self._mask_starts, axis=1).all(1))
 
     @cached_property
     def _mask_starts(self) -> np.ndarray:
@@ -146,7 +206,7 @@ class Spaces:
         pairs = zip(self.observation, trained.observation, strict=True)
         # Their bounds too, by which an entry may be a picture.
         observation = tuple(replace(theirs, path=ours.path) for ours, theirs in pairs)
-        return replace(self, observation=observation)
+        return replace(self, observation=observation, mask_axes=self.mask_axes or trained.mask_axes)
 
     def require_same(self, other: "Spaces") -> None:
         if not self.matches(other):
@@ -179,13 +239,13 @@ class Spaces:
             "teams": [
                 [team.name, list(team.agents), team.spaces.to_plain()] for team in self.teams
             ],
-        }
+        } | ({"mask_axes": True} if self.mask_axes else {})
 
     @classmethod
     def from_plain(cls, plain: Mapping[str, Any]) -> "Spaces":
         return cls(
-            tuple(map(Entry.from_plain, plain["observation"])),
-            tuple(map(Entry.from_plain, plain["action"])),
+            tuple(map(_from_plain, plain["observation"])),
+            tuple(map(_from_plain, plain["action"])),
             keys.map_keys(plain["action_layout"], keys.from_plain),
             plain["mask_source"],
             tuple(plain.get("critic_only", ())),
@@ -193,7 +253,14 @@ class Spaces:
                 Team(name, tuple(agents), cls.from_plain(spaces))
                 for name, agents, spaces in plain.get("teams", ())
             ),
+            plain.get("mask_axes", False),
         )
+
+
+def _from_plain(plain: Mapping[str, Any]) -> Entry:
+    if "of" in plain:
+        return PickEntry(**vars(Entry.from_plain(plain)), of=plain["of"])
+    return (SetEntry if "fields" in plain else Entry).from_plain(plain)
 
 
 def _names(paths: Iterable[tuple[Any, ...]], bare: str) -> dict[tuple[Any, ...], str]:
@@ -260,6 +327,8 @@ def _entry(role: str, name: str, path: tuple[Any, ...], space: gym.Space[Any]) -
         low, high = space.start, space.start + space.nvec - 1
     elif isinstance(space, gym.MultiBinary):
         low, high = np.zeros(space.shape), np.ones(space.shape)
+    elif isinstance(space, gym.Sequence | gym.Graph) and role == "observation":
+        return _set_entry(name, path, space)
     else:
         droppable = role == "observation" and path
         remedy = f"leave it out with --data.drop=[{name}], or convert" if droppable else "convert"
@@ -269,6 +338,77 @@ def _entry(role: str, name: str, path: tuple[Any, ...], space: gym.Space[Any]) -
         )
     categorical = not isinstance(space, gym.Box)
     return Entry(name, path, categorical, np.array(low, space.dtype), np.array(high, space.dtype))
+
+
+def _set_entry(name: str, path: tuple[Any, ...], space: gym.Sequence | gym.Graph) -> SetEntry:
+    zero = np.zeros((), np.float32)
+    own = SetEntry(name, path, False, zero, zero)
+    try:
+        if isinstance(space, gym.Graph):
+            nodes, given = _fields(f"{name}/nodes", space.node_space), space.edge_space
+            edges = () if given is None else _fields(f"{name}/edges", given)
+            return replace(own, fields=nodes, edge_fields=edges)
+        fields = _fields(name, space.feature_space)
+    except SettingError as error:
+        remedy = f", or leave it out with --data.drop=[{name}]" if path else ""
+        raise SettingError(f"{error}{remedy}") from None
+    # Items that do not nest read alike either way.
+    return replace(own, fields=fields, stacked=space.stack or not fields[0].path)
+
+
+def _fields(name: str, space: gym.Space[Any]) -> tuple[Entry, ...]:
+    leaves = dict(_leaves(space))
+    fields = tuple(
+        _entry("item", f"{name}/{inner}" if path else name, path, leaves[path])
+        for path, inner in _names(leaves, name).items()
+    )
+    codes = [np.abs([field.low, field.high]).max() for field in fields if field.categorical]
+    if not fields or max(codes, default=0) > LARGEST_CODE:
+        raise SettingError(
+            f"an item of '{name}' needs at least one field, and no choice beyond {LARGEST_CODE:,}; "
+            "convert it with a wrapper (--data.wrappers)"
+        )
+    return fields
+
+
+def _pick_entry(
+    name: str, path: tuple[Any, ...], space: Pick, observed: Sequence[Entry]
+) -> PickEntry:
+    sets = [entry.name for entry in observed if isinstance(entry, SetEntry)]
+    named = [each for each in sets if space.of is None or each == str(space.of)]
+    if len(named) != 1:
+        raise SettingError(
+            f"the action '{name}' is {space}, and the observation's Sequence and Graph entries "
+            f"are {sets}; name one of them with Pick(of=...), and do not drop it"
+        )
+    zero = np.zeros((), np.int64)
+    return PickEntry(name, path, True, zero, zero, of=named[0])
+
+
+def _by_name(mask: Any, layout: Any) -> dict[str, Any] | None:
+    if isinstance(layout, str):
+        return {layout: mask}
+    if isinstance(layout, dict) and isinstance(mask, Mapping | None):
+        given = {str(key): part for key, part in (mask or {}).items()}
+        if given.keys() - set(map(str, layout)):
+            return None
+        pairs = [(given.get(str(key)), inner) for key, inner in layout.items()]
+    elif isinstance(layout, tuple) and (mask is None or _is_nested(mask, len(layout))):
+        pairs = list(zip(mask or [None] * len(layout), layout, strict=True))
+    else:
+        return None
+    found: dict[str, Any] = {}
+    for pair in pairs:
+        if (inner := _by_name(*pair)) is None:
+            return None
+        found |= inner
+    return found
+
+
+def _shaped_flags(entry: Entry, mask: Any) -> np.ndarray:
+    by_element = entry.size > 1 and isinstance(mask, tuple)
+    flags = np.concatenate(list(_flags(mask if by_element else as_array(mask))))
+    return flags if by_element else flags.reshape(as_array(mask).shape)
 
 
 def _is_nested(mask: Any, length: int) -> bool:

@@ -63,6 +63,8 @@ def fitting_shape(entry: Entry, given: Sequence[int], rows: int | None) -> tuple
 
 def reader(entry: Entry) -> Callable[[Any], Any]:
     """From an observation to the entry's stored value, and quick where that is as declared."""
+    if own := getattr(entry, "read", None):  # a set or a graph
+        return lambda observation: own(entry.pick(observation))
     shape, origin, nested = entry.shape, entry.origin, bool(entry.path)
     floats = entry.dtype.kind == "f"
     fitting = {dtype for dtype in DTYPES if floats or np.can_cast(dtype, entry.dtype)}

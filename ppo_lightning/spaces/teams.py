@@ -10,6 +10,8 @@ from gymnasium import spaces as gym
 from ppo_lightning.errors import SettingError
 from ppo_lightning.spaces.entry import Entry
 from ppo_lightning.spaces.nested import MaskSource, Spaces, Team
+from ppo_lightning.spaces.pick import PickEntry
+from ppo_lightning.spaces.sets import SetEntry
 
 #: The entries that are added to what an agent observes.
 INDEX, STATE, TEAM = "agent_index", "game_state", "team"
@@ -47,6 +49,8 @@ def with_identity(observation: Any, index: Any, state: Any = None) -> dict[Any, 
 
 def blank(entry: Entry) -> np.ndarray:
     """What a row holds in an entry that its agent does not observe. A choice stays in its space."""
+    if isinstance(entry, SetEntry):
+        return np.array(entry.empty)
     zeros = np.zeros(entry.shape, entry.stored_dtype)
     return zeros.clip(entry.low, entry.high).astype(zeros.dtype) if entry.categorical else zeros
 
@@ -56,20 +60,31 @@ def joined(teams: Sequence[Team]) -> Spaces:
     if len(teams) == 1:
         return replace(teams[0].spaces, teams=tuple(teams))
 
-    def named(team: Team, entries: Sequence[Entry]) -> list[Entry]:
-        return [
-            replace(e, name=f"{team.name}/{e.name}", path=(team.name, *e.path)) for e in entries
-        ]
+    def named(team: Team, entry: Entry) -> Entry:
+        if isinstance(entry, PickEntry):
+            entry = replace(entry, of=f"{team.name}/{entry.of}")
+        if isinstance(entry, SetEntry):
+            own, edges = (
+                fields and tuple(replace(e, name=f"{team.name}/{e.name}") for e in fields)
+                for fields in (entry.fields, entry.edge_fields)
+            )
+            entry = replace(entry, fields=own or (), edge_fields=edges)
+        return replace(entry, name=f"{team.name}/{entry.name}", path=(team.name, *entry.path))
+
+    is_ragged = any(team.spaces.ragged_masks for team in teams)
+    if is_ragged:  # their masks share a row, so all take that form
+        teams = [team._replace(spaces=replace(team.spaces, mask_axes=True)) for team in teams]
 
     which = Entry(TEAM, (TEAM,), True, np.array(0), np.array(len(teams) - 1))
-    observation = [entry for team in teams for entry in named(team, team.spaces.observation)]
-    action = [entry for team in teams for entry in named(team, team.spaces.action)]
+    observation = [named(team, entry) for team in teams for entry in team.spaces.observation]
+    action = [named(team, entry) for team in teams for entry in team.spaces.action]
     return Spaces(
         (which, *observation),
         tuple(action),
         {entry.name: entry.name for entry in action},
         next(filter(None, (team.spaces.mask_source for team in teams)), None),
         teams=tuple(teams),
+        mask_axes=is_ragged,
     )
 
 

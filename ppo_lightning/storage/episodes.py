@@ -13,7 +13,7 @@ from tensordict import TensorDict
 from ppo_lightning.batch import episode_ends, unpack
 from ppo_lightning.errors import SettingError, first_line, missing_extra, warn
 from ppo_lightning.runtime.capacity import require_memory
-from ppo_lightning.spaces import MASK, Arrays, Entry, Spaces
+from ppo_lightning.spaces import MASK, Arrays, Entry, SetEntry, Spaces
 from ppo_lightning.spaces.nested import name_of
 from ppo_lightning.storage.files import write_atomically
 
@@ -45,11 +45,17 @@ def write_episodes(path: Path, episodes: Sequence[TensorDict], spaces: Spaces) -
         "terminations": steps["terminated"].numpy(),
         "truncations": (episode_ends(steps) & ~steps["terminated"]).numpy(),
     }
-    if MASK in steps.keys():
+    if MASK in steps.keys() and spaces.ragged_masks:
+        arrays |= _mask_arrays(steps[MASK].numpy(), spaces)
+    elif MASK in steps.keys():
         arrays[MASKS[0]] = steps[MASK].numpy()
     observed, sent = unpack(steps["observation"], "observation"), unpack(steps["sent"], "action")
     for entry in spaces.observation:
         values = observed[entry.name].numpy()
+        if isinstance(entry, SetEntry):
+            own = entry.to_arrays(values)
+            arrays |= {_key(OBSERVATIONS[0], entry, name): own[name] for name in own}
+            continue
         values = values if entry.origin is None else values + entry.origin
         arrays[_key(OBSERVATIONS[0], entry)] = values.astype(entry.dtype)
     for entry in spaces.action:
@@ -70,22 +76,46 @@ def read_episodes(source: str, spaces: Spaces) -> Iterator[Stretch]:
         yield from _read_minari(source, spaces)
 
 
-def _key(role: str, entry: Entry) -> str:
-    return f"{role}/{entry.name}" if entry.path else role
+def _key(role: str, entry: Entry, part: str | None = None) -> str:
+    """``part`` names one of a set's arrays, and begins with the entry's name."""
+    key = f"{role}/{entry.name}" if entry.path else role
+    return key + (part or entry.name).removeprefix(entry.name)
+
+
+def _mask_arrays(cells: np.ndarray, spaces: Spaces) -> Arrays:
+    """Each entry's flags end to end, and each step's shape, filled up with zeros."""
+    arrays = {}
+    for entry, column in zip((e for e in spaces.action if e.categorical), cells.T, strict=True):
+        flags, shapes = zip(*(cell.parts for cell in column), strict=True)
+        axes, key = max(map(len, shapes)), f"{MASKS[0]}/{entry.name}"
+        arrays[key] = np.concatenate(flags)
+        arrays[f"{key}.shape"] = np.stack([np.pad(own, (0, axes - len(own))) for own in shapes])
+    return arrays
 
 
 def _read_npz(path: Path, spaces: Spaces) -> Stretch:
     def named(entries: Sequence[Entry], roles: Sequence[str]) -> Arrays:
-        found = {}
-        for entry in entries:
-            keys = [_key(role, entry) for role in roles]
-            if (values := one_of(keys)) is None:
-                raise SettingError(
-                    f"{path} has no '{keys[0]}' for ({entry}); it has {file.files}. "
-                    "Save the array under that name"
-                )
-            found[entry.name] = values
-        return found
+        return {
+            e.name: cells(e, roles) if isinstance(e, SetEntry) else required(e, roles)
+            for e in entries
+        }
+
+    def required(entry: Entry, roles: Sequence[str], part: str | None = None) -> np.ndarray:
+        keys = [_key(role, entry, part) for role in roles]
+        if (values := one_of(keys)) is None:
+            raise SettingError(
+                f"{path} has no '{keys[0]}' for ({entry}); it has {file.files}. "
+                "Save the array under that name"
+            )
+        return values
+
+    def cells(entry: SetEntry, roles: Sequence[str]) -> np.ndarray:
+        try:
+            return entry.from_arrays(lambda part: required(entry, roles, part))
+        except SettingError:
+            raise
+        except ValueError as error:
+            raise SettingError(f"{path}: {error}") from error
 
     def mask() -> np.ndarray | Arrays | None:
         roles = [*MASKS, *(f"{role}/{MASK}" for role in OBSERVATIONS)]
@@ -129,6 +159,7 @@ def _read_npz(path: Path, spaces: Spaces) -> Stretch:
 
 
 def _read_minari(source: str, spaces: Spaces) -> Iterator[Stretch]:
+    spaces.require_fixed_sizes(f"'{source}' is no .npz file, and Minari", "use evaluate --record")
     if importlib.util.find_spec("minari") is None:
         raise missing_extra("minari", f"'{source}' is no .npz file, and a Minari dataset")
     import minari

@@ -7,11 +7,13 @@ from torch import Tensor, nn
 from ppo_lightning.advantages import GAE
 from ppo_lightning.agents.encoders import default_encoder
 from ppo_lightning.agents.passes import in_micro_batches, micro_batch_size
+from ppo_lightning.agents.set_encoders import default_set_encoder
+from ppo_lightning.agents.set_normalizer import SetNormalizer
 from ppo_lightning.agents.tower import Tower
 from ppo_lightning.batch import by_team, unpack
 from ppo_lightning.errors import require_range
 from ppo_lightning.runtime.moments import RunningMoments
-from ppo_lightning.spaces import Entry, Spaces, require_entries
+from ppo_lightning.spaces import Entry, SetEntry, Spaces, require_entries
 from ppo_lightning.streams.stream import Stream
 from ppo_lightning.transforms import ScaleRewards, Transform
 from ppo_lightning.transforms.standardizing import standardized
@@ -76,7 +78,9 @@ class RND(Transform):
         entries = [e for e in spaces.observation if not self.entries or e.within(self.entries)]
         self.boxes = [entry.name for entry in entries if not entry.categorical]
         self.moments: Any = nn.ModuleList(
-            RunningMoments(e.shape, True) for e in entries if not e.categorical
+            SetNormalizer(e, True) if isinstance(e, SetEntry) else RunningMoments(e.shape, True)
+            for e in entries
+            if not e.categorical
         )
         self.steps_per_pass = micro_batch_size(entries)
         #: A row has every team's entries, and fills only its own.
@@ -104,6 +108,9 @@ class RND(Transform):
         observed = unpack(steps["next_observation"], "observation")
         # Each pixel too: the target cannot adapt to what it is given, and needs it spread out.
         for name, moments in zip(self.boxes, self.moments, strict=True):
+            if isinstance(moments, SetNormalizer):
+                observed[name] = moments(observed[name])
+                continue
             observed[name] = ((observed[name] - moments.mean) / moments.std).clamp(-LIMIT, LIMIT)
         error = self.predictor(observed, None)[0] - self.target(observed, None)[0]
         return error.float().square().mean(-1)
@@ -115,7 +122,11 @@ class RND(Transform):
                 body.extend([nn.ReLU(), nn.Linear(self.features, self.features)])
             return body
 
-        network = Tower([(entry, default_encoder(entry)) for entry in entries], make_body)
+        encoders = [
+            (e, default_set_encoder(e) if isinstance(e, SetEntry) else default_encoder(e))
+            for e in entries
+        ]
+        network = Tower(encoders, make_body)
         for layer in network.modules():
             if isinstance(layer, nn.Linear | nn.Conv2d):
                 nn.init.orthogonal_(layer.weight, 2**0.5)

@@ -23,6 +23,7 @@ from ppo_lightning.updates.micro_batches import (
     mean_steps,
     share_of_steps,
 )
+from ppo_lightning.updates.padding import Padding, ragged_columns
 from ppo_lightning.updates.passes import CompiledPasses
 from ppo_lightning.updates.plan import Plan
 
@@ -63,6 +64,9 @@ class CompiledGradient(Update):
         #: What the numbers in the graph's last output are.
         self.names: list[str] = []
         self.samples: TensorDict | None = None
+        self.padding: Padding | None = None
+        #: The minibatch's sets and graphs, or None if they are not worth padding.
+        self.padded: dict[tuple[str, ...], Tensor] | None = {}
         if losses.agent is not None and losses.agent.gains_from_compiling():
             self.passes = CompiledPasses()
 
@@ -87,7 +91,11 @@ class CompiledGradient(Update):
                 self.graph.recheck()
 
     def gradient_of(self, indices: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        if self.padded is None:
+            return self.eager_gradient_of(indices)
         minibatch = TensorDict(batch_size=[len(indices), *self.sample_shape])
+        for key, values in self.padded.items():
+            minibatch.set(key, values)
         for key, column in zip(self.keys, self.columns, strict=True):
             minibatch.set(key, column[indices])
 
@@ -100,6 +108,11 @@ class CompiledGradient(Update):
             )
 
         return torch.func.grad(loss, has_aux=True)(self.weights)
+
+    def eager_gradient_of(self, indices: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        loss, terms = self.losses(cast(TensorDict, self.samples)[indices])
+        slopes = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
+        return torch.cat([slope.flatten() for slope in slopes]), dict(terms)
 
     def traced(self, indices: Tensor, *extra: Tensor) -> tuple[Tensor, ...]:
         gradient, terms = self.gradient_of(indices)
@@ -124,14 +137,16 @@ class CompiledGradient(Update):
         if not self.is_checked:
             self.check_losses(samples)
         if samples is not self.samples and self.graph is not None:
-            items = list(samples.items(include_nested=True, leaves_only=True))
+            ragged = ragged_columns(samples)
+            self.padding, self.padded = Padding(ragged) if ragged else None, {}
+            items = [item for item in samples.items(True, True) if item[0] not in ragged]
             self.samples, self.keys = samples, [key for key, _ in items]
             self.columns = [column.contiguous() for _, column in items]
             self.sample_shape = list(samples.batch_size[1:])
             self.graph.recheck()
 
     def finish(self) -> dict[str, float]:
-        self.samples, self.columns = None, []
+        self.samples, self.columns, self.padding, self.padded = None, [], None, {}
         if self.graph is not None:
             self.graph.recheck()
             self.graph.settled = True
@@ -182,6 +197,11 @@ class CompiledGradient(Update):
         """The terms of the loss; None if it cannot be compiled, and then nothing has changed."""
         if self.graph is None:
             return None
+        if self.padding is not None:
+            self.padded = self.padding.of(arguments[0])
+            if self.padded is None:
+                return self.traced(*arguments)[0]
+            self.graph.recheck()
         try:
             return self.graph(self, *arguments)[0]
         except Exception as error:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from ppo_lightning.agents.passes import Pass, Passes
 from ppo_lightning.runtime import private
 from ppo_lightning.runtime.products import NetworkGraph
+from ppo_lightning.updates.padding import ragged_columns
 
 log = logging.getLogger(__name__)
 # On fewer steps, a pass saves too little to repay the seconds that it takes to compile.
@@ -27,7 +28,7 @@ class CompiledPasses(Passes):
     def run(self, function: Pass, agent: nn.Module, batch: TensorDict, steps: int) -> Tensor:
         # Dynamo would not notice a hook that is added after it has traced.
         suits = batch.numel() >= FEWEST_STEPS and not private.has_forward_hooks(agent)
-        if suits and function not in self.failed:
+        if suits and function not in self.failed and not ragged_columns(batch):
             try:
                 return self.run_compiled(function, agent, batch, steps)
             except Exception:

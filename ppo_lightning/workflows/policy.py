@@ -3,7 +3,7 @@
 import copy
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -19,7 +19,8 @@ from ppo_lightning.batch import pack
 from ppo_lightning.errors import SettingError
 from ppo_lightning.language.agent import LanguageAgent
 from ppo_lightning.language.prompts import as_prompt
-from ppo_lightning.spaces import MASK, Spaces
+from ppo_lightning.spaces import MASK, PickEntry, Spaces
+from ppo_lightning.spaces.ragged import Ragged, from_numpy, packed
 from ppo_lightning.spaces.reading import as_array
 from ppo_lightning.storage import checkpoints
 from ppo_lightning.storage.files import write_folder
@@ -80,7 +81,7 @@ class Policy:
                 "give each entry one row for each observation"
             )
         (rows,) = sizes
-        mask = policy_inputs.masks(self.spaces, observations, action_mask, rows)
+        mask = policy_inputs.masks(self.spaces, observations, action_mask, inputs)
         state = self._state_for(rows, episode_starts)
         decision = self.agent.act(inputs, mask, state, torch.default_generator if sample else None)
         self._batch_state = decision.state
@@ -89,7 +90,8 @@ class Policy:
     def action_probabilities(self, observation: Any, *, action_mask: Any = None) -> Any:
         """Each choice's probability, nested as the actions are. Memory stays as it is.
 
-        A ``Discrete`` gives one array, and other discrete spaces a list of one for each element.
+        A ``Discrete`` or a ``Pick`` gives one array, and other discrete spaces a list of one for
+        each element. Under ``action_order``, an entry's are those after the greedy earlier choices.
         """
         heads = getattr(getattr(self.agent, "heads", None), "heads", [])
         if not (heads and all(isinstance(head, Categorical) for head in heads)):
@@ -98,9 +100,15 @@ class Policy:
                 "for another, draw actions with predict(sample=True)"
             )
         distribution: Any = self._decide(observation, action_mask).record["old_distribution"]
-        parts = distribution[0].exp().split([head.distribution_size for head in heads])
+        flat = packed(distribution).values if isinstance(distribution, Ragged) else distribution[0]
+        parts = cast(Any, self.agent).heads.parts(flat.exp())
         found: dict[str, Any] = {}
         for head, part in zip(heads, parts, strict=True):
+            if isinstance(head.entry, PickEntry):
+                (items,) = (entry for entry in self.inputs if entry.name == head.entry.of)
+                count = len(packed(policy_inputs.one(items, observation)).values)
+                found[head.entry.name] = [part[:count].numpy()]
+                continue
             padded = part.reshape(head.size, head.width).numpy()
             elements = [row[:size] for row, size in zip(padded, head.entry.choices, strict=True)]
             found[head.entry.name] = [elements if head.shape else elements[0]]
@@ -113,7 +121,7 @@ class Policy:
         A critic with a memory of its own has to be asked before each ``predict`` of the episode.
         """
         entries = {e.name: policy_inputs.one(e, observation) for e in self.spaces.observation}
-        mask = torch.ones(1, self.spaces.mask_size).bool() if self.spaces.mask_source else None
+        mask = from_numpy(self.spaces.all_allowed(1)) if self.spaces.mask_source else None
         step = TensorDict(self.agent.act(entries, mask, self.state, None).record, [1])
         step["observation"] = step["next_observation"] = pack(entries, "observation", [1])
         step["reward"] = torch.zeros(1)
@@ -137,7 +145,7 @@ class Policy:
     @torch.no_grad()
     def _decide(self, observation: Any, action_mask: Any, sample: bool = False) -> Decision:
         inputs = {entry.name: policy_inputs.one(entry, observation) for entry in self.inputs}
-        mask = policy_inputs.mask(self.spaces, observation, action_mask)
+        mask = policy_inputs.mask(self.spaces, observation, action_mask, inputs)
         return self.agent.act(inputs, mask, self.state, torch.default_generator if sample else None)
 
     def _nested(self, decision: Decision, rows: int | slice) -> Any:

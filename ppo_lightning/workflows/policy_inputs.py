@@ -8,9 +8,12 @@ import torch
 from torch import Tensor
 
 from ppo_lightning.errors import SettingError, first_line
-from ppo_lightning.spaces import MASK, Entry, Spaces
+from ppo_lightning.spaces import MASK, Entry, SetEntry, Spaces
+from ppo_lightning.spaces.ragged import Ragged, cells_of
 from ppo_lightning.spaces.reading import as_array, outside_choices, read_value, reader
-from ppo_lightning.spaces.tensors import read_mask
+from ppo_lightning.spaces.tensors import each, read_mask
+
+Inputs = Mapping[str, Tensor]
 
 
 def one(entry: Entry, observation: Any) -> Tensor:
@@ -26,6 +29,11 @@ def one(entry: Entry, observation: Any) -> Tensor:
 def rows(entry: Entry, observations: Any) -> Tensor:
     try:
         listed = isinstance(observations, list)
+        if isinstance(entry, SetEntry):  # a vector environment gives a tuple of them
+            sets = [*map(entry.pick, observations)] if listed else entry.pick(observations)
+            if not (isinstance(sets, list | tuple) and sets):
+                raise ValueError("give a list of observations")
+            return Ragged.of(cells_of([entry.read(own) for own in sets]))
         given = as_array([*map(entry.pick, observations)] if listed else entry.pick(observations))
         if not len(given):
             raise ValueError("there are none")
@@ -39,6 +47,8 @@ def rows(entry: Entry, observations: Any) -> Tensor:
 
 
 def _checked(entry: Entry, values: np.ndarray) -> Tensor:
+    if isinstance(entry, SetEntry):  # which reading has checked
+        return Ragged.of(values)
     if not np.isfinite(values).all():
         raise SettingError(f"'{entry.name}' holds NaN or infinity; give finite numbers")
     if entry.categorical and (outside := outside_choices(entry, values)).any():
@@ -49,25 +59,41 @@ def _checked(entry: Entry, values: np.ndarray) -> Tensor:
     return torch.from_numpy(values)
 
 
-def mask(spaces: Spaces, observation: Any, given: Any) -> Tensor | None:
+def mask(spaces: Spaces, observation: Any, given: Any, inputs: Inputs) -> Tensor | None:
     given = _find_mask(spaces, observation, given)
+    if spaces.ragged_masks:
+        return _cells(spaces, [given], inputs)
     return None if given is None else _allowing(spaces, spaces.flatten_mask(given)[None])
 
 
-def masks(spaces: Spaces, observations: Any, given: Any, count: int) -> Tensor | None:
+def masks(spaces: Spaces, observations: Any, given: Any, inputs: Inputs) -> Tensor | None:
+    count = len(next(iter(inputs.values())))
     if given is None and isinstance(observations, list) and spaces.mask_source == "observation":
         given = [_find_mask(spaces, observation, None) for observation in observations]
     given = _find_mask(spaces, observations, given)
     if given is None:
-        return None
-    if isinstance(given, Mapping | tuple):
+        return _cells(spaces, [None] * count, inputs) if spaces.ragged_masks else None
+    if spaces.ragged_masks and isinstance(given, Mapping):
+        given = [each(lambda flags, row=row: flags[row], given) for row in range(count)]
+    elif isinstance(given, Mapping | tuple) and not spaces.ragged_masks:
         given = read_mask(spaces, given, count)
     if len(given) != count:
         raise SettingError(
             f"action_mask has {len(given)} rows, and the observations have {count}; "
             "give one for each"
         )
+    if spaces.ragged_masks:
+        return _cells(spaces, given, inputs)
     return _allowing(spaces, np.stack([spaces.flatten_mask(row) for row in given]))
+
+
+def _cells(spaces: Spaces, given: Any, inputs: Inputs) -> Tensor:
+    sets = {name: values.cells for name, values in inputs.items() if isinstance(values, Ragged)}
+    found = [
+        spaces.mask_cells(own, {name: cells[row] for name, cells in sets.items()})
+        for row, own in enumerate(given)
+    ]
+    return Ragged.of(np.stack(found))
 
 
 def _find_mask(spaces: Spaces, observation: Any, given: Any) -> Any:

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 
 from ppo_lightning.agents import Agent
 from ppo_lightning.errors import SettingError, missing_extra
-from ppo_lightning.spaces import MASK, Entry, Spaces
-from ppo_lightning.spaces.tensors import as_stored
+from ppo_lightning.spaces import Entry, Spaces
 from ppo_lightning.storage.files import write_atomically
+from ppo_lightning.workflows.program_inputs import ProgramInputs
 
 SUFFIXES = (".onnx", ".pt2")
 STATE, NEXT_STATE = "recurrent_state", "next_recurrent_state"
@@ -27,37 +27,25 @@ class GreedyPolicy(nn.Module):
     def __init__(self, agent: Agent, spaces: Spaces, inputs: Sequence[Entry]) -> None:
         super().__init__()
         self.agent = agent
-        self.inputs = inputs
-        self.observed = [entry.name for entry in inputs]
+        self.inputs = ProgramInputs(spaces, inputs, agent.mask_axes())
         self.acted = [entry.name for entry in spaces.action]
-        # Two rows, because a dimension of size 1 would be taken as fixed.
-        self.example = {
-            entry.name: torch.zeros(2, *entry.shape, dtype=_input_dtype(entry)) for entry in inputs
-        }
-        state = agent.initial_state(2)
-        self.masked, self.recurrent = spaces.mask_source is not None, bool(state.numel())
-        if self.masked:
-            self.example[MASK] = torch.ones(2, spaces.mask_size, dtype=torch.bool)
+        state = agent.initial_state(1)
+        self.example, self.recurrent = self.inputs.example, bool(state.numel())
         if self.recurrent:
-            self.example[STATE] = state
+            self.inputs.add(STATE, state.shape[1:], state.dtype)
         # ONNX has one namespace for inputs and outputs.
         self.outputs = [f"action/{name}" if name in self.example else name for name in self.acted]
         self.outputs += [NEXT_STATE] if self.recurrent else []
 
     def forward(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
-        observation = {entry.name: as_stored(entry, inputs[entry.name]) for entry in self.inputs}
-        state = (
-            inputs[STATE] if self.recurrent else torch.zeros(inputs[self.observed[0]].shape[0], 0)
-        )
-        decision = self.agent.act(observation, inputs[MASK] if self.masked else None, state, None)
+        rows = next(iter(inputs.values())).shape[0]
+        state = inputs[STATE] if self.recurrent else torch.zeros(rows, 0)
+        observation, mask = self.inputs.observation(inputs), self.inputs.mask(inputs)
+        decision = self.agent.act(observation, mask, state, None)
         values = [decision.action[name] for name in self.acted]
         if self.recurrent:
             values.append(decision.state)
         return dict(zip(self.outputs, values, strict=True))
-
-
-def _input_dtype(entry: Entry) -> torch.dtype:
-    return entry.stored_type if entry.origin is None else torch.float64
 
 
 def write_program(model: GreedyPolicy, path: Path) -> dict[str, list[str]]:
@@ -72,8 +60,11 @@ def write_program(model: GreedyPolicy, path: Path) -> dict[str, list[str]]:
 
 
 def _write(model: GreedyPolicy, path: Path) -> None:
-    shapes = {"inputs": {name: {0: torch.export.Dim("batch")} for name in model.example}}
-    program = torch.export.export(model, (model.example,), dynamic_shapes=shapes)
+    shapes = {
+        name: {axis: torch.export.Dim(label) for axis, label in axes.items()}
+        for name, axes in model.inputs.free_axes.items()
+    }
+    program = torch.export.export(model, (model.example,), dynamic_shapes={"inputs": shapes})
 
     def write(partial: Path) -> None:
         if path.suffix == ".pt2":

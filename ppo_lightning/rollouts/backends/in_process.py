@@ -73,7 +73,7 @@ class InProcess(Copies):
         self.targets = [(reading.reader(e), self.observation[e.name]) for e in spaces.observation]
         # One unnested array of the declared type is common enough to skip the general case.
         entry = spaces.observation[0]
-        simple = not entry.path and entry.origin is None and self.mask is None
+        simple = not entry.path and entry.origin is None and self.mask is None and not spaces.sets
         self.plain_dtype = entry.dtype if simple else None
 
     @classmethod
@@ -144,7 +144,7 @@ class InProcess(Copies):
         if observation is not None or not terminated:  # nothing is learned from a terminal one
             for read, target in self.targets:
                 target[index] = read(observation)
-        final = {name: np.array(values[index]) for name, values in self.observation.items()}
+        final = self.observation_in(index)
         keeper = find_wrapper(env, Scorekeeper)
         raw_return, game = (keeper.score, keeper.games) if keeper else (None, None)
         self._observe(index, *first_step(env, None))
@@ -156,16 +156,16 @@ class InProcess(Copies):
     def _observe(self, index: int, observation: Any, info: Mapping[str, Any]) -> None:
         for read, target in self.targets:
             target[index] = read(observation)
-        if self.mask is not None:
+        if self.mask is not None or self.spaces.ragged_masks:
             env = self.envs[index]
             mask = self.spaces.given_mask(
                 observation, info, lambda: env.get_wrapper_attr("action_masks")()
             )
-            self.mask[index] = self.spaces.flatten_mask(mask)
+            self.set_mask(index, mask)
 
     def _warn_of_rounding(self, observation: Any) -> None:
         for entry in self.spaces.observation:
-            if not reading.is_wide(entry):
+            if not (reading.is_wide(entry) or entry in self.spaces.sets):
                 reading.warn_of_rounding(entry, reading.read_value(entry, entry.pick(observation)))
 
     def _failure(self, index: int, call: str, error: Exception) -> SimulatorError:

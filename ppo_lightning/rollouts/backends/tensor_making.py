@@ -53,9 +53,11 @@ def spaces_of(env: TensorEnv, drop: Sequence[str] = (), use_masks: bool = True) 
             raise SettingError(f"{type(env).__name__} needs a Gymnasium space as its {name}")
     space = env.observation_space
     masked = use_masks and isinstance(space, gym.spaces.Dict) and MASK in space.spaces
-    return Spaces.from_gymnasium(
+    spaces = Spaces.from_gymnasium(
         space, env.action_space, drop=drop, mask_source="observation" if masked else None
     )
+    spaces.require_fixed_sizes("A TensorEnv", "write a gymnasium.Env, or pad it into a Box")
+    return spaces
 
 
 def require_rows(state: State, rows: int) -> None:

@@ -126,6 +126,7 @@ def flaws(env: Any) -> list[str]:
 def spaces_of(env: Any, drop: Sequence[str], use_masks: bool) -> Spaces:
     declared = find(env, "single_observation_space"), find(env, "single_action_space")
     spaces = Spaces.from_gymnasium(*declared, drop=drop)
+    spaces.require_fixed_sizes("A vector environment", "use backend=sync or backend=async")
     source = _mask_source(env, declared[0]) if use_masks and spaces.mask_size else None
     spaces = Spaces.from_gymnasium(*declared, drop=drop, mask_source=source)
     return making.with_origins(spaces, lambda seed: making.probe(env, seed)[0], batched=True)

@@ -13,6 +13,7 @@ from ppo_lightning.rollouts.environments import Backend, BatchedEnvironments, Ca
 from ppo_lightning.rollouts.snapshots.contents import TENSOR
 from ppo_lightning.rollouts.snapshots.restricted.unpickler import load_values
 from ppo_lightning.spaces import Arrays
+from ppo_lightning.spaces.ragged import to_bytes
 
 STEPS = 32
 
@@ -95,5 +96,5 @@ def _step(envs: Any, actions: Any, outcome: Any) -> Any:
     endings = envs.step(actions)
     ended = np.array([ending.env for ending in endings], np.int64)
     for values in (*envs.observation.values(), envs.reward, ended):
-        outcome.update(values.tobytes())
+        outcome.update(to_bytes(values))
     return endings

@@ -19,6 +19,7 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ppo_lightning.spaces.ragged import Ragged
 from ppo_lightning.storage.recipes import class_path
 from ppo_lightning.storage.state.owners import is_users, own_attributes
 
@@ -273,6 +274,11 @@ def _is_array(value: Any) -> bool:
 #: The first that takes a value is its kind. Checkpoints hold these names.
 KINDS = {
     "plain": Kind(is_plain, lambda value: (value, {}), lambda value, *_: value),
+    "ragged": Kind(
+        _is_of(Ragged),
+        lambda cells: (None, cells.to_plain()),
+        lambda _, plain, __: Ragged.from_plain(plain),
+    ),
     "tensor": Kind(_is_dense_tensor, _split_tensor, _join_tensor),
     "array": Kind(_is_array, _split_array, _join_array),
     "sequence": Kind(_is_of(*SEQUENCES), _split_sequence, _join_sequence),

@@ -18,6 +18,7 @@ from torch import nn
 from ppo_lightning.rollouts.snapshots import contents, own_code
 from ppo_lightning.rollouts.snapshots.parts import SCALARS, Parts, as_table
 from ppo_lightning.rollouts.snapshots.restricted import values
+from ppo_lightning.spaces.ragged import Cell
 
 #: Modules whose classes only hold data, though some have a ``__setstate__`` or a ``__call__``.
 DATA_MODULES: tuple[str, ...] = ("gymnasium.spaces.", "networkx.classes.", "torch.distributions.")
@@ -133,6 +134,8 @@ class Allowed:
     def _may_make(self, cls: type) -> bool:
         """Whether an instance may be made without its constructor, and given a state."""
         if (own_code.package(cls), cls.__name__) in ENGINE_STATES or cls in values.RECORDS:
+            return True
+        if cls is Cell:  # the latest observation of a set, which only holds arrays
             return True
         if issubclass(cls, EzPickle | type):
             return False
