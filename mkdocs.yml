@@ -36,6 +36,7 @@ nav:
   - Using:
       - configuration.md
       - environments.md
+      - Sets and graphs: sets.md
       - Checking: checking.md
       - simulators.md
       - Streams: streams.md

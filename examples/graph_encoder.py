@@ -1,7 +1,7 @@
 """Your own network over a graph: a graph isomorphism network (arXiv 1810.00826).
 
 ``Items`` has PyTorch Geometric's layout, so with that library the layer below is
-``GINConv(mlp)(each, items.links)``, and the pooling ``global_mean_pool(each, items.row, N)``.
+``GINConv(mlp, eps=1)(each, items.links)``.
 """
 
 from lightning.pytorch import Trainer
@@ -27,7 +27,8 @@ class GIN(Encoder):
     def forward(self, items: Items) -> tuple[Tensor, Tensor]:
         each, (senders, receivers) = self.embed(items.values), items.links
         for mlp in self.mlps:
-            each = mlp(each.index_add(0, receivers, each[senders]))
+            # A node counts twice, or all the nodes of a clique would come out alike.
+            each = mlp((2 * each).index_add(0, receivers, each[senders]))
         return each, items.mean(each)
 
 

@@ -18,14 +18,14 @@ OBSERVED = Dict(
 ACTED = Dict(unit=Pick("units"), target=Pick("sites"), amount=Discrete(2, start=5))
 
 
-def small_agent(kind=ActorCritic, **settings):
+def small_agent(layers=1, **settings):
     encoders = {
-        "units": SetAttention(4, layers=1, heads=2),
+        "units": SetAttention(4, layers, heads=2),
         "notes": SetAttention(4, layers=0),
-        "sites": MessagePassing(4, layers=1),
+        "sites": MessagePassing(4, layers),
     }
     defaults = {"hidden_sizes": [4], "action_order": ORDER, "encoders": encoders, "shared": True}
-    return kind(**defaults | settings)
+    return ActorCritic(**defaults | settings)
 
 
 def draw(dice, units, sites, edges=3, notes=0):

@@ -189,7 +189,7 @@ def data_for(run):
 
 
 def small_for(run):
-    return partial(fleet_agent, sequence_length=2) if "Pick" in run else SMALL
+    return partial(fleet_agent, layers=0, sequence_length=2) if "Pick" in run else SMALL
 
 
 @cache

@@ -37,7 +37,7 @@ class League:
             name = _short(source, rules.fixed)
             self.opponents.append(Opponent(name, "fixed"))
             if source == RANDOM:
-                self.players.append(RandomPlayer(spaces, agent.mask_axes()))
+                self.players.append(RandomPlayer(spaces, getattr(agent, "mask_axes", dict)()))
             else:
                 self.players.append(saved[source].join(spaces, device))
                 self.digests[name] = saved[source].digest

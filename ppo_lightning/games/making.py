@@ -123,18 +123,20 @@ def read_spaces(
             f"use_state needs the game's state_space, and '{name}' has none; leave out use_state"
         )
     spaces = spaces_of(declared, teams, state)
-    found = [_with_mask_axes(team, game, started, infos) for team in spaces.teams]
+    observe = game.observe if turn_based else lambda agent: started[0][agent]
+    found = [_with_mask_axes(team, game, observe, infos) for team in spaces.teams]
     return joined([with_origins(t, partial(_first_seen, game, turn_based, t)) for t in found])
 
 
-def _with_mask_axes(team: Team, game: Any, started: Any, infos: Mapping[Any, Any]) -> Team:
+def _with_mask_axes(
+    team: Team, game: Any, observe: Callable[[Any], Any], infos: Mapping[Any, Any]
+) -> Team:
     """From the masks that its agents have at the start, if they have any by then."""
     spaces = team.spaces
     if spaces.mask_source and len(spaces.action) > 1:
         for agent in (agent for agent in game.agents if str(agent) in team.agents):
             with suppress(Exception):  # a game that is at fault is named when it is played
-                seen = game.observe(agent) if started is None else started[0][agent]
-                spaces = spaces.with_mask_like(spaces.given_mask(seen, infos[agent]))
+                spaces = spaces.with_mask_like(spaces.given_mask(observe(agent), infos[agent]))
     return team._replace(spaces=spaces)
 
 

@@ -248,12 +248,10 @@ def spaces_of(env: Env, drop: Sequence[str], use_masks: bool) -> Spaces:
     """The spaces, with the mask's source and the entries' origins."""
     declared = (env.observation_space, env.action_space)
     spaces = Spaces.from_gymnasium(*declared, drop=drop)
-    source = mask_source(env) if use_masks and spaces.mask_size else None
+    source, example = find_mask(env) if use_masks and spaces.mask_size else (None, None)
     spaces = Spaces.from_gymnasium(*declared, drop=drop, mask_source=source)
-    if source and len(spaces.action) > 1:
-        with randomness.undisturbed():
-            mask = spaces.given_mask(*probe(env, 0), lambda: env.get_wrapper_attr("action_masks")())
-        spaces = spaces.with_mask_like(mask)
+    if example and len(spaces.action) > 1:
+        spaces = spaces.with_mask_like(example())
     return with_origins(spaces, lambda seed: probe(env, seed)[0])
 
 
@@ -294,9 +292,13 @@ def probe(env: Env, seed: int) -> tuple[Any, Mapping[str, Any]]:
         ) from error
 
 
-def mask_source(env: Env) -> MaskSource | None:
+def find_mask(env: Env) -> tuple[MaskSource | None, Callable[[], Any] | None]:
+    """Where it gives its masks, and how to get one of their shape without another reset."""
     if isinstance(env.observation_space, gym.spaces.Dict) and MASK in env.observation_space.spaces:
-        return "observation"
-    if MASK in probe(env, 0)[1]:
-        return "info"
-    return "method" if env.has_wrapper_attr("action_masks") else None
+        return "observation", copy.deepcopy(env.observation_space[MASK]).sample
+    info = probe(env, 0)[1]
+    if MASK in info:
+        return "info", lambda: info[MASK]
+    if env.has_wrapper_attr("action_masks"):
+        return "method", env.get_wrapper_attr("action_masks")
+    return None, None

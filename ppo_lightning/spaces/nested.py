@@ -93,7 +93,7 @@ class Spaces:
 
     def with_mask_like(self, mask: Any) -> "Spaces":
         """Ready for masks with axes for earlier choices, if this one has any."""
-        given = self._mask_by_entry(mask) if isinstance(mask, Mapping | tuple) else None
+        given = self._mask_by_entry(mask) if isinstance(mask, Mapping | tuple | list) else None
         has_axes = any(masks.has_axes(entry, own) for entry, own in (given or {}).items())
         return replace(self, mask_axes=True) if has_axes else self
 

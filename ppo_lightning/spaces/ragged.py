@@ -22,7 +22,16 @@ JOINS = {"cat", "concat", "stack", "where", "__setitem__"}
 MOVES = JOINS | {"__getitem__", "index_select", "select", "narrow", "split", "chunk", "unbind"}
 MOVES |= {"reshape", "view", "flatten", "unflatten", "squeeze", "unsqueeze", "expand", "repeat"}
 MOVES |= {"transpose", "permute", "movedim", "roll", "flip", "repeat_interleave", "gather"}
-MOVES |= {"to", "cpu", "cuda", "clone", "detach", "contiguous", "split_with_sizes"}
+MOVES |= {
+    "to",
+    "cpu",
+    "cuda",
+    "clone",
+    "detach",
+    "contiguous",
+    "split_with_sizes",
+    "requires_grad_",
+}
 
 
 class Cell:
@@ -41,7 +50,8 @@ class Cell:
 class Ragged(Tensor):
     """A tensor of cells. It can be indexed, reshaped and joined, and refuses arithmetic.
 
-    The cells stay on the host. ``device`` is where their numbers go when they are read.
+    None of those gives a view. The cells stay on the host, and ``device`` is where their numbers go
+    when they are read.
     """
 
     cells: np.ndarray

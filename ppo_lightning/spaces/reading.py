@@ -128,7 +128,7 @@ def with_origin(
     return replace(entry, origin=np.where(narrow, first, 0)) if narrow.any() else entry
 
 
-def warn_of_rounding(entry: Entry, value: np.ndarray) -> None:
+def warn_of_rounding(entry: Entry, value: np.ndarray, can_widen: bool = True) -> None:
     """Where a value has more digits than its space declares, and some before the point are lost."""
     if entry.categorical or entry.origin is not None:
         return
@@ -137,6 +137,6 @@ def warn_of_rounding(entry: Entry, value: np.ndarray) -> None:
     for number in value[(error > 0.1) & (np.abs(value) < 2.0**63)][:1]:
         warn(
             f"'{entry.name}' holds {number}, which float32 rounds to {np.float32(number):.0f}. If "
-            "smaller changes matter, take its usual value from it in the environment, or declare "
-            "it as float64."
+            "smaller changes matter, take its usual value from it in the environment"
+            f"{', or declare it as float64' if can_widen else ''}."
         )

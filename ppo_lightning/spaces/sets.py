@@ -9,7 +9,7 @@ import numpy as np
 
 from ppo_lightning.spaces.entry import Entry
 from ppo_lightning.spaces.ragged import Cell, cells_of, cut
-from ppo_lightning.spaces.reading import as_array, outside_choices, read_value
+from ppo_lightning.spaces.reading import as_array, outside_choices, read_value, warn_of_rounding
 
 #: A cell's parts. A set has only the first.
 ITEMS, EDGES, LINKS = range(3)
@@ -62,6 +62,15 @@ class SetEntry(Entry):
         nodes, edges, links = value
         given = [] if edges is None else _columns(self.edge_fields, edges, True)
         return self.cell(_columns(self.fields, nodes, True), given, links)
+
+    def warn_of_rounding(self, value: Any) -> None:
+        """For a value that ``read`` has taken."""
+        tables = [(self.fields, value, self.stacked)]
+        if self.edge_fields is not None:
+            tables = [(self.fields, value[ITEMS], True), (self.edge_fields, value[EDGES], True)]
+        for fields, given, stacked in (table for table in tables if table[1] is not None):
+            for field, column in zip(fields, _columns(fields, given, stacked), strict=True):
+                warn_of_rounding(field, column, can_widen=False)
 
     def cell(
         self, columns: Sequence[np.ndarray], edges: Sequence[np.ndarray] = (), links: Any = None

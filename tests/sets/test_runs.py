@@ -4,11 +4,12 @@ import logging
 from functools import cache, partial
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
 from exported import runner
-from fleets import ORDER, Fleet, FleetGame, draw, fleets_in_turns, small_agent
+from fleets import ORDER, Fleet, FleetGame, draw, small_agent
 from gymnasium.spaces import Box, Dict, Discrete, Graph, GraphInstance, Sequence
 from helpers import batches, collect, fit, small_data, small_ppo
 from lightning.pytorch.callbacks import LambdaCallback
@@ -94,10 +95,24 @@ def feed_of(drawn):
     return feed | {name: np.array([len(row[k]) for row in rows]) for name, k in counted.items()}
 
 
-@pytest.mark.parametrize("path", ["policy.pt2", "policy.onnx"])
-def test_an_exported_policy_takes_any_size(model, path):
+def test_an_onnx_file_plays_a_larger_graph_as_predict_does():
+    agent = pl.ActorCritic(hidden_sizes=[4], encoders={"observation": pl.MessagePassing(4, 1)})
+    agent.build(spaces := small_data(JobShop).spaces, critic=False)
+    policy, env, over = pl.Policy(agent, spaces), JobShop(9, 3), False
+    policy.export("policy.onnx")
+    run, (graph, info) = runner("policy.onnx"), env.reset(seed=0)
+    while not over:
+        parts = {"/nodes": graph.nodes, "/edges": graph.edges, ".edge_links": graph.edge_links}
+        parts |= {".count": len(graph.nodes), ".edge_count": len(graph.edges)}
+        feed = {f"observation{name}": part for name, part in parts.items()} | info
+        (action,) = run({name: np.array([part]) for name, part in feed.items()})["action"]
+        assert action == policy.predict(graph, **info)
+        graph, _, over, _, info = env.step(action)
+
+
+def test_an_exported_policy_takes_any_size(model):
     policy, dice = pl.load_policy("saved.ckpt"), np.random.default_rng(0)
-    names, run = policy.export(path)["inputs"], runner(path)
+    names, run = policy.export("policy.pt2")["inputs"], runner("policy.pt2")
     for sizes in ([(1, 1, 0, 0)], [(20, 3, 9, 2), (2, 11, 0, 0), (5, 6, 30, 1)]):
         drawn = [draw(dice, *each) for each in sizes]
         feed = feed_of(drawn)
@@ -127,7 +142,9 @@ TEAMS = {"one": "first", "two": "second"}
 DATA = {
     "workers": lambda: pl.GymRollouts(Fleet, backend="async", num_workers=2, **SHORT),
     "teams": lambda: pl.PettingZooRollouts(FleetGame, teams=TEAMS, **SHORT),
-    "turns": lambda: pl.PettingZooRollouts(fleets_in_turns, opponents=OPPONENTS(), **SHORT),
+    "turns": lambda: pl.PettingZooRollouts(
+        "fleets.fleets_in_turns", opponents=OPPONENTS(), **SHORT
+    ),
 }
 
 
@@ -295,6 +312,12 @@ def test_a_faulty_observation_or_mask_is_named(message):
         collect(small_data(spoiled(FAULTS[message])), small_agent())
 
 
+def test_digits_that_an_item_loses_are_reported():
+    clock = spoiled(lambda seen, _: seen.update(notes=np.array([1e9 + 1])))
+    with pytest.warns(pl.PPOWarning, match="'notes' holds 1000000001"):
+        collect(small_data(clock, **SHORT), small_agent())
+
+
 def test_settings_that_cannot_work_are_refused():
     for message, settings in {
         "action_order names 'units'": {"action_order": ["units"]},
@@ -307,8 +330,10 @@ def test_settings_that_cannot_work_are_refused():
             collect(small_data(Fleet), small_agent(**settings))
     with pytest.raises(pl.PPOError, match=r"name one of them with Pick\(of="):
         pl.Spaces.from_gymnasium(Fleet.observation_space, pl.Pick())
-    with pytest.raises(pl.PPOError, match="use backend=sync"):
-        collect(small_data(Tour, backend="vector"))
+    gym.register("SmallTour-v0", Tour)
+    for backend in ("vector", "torchrl"):
+        with pytest.raises(pl.PPOError, match="use backend=sync"):
+            collect(small_data("SmallTour-v0", backend=backend))
     with pytest.raises(pl.PPOError, match="check cannot take"):
         pl.check(Tour)
 

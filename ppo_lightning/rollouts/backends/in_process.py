@@ -21,7 +21,7 @@ from ppo_lightning.rollouts.making import EnvMaker, Scorekeeper, find_wrapper, f
 from ppo_lightning.rollouts.migrations import Counted
 from ppo_lightning.rollouts.snapshots import loading, pickling
 from ppo_lightning.rollouts.snapshots.parts import Parts
-from ppo_lightning.spaces import Arrays, Spaces, reading
+from ppo_lightning.spaces import Arrays, SetEntry, Spaces, reading
 
 
 class Copies(Environments):
@@ -165,7 +165,9 @@ class InProcess(Copies):
 
     def _warn_of_rounding(self, observation: Any) -> None:
         for entry in self.spaces.observation:
-            if not (reading.is_wide(entry) or entry in self.spaces.sets):
+            if isinstance(entry, SetEntry):
+                entry.warn_of_rounding(entry.pick(observation))
+            elif not reading.is_wide(entry):
                 reading.warn_of_rounding(entry, reading.read_value(entry, entry.pick(observation)))
 
     def _failure(self, index: int, call: str, error: Exception) -> SimulatorError:

@@ -76,9 +76,21 @@ def make_torchrl_env(make: EnvMaker, row: int = 0) -> EnvBase:
     return env
 
 
+def _require_fixed_sizes(env: making.Env) -> None:
+    try:
+        spaces = Spaces.from_gymnasium(env.observation_space, env.action_space)
+    except SettingError:  # TorchRL may yet make something of them
+        return
+    if spaces.sets:
+        env.close()
+        spaces.require_fixed_sizes("backend=torchrl", "use backend=sync or backend=async")
+
+
 def read_spaces(make: EnvMaker, drop: Sequence[str], use_masks: bool) -> Spaces:
     """Both spaces are ``Dict``s under TorchRL's keys, unless they hold only the usual key."""
     single = make() if is_gymnasium_id(make) else None
+    if single is not None:
+        _require_fixed_sizes(single)
     env = make_torchrl_env(make) if single is None else from_gymnasium(single)
     try:
         observation: Any = as_space(env.full_observation_spec_unbatched)
@@ -95,7 +107,7 @@ def read_spaces(make: EnvMaker, drop: Sequence[str], use_masks: bool) -> Spaces:
                 make.flaws.extend(flaws(env, lambda: make_torchrl_env(make)))
             else:
                 make.flaws.extend(making.flaws(single))
-                if use_masks and spaces.mask_size and not masked and making.mask_source(single):
+                if use_masks and spaces.mask_size and not masked and making.find_mask(single)[0]:
                     make.flaws.append(
                         f"TorchRL drops the action mask of '{make.name}'; use backend=sync, or "
                         "set use_masks=false"
