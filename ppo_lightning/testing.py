@@ -125,13 +125,17 @@ def check_estimator(estimator: AdvantageEstimator, extra: Mapping[str, Any] | No
     _require(not estimate(changed)["valid"][:, 8:].any(), f"{name} makes invalid steps valid")
 
 
-def check_transform(transform: Transform, data: Rollouts | None = None) -> None:
+def check_transform(
+    transform: Transform, data: Rollouts | None = None, agent: Agent | None = None
+) -> None:
     """It returns the batch with finite rewards, and any ``loss`` reaches all of its weights.
 
-    Give ``data`` if it reads observations or signals. It then gets one real rollout.
+    Give ``data`` if it reads observations or signals. It then gets one real rollout, of ``agent``
+    or else of a default one.
     """
     name, transform = type(transform).__name__, copy.deepcopy(transform)
-    batch, agent = example_batch().exclude("advantage", "value_target", *SCORED), ActorCritic()
+    batch = example_batch().exclude("advantage", "value_target", *SCORED)
+    agent = ActorCritic() if agent is None else copy.deepcopy(agent)
     if data is not None:
         batch = _annotated_rollout(agent, data)
         add_next_images(data.spaces, batch)

@@ -112,9 +112,9 @@ def require_fitting(
         pairs = list(zip(shape, wanted, strict=False))
         if len(shape) != len(wanted) + 1 or any(side not in (1, count) for side, count in pairs):
             raise SettingError(
-                f"the mask of '{entry.name}' has shape {shape}, and needs {[*wanted, shape[-1]]} "
-                f"or {shape[-1:]}, since the discrete entries before it are {list(earlier)}; name "
-                "them in the agent's action_order, in the order of the mask's axes"
+                f"the mask of '{entry.name}' has shape {shape}, and needs {[*wanted, shape[-1]]}, "
+                f"since the discrete entries drawn before it are {list(earlier)}; name one in the "
+                "agent's action_order for each leading axis, in the order of those axes"
             )
         chosen = [choices[row] for choices, _ in made]
         if leaves_no_choice(entry, flags_after(cell, chosen, shape[-1])):

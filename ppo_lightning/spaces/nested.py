@@ -374,7 +374,9 @@ def _fields(name: str, space: gym.Space[Any]) -> tuple[Entry, ...]:
 def _pick_entry(
     name: str, path: tuple[Any, ...], space: Pick, observed: Sequence[Entry]
 ) -> PickEntry:
-    sets = [entry.name for entry in observed if isinstance(entry, SetEntry)]
+    sets = [
+        entry.name for entry in observed if isinstance(entry, SetEntry) and not entry.within([MASK])
+    ]
     named = [each for each in sets if space.of is None or each == str(space.of)]
     if len(named) != 1:
         raise SettingError(

@@ -10,7 +10,7 @@ import pytest
 import torch
 from exported import runner
 from fleets import ORDER, Fleet, FleetGame, draw, small_agent
-from gymnasium.spaces import Box, Dict, Discrete, Graph, GraphInstance, Sequence
+from gymnasium.spaces import Box, Dict, Discrete, Graph, GraphInstance, MultiBinary, Sequence
 from helpers import batches, collect, fit, small_data, small_ppo
 from lightning.pytorch.callbacks import LambdaCallback
 from torch.testing import assert_close
@@ -19,6 +19,7 @@ from toy_envs import AnySpaces
 import ppo_lightning as pl
 from ppo_lightning.envs import JobShop, Tour
 from ppo_lightning.spaces.ragged import lengths
+from ppo_lightning.testing import check_transform
 from ppo_lightning.updates.padding import Padding, ragged_columns
 from ppo_lightning.workflows.evaluate import evaluate
 
@@ -252,6 +253,26 @@ def test_sets_go_beside_images_and_continuous_actions():
     assert row["policy/first_ratio_error"] < 1e-4 and row["policy/kl"] > 0
 
 
+def test_a_mask_over_items_may_be_observed_and_items_may_be_tensors():
+    def observe(cities):
+        is_last = np.arange(len(cities)) == len(cities) - 1
+        return {"cities": torch.tensor(cities), "action_mask": is_last[:, None]}
+
+    space = Dict(cities=Tour().observation_space, action_mask=Sequence(MultiBinary(1), stack=True))
+    data = small_data(lambda: gym.wrappers.TransformObservation(Tour(5), observe, space), **SHORT)
+    assert collect(data)["action"].tolist() == [[3, 2, 1, 3]] * 2
+
+
+def test_a_transforms_check_finds_arithmetic_on_a_set():
+    class Doubling(pl.Transform):
+        def forward(self, batch, gamma):
+            return batch.set("twice", 2 * batch["observation", "notes"])
+
+    check_transform(pl.RND(features=4), small_data(Fleet, **SHORT), small_agent())
+    with pytest.raises(pl.PPOError, match="size differs from step to step"):
+        check_transform(Doubling(), small_data(Fleet, **SHORT), small_agent())
+
+
 class Chooser(AnySpaces):
     """Fixed choices, of which the second must repeat the first."""
 
@@ -298,7 +319,7 @@ FAULTS = {
     "0 is outside its space": lambda seen, _: seen["units"][0].update(kind=0),
     "mask of 'unit' leaves nothing to pick": lambda _, mask: mask.update(unit=[0, 0]),
     r"shape \[3\], and there are 2": lambda _, mask: mask.update(unit=[1, 1, 1]),
-    r"needs \[2, 3\] or \[3\]": lambda _, mask: mask.update(target=np.ones((3, 3))),
+    r"needs \[2, 3\], since": lambda _, mask: mask.update(target=np.ones((3, 3))),
     "nothing to pick after {'unit': 0}": lambda _, mask: mask.update(
         unit=[1, 0], target=[[0, 0, 0], [1, 1, 1]]
     ),
