@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 import torch
 from batched_envs import Doors, LikeIsaacLab, LikeManiSkill
+from fleets import Fleet
+from fleets import small_agent as fleet_agent
 from gymnasium.spaces import Box, Discrete, MultiDiscrete
 from helpers import ROOT, fit, small_data, small_ppo
 from lightning.pytorch.accelerators import MPSAccelerator
@@ -104,6 +106,7 @@ FITS = {
     ),
     "compiled step": lambda: (small_ppo(compile=True), small_data()),
     "compiled gradient": lambda: (small_ppo(compile=True, optimizer=torch.optim.SGD), PENDULUM()),
+    "sets": lambda: (small_ppo(agent=fleet_agent()), small_data(Fleet, rollout_steps=4)),
     "trpo": lambda: (TRPO(), small_data()),
     "workers": lambda: (small_ppo(), small_data(backend="async")),
     "envpool": lambda: (small_ppo(), small_data(backend="envpool")),
@@ -175,9 +178,9 @@ def test_on_the_pretend_device(name, pretend, caplog):
     with pretend, caplog.at_level(logging.INFO):
         rows = fit_and_resume(name, "mps")
     # A language model's minibatch is cut to its longest text, and transformers reads the mask.
-    excused = re.compile(
-        r"inside an epoch: .*language/(tokens|text_model|trunk|logits|sharing)\.py"
-    )
+    # Sets are gathered on the host, and grouped by size there.
+    language = "language/(tokens|text_model|trunk|logits|sharing)"
+    excused = re.compile(rf"inside an epoch: .*({language}|spaces/ragged|agents/items)\.py")
     assert sorted({fault for fault in pretend.faults if not excused.match(fault)}) == []
     assert len(rows) >= 2 and max(row["policy/first_ratio_error"] for row in rows) < 1e-3
     assert "GPU available: True (mps), used: True" in caplog.text

@@ -145,6 +145,8 @@ def _with_advice(verdict: Verdict, data: Rollouts) -> Verdict:
         advice = "Lower learning_rate, or"
     if data.is_text:
         return replace(verdict, advice=f"{advice} read the sample responses and their rewards.")
+    if data.spaces.sets or data.spaces.ragged_masks:  # which check does not take
+        return replace(verdict, advice=f"{advice} look for a fault in the environment.")
     advice += " look for a fault:"
     if data.group_size > 1 and _return_key(data) == RETURN:
         advice = f"If the game's sides compete, only --data.opponents measures skill. {advice}"
