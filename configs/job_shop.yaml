@@ -21,4 +21,4 @@ data:
   env_id: ppo_lightning.envs.JobShop
   num_envs: 128
   rollout_steps: 16
-  total_steps: 150_000
+  total_steps: 100_000
