@@ -3,7 +3,8 @@
 python benchmarks/beside.py PATH_OF_THE_OTHER --output benchmarks/results/beside.csv
 
 Both run through ``fit`` on one core, and take turns of about half a second. Each turn is timed in
-CPU seconds, so a machine that is shared or slows down affects both alike.
+CPU seconds, so a machine that is shared or slows down affects both alike. Any further flags go to
+this checkout's ``fit`` alone.
 """
 
 import argparse
@@ -47,7 +48,7 @@ class TakeTurns(Callback):
         self.began, self.steps = time.process_time(), module.env_steps
 
 
-def start(checkout: Path, case: str, folder: Path) -> subprocess.Popen:
+def start(checkout: Path, case: str, folder: Path, flags: list[str]) -> subprocess.Popen:
     contestant, name = CASES[case]
     if name in WORKLOADS:
         command = our_command(contestant, name, folder)
@@ -56,7 +57,7 @@ def start(checkout: Path, case: str, folder: Path) -> subprocess.Popen:
     command += ["--data.total_steps=1000000000", "--trainer.callbacks+=beside.TakeTurns"]
     variables = {"PYTHONPATH": f"{checkout}{os.pathsep}{HERE}", "WANDB_MODE": "offline"}
     return subprocess.Popen(
-        [*command, "--report=false", "--seed_everything=0"],
+        [*command, "--report=false", "--seed_everything=0", *flags],
         cwd=folder.parent,
         env=os.environ | variables | {"OMP_NUM_THREADS": "1"},
         stdin=subprocess.PIPE,
@@ -70,11 +71,11 @@ def turn_of(run: subprocess.Popen) -> float:
     return next(float(line[len(MARK) :]) for line in run.stdout if line.startswith(MARK))
 
 
-def measure(other: Path, case: str, turns: int) -> dict:
+def measure(other: Path, case: str, turns: int, own_flags: list[str]) -> dict:
     with tempfile.TemporaryDirectory() as scratch:
         runs, seconds = [], ([], [])
-        for name, checkout in (("ours", HERE.parent), ("other", other)):
-            runs.append(start(checkout, case, Path(scratch, name)))
+        for name, checkout, flags in (("ours", HERE.parent, own_flags), ("other", other, [])):
+            runs.append(start(checkout, case, Path(scratch, name), flags))
             turn_of(runs[-1])  # it has warmed up
         for _ in range(turns):
             for run, taken in zip(runs, seconds, strict=True):
@@ -95,9 +96,9 @@ if __name__ == "__main__":
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--turns", type=int, default=15)
     parser.add_argument("--output", type=Path)
-    arguments, rows = parser.parse_args(), []
+    (arguments, own_flags), rows = parser.parse_known_args(), []
     for case in arguments.cases:
-        rows.append(measure(arguments.other.absolute(), case, arguments.turns))
+        rows.append(measure(arguments.other.absolute(), case, arguments.turns, own_flags))
         print(rows[-1], flush=True)
         if arguments.output:
             write_rows(arguments.output, rows)
