@@ -2,11 +2,13 @@
 
 import gymnasium as gym
 import numpy as np
+import torch
 from gymnasium.spaces import Box, Dict, Discrete, Graph, GraphInstance, Sequence
 from pettingzoo import ParallelEnv
 from pettingzoo.utils import parallel_to_aec
 
-from ppo_lightning import ActorCritic, MessagePassing, Pick, SetAttention
+from ppo_lightning import ActorCritic, MessagePassing, Pick, SetAttention, Transform
+from ppo_lightning.spaces.ragged import lengths
 
 ORDER = ["unit", "target", "amount"]
 OBSERVED = Dict(
@@ -72,6 +74,19 @@ class Fleet(gym.Env):
         self.count, reward = self.count + 1, float(self.seen["sites"].nodes[target, 0])
         observation, info = self.observe()
         return observation, reward, False, self.count == 3, info | {"cost": unit, "lane": target}
+
+
+class Remembering(Transform):
+    """Pays for the items of earlier rollouts, which it keeps in a plain list."""
+
+    def __init__(self):
+        super().__init__()
+        self.kept = []
+
+    def forward(self, batch, gamma):
+        self.kept.append(batch.select("action_mask"))
+        flags = lengths(torch.cat(self.kept)["action_mask"]).mean()
+        return batch.set("reward", batch["reward"] * float(flags))
 
 
 class FleetGame(ParallelEnv):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from batched_envs import Doors, LikeIsaacLab, LikeManiSkill
-from fleets import Fleet
+from fleets import Fleet, Remembering
 from fleets import small_agent as fleet_agent
 from gymnasium.spaces import Box, Discrete, MultiDiscrete
 from helpers import ROOT, fit, small_data, small_ppo
@@ -106,7 +106,10 @@ FITS = {
     ),
     "compiled step": lambda: (small_ppo(compile=True), small_data()),
     "compiled gradient": lambda: (small_ppo(compile=True, optimizer=torch.optim.SGD), PENDULUM()),
-    "sets": lambda: (small_ppo(agent=fleet_agent()), small_data(Fleet, rollout_steps=4)),
+    "sets": lambda: (
+        small_ppo(agent=fleet_agent(), transforms=[Remembering()]),
+        small_data(Fleet, rollout_steps=4),
+    ),
     "trpo": lambda: (TRPO(), small_data()),
     "workers": lambda: (small_ppo(), small_data(backend="async")),
     "envpool": lambda: (small_ppo(), small_data(backend="envpool")),

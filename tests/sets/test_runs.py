@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from exported import runner
-from fleets import ORDER, Fleet, FleetGame, draw, small_agent
+from fleets import ORDER, Fleet, FleetGame, Remembering, draw, small_agent
 from gymnasium.spaces import Box, Dict, Discrete, Graph, GraphInstance, MultiBinary, Sequence
 from helpers import batches, collect, fit, small_data, small_ppo
 from lightning.pytorch.callbacks import LambdaCallback
@@ -123,19 +123,6 @@ def test_an_exported_policy_takes_any_size(model):
             assert policy.predict(seen, action_mask=mask) == {k: outputs[k][row] for k in ORDER}
             state = outputs["next_recurrent_state"][row]
             np.testing.assert_allclose(state, policy.state[0], atol=1e-5)
-
-
-class Remembering(pl.Transform):
-    """Pays for the items of earlier rollouts, which it keeps in a plain list."""
-
-    def __init__(self):
-        super().__init__()
-        self.kept = []
-
-    def forward(self, batch, gamma):
-        self.kept.append(batch.select("action_mask"))
-        flags = lengths(torch.cat(self.kept)["action_mask"]).mean()
-        return batch.set("reward", batch["reward"] * float(flags))
 
 
 OPPONENTS = partial(pl.SelfPlay, fixed_share=0.5, earlier_share=0.3, copy_every=1)

@@ -276,8 +276,9 @@ KINDS = {
     "plain": Kind(is_plain, lambda value: (value, {}), lambda value, *_: value),
     "ragged": Kind(
         _is_of(Ragged),
-        lambda cells: (None, cells.to_plain()),
-        lambda _, plain, __: Ragged.from_plain(plain),
+        # The empty tensor is put back on the device, and takes the cells with it.
+        lambda cells: ((torch.zeros(0, device=cells.device),), cells.to_plain()),
+        lambda data, plain, _: Ragged.from_plain(plain).to(data[0].device),
     ),
     "tensor": Kind(_is_dense_tensor, _split_tensor, _join_tensor),
     "array": Kind(_is_array, _split_array, _join_array),
