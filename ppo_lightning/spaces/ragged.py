@@ -32,6 +32,8 @@ MOVES |= {
     "split_with_sizes",
     "requires_grad_",
 }
+#: These read its numbers, and give no tensor.
+READS = {"item", "tolist", "equal", "allclose", "__array__", "__bool__", "__int__", "__float__"}
 
 
 class Cell:
@@ -70,7 +72,8 @@ class Ragged(Tensor):
         if name in MOVES:
             return _moved(func, name, args, kwargs or {})
         result = super().__torch_function__(func, types, args, kwargs)
-        if isinstance(result, Tensor) or name in ("item", "tolist", "__array__"):
+        parts = result if isinstance(result, tuple) else (result,)
+        if name in READS or any(isinstance(part, Tensor) for part in parts):
             raise _not_numbers(name)
         return result
 

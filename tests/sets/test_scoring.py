@@ -151,6 +151,8 @@ def test_cells_move_as_numbers_would_and_refuse_arithmetic():
     joined = torch.cat([changed, batch], 1), torch.stack(batch.unbind(1)), batch[numbers > 3]
     for moved in (*joined, batch.reshape(-1)[torch.tensor([4, 0])], batch.split(1)[1], batch):
         assert lengths(moved["cells"])[..., 0].tolist() == moved["count"].tolist()
-    for misuse in (lambda x: x * 2, torch.Tensor.float, lambda x: torch.cat([x, numbers])):
+    misuses = [lambda x: x * 2, torch.Tensor.float, lambda x: torch.cat([x, numbers])]
+    misuses += [lambda x: torch.equal(x[0], x[1]), lambda x: x.max(0), lambda x: int(x[0, 0])]
+    for misuse in misuses:
         with pytest.raises(PPOError, match="size differs from step to step"):
             misuse(batch["cells"])
