@@ -37,7 +37,7 @@ class DependentHeads(ActionHeads):
 
     def __init__(self, heads: Sequence[Head], order: Sequence[str]) -> None:
         super().__init__(heads)
-        ordered = [at for name in order for at in _named(heads, name)]
+        ordered = [at for name in order for at in _named(heads, str(name))]
         if len(set(ordered)) < len(ordered):
             raise SettingError(f"action_order={list(order)} names an entry twice; name each once")
         self.order = ordered + [at for at in range(len(heads)) if at not in ordered]

@@ -408,9 +408,13 @@ def _by_name(mask: Any, layout: Any) -> dict[str, Any] | None:
 
 
 def _shaped_flags(entry: Entry, mask: Any) -> np.ndarray:
-    by_element = entry.size > 1 and isinstance(mask, tuple)
+    by_element = entry.size > 1 and (isinstance(mask, tuple) or _is_uneven(mask))
     flags = np.concatenate(list(_flags(mask if by_element else as_array(mask))))
     return flags if by_element else flags.reshape(as_array(mask).shape)
+
+
+def _is_uneven(mask: Any) -> bool:
+    return isinstance(mask, list) and len({as_array(part).size for part in mask}) > 1
 
 
 def _is_nested(mask: Any, length: int) -> bool:

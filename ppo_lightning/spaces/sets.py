@@ -171,13 +171,20 @@ def _encoded_size(fields: Sequence[Entry]) -> int:
     return sum(map(width, fields))
 
 
+def _picked(field: Entry, value: Any, stacked: bool) -> Any:
+    if value is None or (isinstance(value, tuple | list) and not value):
+        return value
+    try:
+        return field.pick(value) if stacked else [field.pick(item) for item in value]
+    except (TypeError, LookupError):
+        form = "each field as one array for all items" if stacked else "a list of whole items"
+        raise ValueError(f"'{field.name}' is not in {value!r:.60}; give {form}") from None
+
+
 def _columns(fields: Sequence[Entry], value: Any, stacked: bool) -> list[np.ndarray]:
     columns = []
     for field in fields:
-        if value is None or (isinstance(value, tuple | list) and not value):
-            given = value
-        else:
-            given = field.pick(value) if stacked else [field.pick(item) for item in value]
+        given = _picked(field, value, stacked)
         try:
             columns.append(as_array(given))
             len(columns[-1])

@@ -281,6 +281,20 @@ def test_a_fixed_choice_may_have_a_mask_for_each_earlier_one():
         collect(small_data(Chooser))
 
 
+def test_a_mask_beside_a_pick_may_be_a_list_for_each_element():
+    acted = Dict(city=pl.Pick(), knobs=gym.spaces.MultiDiscrete([2, 3]))
+    spaces = pl.Spaces.from_gymnasium(Tour().observation_space, acted)
+    seen = {"observation": spaces.sets[0].read(np.zeros((2, 6)))}
+    _, knobs = spaces.mask_cells({"knobs": [[1, 0], [0, 1, 1]]}, seen)
+    assert knobs.parts[0].tolist() == [1, 0, 0, 1, 1]
+
+
+def test_a_tuples_entries_are_ordered_by_their_numbers():
+    agent, acted = pl.ActorCritic(action_order=[1, 0]), gym.spaces.Tuple([Discrete(2)] * 2)
+    agent.build(pl.Spaces.from_gymnasium(Discrete(2), acted), critic=False)
+    assert agent.mask_axes() == {"1": [], "0": ["1"]}
+
+
 def spoiled(change):
     class Spoiled(Fleet):
         def observe(self):
@@ -302,6 +316,9 @@ FAULTS = {
     r"give integers of shape \[edges, 2\]": with_links([[0], [1]]),
     "1 edge_links, and features for 2 edges": with_links([[0, 1]], 2),
     "'unit' has nothing to pick, since 'units' is empty": lambda seen, _: seen.update(units=()),
+    "'units/kind' is not in .* give a list of whole items": lambda seen, _: seen.update(
+        units=[{"place": [0, 0]}]
+    ),
     "'notes' holds NaN": lambda seen, _: seen.update(notes=np.float32([np.nan])),
     "0 is outside its space": lambda seen, _: seen["units"][0].update(kind=0),
     "mask of 'unit' leaves nothing to pick": lambda _, mask: mask.update(unit=[0, 0]),
