@@ -122,5 +122,6 @@ def pack(
 def unpack(value: Tensor | TensorDictBase, bare_name: str) -> dict[str, Tensor]:
     """The inverse of ``pack``."""
     # Compiled code gets a set as a TensorDict of its padded parts, which is still one entry.
-    is_bare = isinstance(value, Tensor) or "%part0" in value.keys()
-    return {bare_name: cast(Tensor, value)} if is_bare else dict(value.items())
+    if isinstance(value, Tensor) or "%part0" in value.keys():
+        return {bare_name: cast(Tensor, value)}
+    return dict(value.items())

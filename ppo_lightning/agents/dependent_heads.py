@@ -84,7 +84,7 @@ class DependentHeads(ActionHeads):
         def sample(at: int, distribution: Tensor, chosen: dict[int, Tensor]) -> Tensor:
             if isinstance(mask, Ragged) and at in self.mask_column:
                 self._require_fitting(at, mask, chosen, sets)
-            return self.heads[at].sample(distribution, generator)  # type: ignore[no-any-return]
+            return self.heads[at].sample(distribution, generator)
 
         parts, chosen = self._in_order(outputs, mask, features, sets, sample)
         kept, sent = {}, {}
@@ -120,7 +120,8 @@ class DependentHeads(ActionHeads):
     def log_prob(self, distribution: Tensor, action: dict[str, Tensor]) -> Tensor:
         if not isinstance(distribution, Ragged):
             return super().log_prob(distribution, action)
-        steps, taken, found = distribution.flatten(), self._flat(action), []
+        steps: Any = distribution.flatten()
+        taken, found = self._flat(action), []
         for first in range(0, len(steps), STEPS_AT_ONCE):
             rows = slice(first, first + STEPS_AT_ONCE)
             parts = self.parts(self._dense(steps[rows], int(lengths(steps[rows]).max())))
@@ -165,13 +166,13 @@ class DependentHeads(ActionHeads):
             items, each, _ = sets[self.picked[at]]
             return items.packed(each).at(choice, 0)[:, 0]
         value = self.heads[at].to_environment(choice) if at in self.mask_column else choice
-        return self.choice_encoders[str(at)](value)  # type: ignore[no-any-return]
+        return self.choice_encoders[str(at)](value)
 
     def _allowed(self, at: int, mask: Any, chosen: dict[int, Tensor], width: int) -> Tensor | None:
         if mask is None or at not in self.mask_column:
             return None
         if isinstance(mask, Tensor) and not isinstance(mask, Ragged):
-            return mask.flatten(0, -2).split(self.mask_sizes, -1)[at]  # type: ignore[no-any-return]
+            return mask.flatten(0, -2).split(self.mask_sizes, -1)[at]
         earlier = [chosen[each][:, 0] for each in self.mask_axes[at]]
         size = width if at in self.picked else self.mask_sizes[at]
         return masks.allowed_after(masks.columns(mask, self.mask_column[at]), earlier, size)

@@ -61,7 +61,7 @@ class Head(private.WithConstants, ABC):
 
     def conditional(self, outputs: Tensor, mask: Tensor | None, context: Context) -> Tensor:
         """Override it in place of ``forward`` to read the features, items or earlier choices."""
-        return self(outputs, mask)  # type: ignore[no-any-return]
+        return self(outputs, mask)
 
     @abstractmethod
     def forward(self, outputs: Tensor, mask: Tensor | None) -> Tensor:

@@ -28,7 +28,7 @@ class Pointer(Categorical):
         items, each, _ = context.sets[self.of]
         query = outputs.index_select(0, items.row.clamp(max=outputs.shape[0] - 1))
         scores = self.score((self.key(each) + query).relu()).float()[:, 0]
-        return self(items.packed(scores).spread(context.width, MASKED), mask)  # type: ignore[no-any-return]
+        return self(items.packed(scores).spread(context.width, MASKED), mask)
 
     def forward(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
         logits = outputs if mask is None else torch.where(mask, outputs, MASKED)

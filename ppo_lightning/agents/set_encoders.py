@@ -41,7 +41,7 @@ class SetAttention(Encoder):
         each = self.embed(items.values)
         for block in self.blocks:
             each = block(each, items)
-        return self.summary(each, items)  # type: ignore[no-any-return]
+        return self.summary(each, items)
 
 
 class MessagePassing(Encoder):
@@ -75,7 +75,7 @@ class MessagePassing(Encoder):
         edges = torch.cat([items.edges, ones], 1)
         for block in self.blocks:
             each = block(each, edges, degrees, items)
-        return self.summary(each, items)  # type: ignore[no-any-return]
+        return self.summary(each, items)
 
 
 def default_set_encoder(entry: SetEntry) -> Encoder:
@@ -92,7 +92,7 @@ class _Attending(nn.Module):
 
     def forward(self, each: Tensor, items: Items) -> Tensor:
         each = each + self.output(items.within_sets(self.attend, self.project(each)))
-        return each + self.update(each)  # type: ignore[no-any-return]
+        return each + self.update(each)
 
     def attend(self, sets: Tensor, present: Tensor) -> Tensor:
         width = sets.shape[-1] // (3 * self.heads)
@@ -121,7 +121,7 @@ class _Passing(nn.Module):
             messages = self.of_node[way](own).index_select(0, senders) + self.of_edge[way](edges)
             total = add_into(own.shape[0], receivers, messages.relu().float())
             heard.append(total / degrees[way].clamp(min=1))
-        return each + self.update(torch.cat(heard, 1))  # type: ignore[no-any-return]
+        return each + self.update(torch.cat(heard, 1))
 
 
 class _Summary(nn.Module):

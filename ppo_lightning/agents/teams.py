@@ -214,4 +214,4 @@ class Teams(Agent):
 def _mask(place: Place, mask: Tensor | None) -> Tensor | None:
     if mask is None or not place.spaces.mask_source:
         return None
-    return masks.columns(mask, place.flags)  # type: ignore[no-any-return]
+    return masks.columns(mask, place.flags)

@@ -96,7 +96,7 @@ def flags_after(cell: Cell, earlier: Sequence[int], choices: int) -> np.ndarray:
             "before its own; name one for each leading axis in the agent's action_order"
         )
     index = tuple(min(choice, side - 1) for choice, side in zip(earlier, shape, strict=False))
-    return flags.reshape(shape)[index]  # type: ignore[no-any-return]
+    return flags.reshape(shape)[index]
 
 
 def require_fitting(

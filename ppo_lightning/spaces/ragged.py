@@ -98,7 +98,7 @@ class Ragged(Tensor):
     def __deepcopy__(self, memo: Any) -> "Ragged":
         return Ragged.of(self.cells.copy(), self.device)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Ragged(shape={list(self.shape)})"
 
 

@@ -34,9 +34,10 @@ class Padding:
         """None for a minibatch with an unusually large sample, which is better left as it is."""
         if not self.fits[indices.cpu().numpy()].all():
             return None
-        found = {}
+        found: dict[tuple[str, ...], Tensor] = {}
         for key, column in self.columns.items():
-            path, own = key if isinstance(key, tuple) else (key,), column[indices]
+            path = key if isinstance(key, tuple) else (key,)
+            own: Any = column[indices]
             found |= {(*path, name): v for name, v in padded(own, self.widths[key]).items()}
         return found
 
