@@ -13,6 +13,9 @@ from hypothesis import settings
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 os.environ.update(forked.OFFLINE)
+# Before torch is imported. TorchRL goes back to that number of threads when it closes a batch of
+# environments, and a forked process hangs in the OpenMP threads of its parent.
+os.environ["OMP_NUM_THREADS"] = "1"
 sessions = []
 
 
