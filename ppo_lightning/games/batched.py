@@ -14,6 +14,7 @@ from ppo_lightning.rollouts import infos
 from ppo_lightning.rollouts.backends import attributes
 from ppo_lightning.rollouts.environments import BatchedEnvironments
 from ppo_lightning.rollouts.snapshots.in_place import InPlace
+from ppo_lightning.runtime.capacity import same_threads
 from ppo_lightning.spaces import Spaces
 from ppo_lightning.spaces.teams import INDEX, TEAM, blank, seats, with_identity
 from ppo_lightning.spaces.tensors import Tensors, choose, read_observation
@@ -205,5 +206,6 @@ class BatchedGames(BatchedEnvironments):
         self.current, self.left, self.can_leave, self.randomness.state = own
         self._show()
 
+    @same_threads()
     def close(self) -> None:
         self.env.close(raise_if_closed=False)

@@ -20,6 +20,7 @@ from ppo_lightning.rollouts.environments import Environments
 from ppo_lightning.rollouts.evaluation import Request
 from ppo_lightning.rollouts.precision import Autocast
 from ppo_lightning.rollouts.tensor_env import TensorEnv
+from ppo_lightning.runtime.capacity import same_threads
 from ppo_lightning.runtime.recorded import Described
 from ppo_lightning.spaces import Spaces
 from ppo_lightning.storage import checkpoints, secrets
@@ -174,7 +175,8 @@ class Rollouts(LightningDataModule, Described):
 
     @cached_property
     def spaces(self) -> Spaces:
-        return self.read_spaces()
+        with same_threads():
+            return self.read_spaces()
 
     def start(self, agent: Acting, seed: int) -> RolloutCollector:
         self.stop()

@@ -14,6 +14,7 @@ from ppo_lightning.errors import SettingError, SimulatorError, first_line
 from ppo_lightning.rollouts import making
 from ppo_lightning.rollouts.making import EnvMaker
 from ppo_lightning.runtime import randomness
+from ppo_lightning.runtime.capacity import same_threads
 from ppo_lightning.spaces import Arrays, Spaces
 from ppo_lightning.spaces.tensors import Tensors
 
@@ -211,6 +212,7 @@ def not_evaluable(cause: object) -> SettingError:
     )
 
 
+@same_threads()
 def require_another(make: Callable[[], Any], is_held: Callable[[Any], bool]) -> None:
     """Try making an environment for evaluation, which must not be one that trains."""
     try:

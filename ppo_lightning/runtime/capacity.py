@@ -2,15 +2,27 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 
 import psutil
+import torch
 
 from ppo_lightning.errors import SettingError
 
 OWN_GROUPS = Path("/proc/self/cgroup")
 GROUPS = Path("/sys/fs/cgroup")
+
+
+@contextmanager
+def same_threads() -> Iterator[None]:
+    """TorchRL adds threads when it closes a batch of environments, which changes how sums round."""
+    threads = torch.get_num_threads()
+    try:
+        yield
+    finally:
+        if torch.get_num_threads() != threads:
+            torch.set_num_threads(threads)
 
 
 def require_memory(needed: float, what: str, remedy: str) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 from helpers import collect, fit, small_data, small_ppo
 from lightning.pytorch import Trainer
 from toy_envs import Counter
@@ -95,3 +96,9 @@ def test_no_child_of_a_simulator_outlives_the_run(backend, tidy, monkeypatch):
     left = psutil.wait_procs(children, timeout=0.5)[1]
     assert all(child.status() == psutil.STATUS_ZOMBIE for child in left)
     assert [path.read_text() for path in Path().glob("*.closed")] == (["-15"] if tidy else [])
+
+
+def test_closing_torchrls_environments_leaves_the_number_of_threads(monkeypatch):
+    monkeypatch.setattr("torchrl._THREAD_POOL_INIT", 2)
+    collect(small_data(backend="torchrl", rollout_steps=1))
+    assert torch.get_num_threads() == 1

@@ -18,6 +18,7 @@ from ppo_lightning.rollouts.environments import BatchedEnvironments, one_each, r
 from ppo_lightning.rollouts.making import EnvMaker
 from ppo_lightning.rollouts.snapshots.in_place import InPlace
 from ppo_lightning.rollouts.snapshots.layers import simulator
+from ppo_lightning.runtime.capacity import same_threads
 from ppo_lightning.spaces import MASK, Entry, Spaces
 from ppo_lightning.spaces.reading import as_array, warn_of_rounding
 from ppo_lightning.spaces.tensors import Tensors, per_row, read_entry, read_mask
@@ -159,6 +160,7 @@ class TorchRL(BatchedEnvironments):
     def restore(self, snapshot: Any) -> None:
         self._observe(self.saver.restore(snapshot, self.current["done"].device))
 
+    @same_threads()
     def close(self) -> None:
         self.env.close(raise_if_closed=False)
 

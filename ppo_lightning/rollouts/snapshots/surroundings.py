@@ -17,6 +17,7 @@ from ppo_lightning.rollouts.snapshots import contents, own_code
 from ppo_lightning.rollouts.snapshots.layers import copies, layers, simulator
 from ppo_lightning.rollouts.snapshots.secrets import Secrets, is_secret_name
 from ppo_lightning.runtime import randomness
+from ppo_lightning.runtime.capacity import same_threads
 
 DEEPEST, MOST_ITEMS = 3, 256
 
@@ -38,7 +39,7 @@ class Arguments:
         differing = sorted(n for n in saved.keys() & self.made.keys() if saved[n] != self.made[n])
         if differing and self.make is not None:
             # One that is drawn anew for each environment is state too.
-            with suppress(Exception), randomness.undisturbed():
+            with suppress(Exception), randomness.undisturbed(), same_threads():
                 another = self.make()
                 if all(simulator(another) is not own for own in self.simulators):
                     again = self._of(another)
