@@ -4,8 +4,9 @@ However deeply a space nests, the rest of the library sees a flat list of named 
 value as a dict of arrays under those names.
 """
 
+from ppo_lightning.spaces.declared import MASK, MAX_DEPTH
 from ppo_lightning.spaces.entry import Entry, require_entries
-from ppo_lightning.spaces.nested import MASK, MAX_DEPTH, Arrays, MaskSource, Spaces, Team
+from ppo_lightning.spaces.nested import Arrays, MaskSource, Spaces, Team
 from ppo_lightning.spaces.pick import Pick, PickEntry
 from ppo_lightning.spaces.sets import SetEntry
 

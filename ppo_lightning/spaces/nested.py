@@ -1,7 +1,6 @@
 """An environment's two spaces, as flat lists of entries."""
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
@@ -11,16 +10,22 @@ from gymnasium import spaces as gym
 
 from ppo_lightning.errors import SettingError
 from ppo_lightning.spaces import keys, masks
+from ppo_lightning.spaces.declared import (
+    MASK,
+    entry_names,
+    entry_of,
+    layout_of,
+    leaves_of,
+    pick_entry,
+)
 from ppo_lightning.spaces.entry import Entry, is_within, plain_bound, require_entries
+from ppo_lightning.spaces.flags import flat_flags, is_nested, masks_by_name, shaped_flags
 from ppo_lightning.spaces.pick import Pick, PickEntry
 from ppo_lightning.spaces.ragged import cells_of
-from ppo_lightning.spaces.reading import as_array
-from ppo_lightning.spaces.sets import LARGEST_CODE, SetEntry
+from ppo_lightning.spaces.sets import SetEntry
 
 Arrays = dict[str, np.ndarray]
 MaskSource = Literal["info", "observation", "method"]
-MASK = "action_mask"
-MAX_DEPTH = 32
 
 
 class Team(NamedTuple):
@@ -52,21 +57,21 @@ class Spaces:
         drop: Sequence[str] = (),
         mask_source: MaskSource | None = None,
     ) -> "Spaces":
-        leaves = dict(_leaves(observation))
-        names = _names(leaves, "observation")
+        leaves = dict(leaves_of(observation))
+        names = entry_names(leaves, "observation")
         require_entries("drop", drop, list(names.values()))
         unread = [*drop, MASK] if mask_source == "observation" else drop
         observed = tuple(
-            _entry("observation", names[path], path, space)
+            entry_of("observation", names[path], path, space)
             for path, space in leaves.items()
             if not any(is_within(names[path], name) for name in unread)
         )
-        leaves = dict(_leaves(action))
-        names = _names(leaves, "action")
+        leaves = dict(leaves_of(action))
+        names = entry_names(leaves, "action")
         acted = tuple(
-            _pick_entry(names[path], path, space, observed)
+            pick_entry(names[path], path, space, observed)
             if isinstance(space, Pick)
-            else _entry("action", names[path], path, space)
+            else entry_of("action", names[path], path, space)
             for path, space in leaves.items()
         )
         if not observed or not acted:
@@ -74,7 +79,7 @@ class Spaces:
                 "the agent needs at least one observation entry and one action entry; drop fewer, "
                 "or give the environment spaces that are not empty"
             )
-        return cls(observed, acted, _layout(action, names), mask_source)
+        return cls(observed, acted, layout_of(action, names), mask_source)
 
     @cached_property
     def sets(self) -> tuple[SetEntry, ...]:
@@ -135,7 +140,7 @@ class Spaces:
             )
         cells = []
         for entry, own in given.items():
-            flags = None if own is None else _shaped_flags(entry, own)
+            flags = None if own is None else shaped_flags(entry, own)
             cells.append(masks.mask_cell(entry, flags, masks.choices_now(entry, observation)))
         return cells_of(cells)
 
@@ -144,7 +149,7 @@ class Spaces:
         entries = [entry for entry in self.action if entry.categorical]
         if len(entries) == 1 and not isinstance(mask, Mapping | tuple):
             return {entries[0]: mask}
-        found = _by_name(mask, self.action_layout)
+        found = masks_by_name(mask, self.action_layout)
         return None if found is None else {entry: found[entry.name] for entry in entries}
 
     def flatten_mask(self, mask: Any) -> np.ndarray:
@@ -170,14 +175,14 @@ class Spaces:
                 )
             for key, inner in layout.items():
                 yield from self._mask_parts(mask.get(key), inner)
-        elif isinstance(layout, tuple) and (mask is None or _is_nested(mask, len(layout))):
+        elif isinstance(layout, tuple) and (mask is None or is_nested(mask, len(layout))):
             for part, inner in zip(mask or [None] * len(layout), layout, strict=True):
                 yield from self._mask_parts(part, inner)
         elif mask is None:
             entry = next(entry for entry in self.action if entry.name == layout)
             yield np.ones(sum(entry.choices) if entry.categorical else 0, bool)
         else:
-            yield from _flags(mask)
+            yield from flat_flags(mask)
 
     def empty_action_choices(self, flags: np.ndarray) -> np.ndarray:
         """For flat masks ``[N, mask_size]``: the rows that leave some element with no choice."""
@@ -263,50 +268,6 @@ def _from_plain(plain: Mapping[str, Any]) -> Entry:
     return (SetEntry if "fields" in plain else Entry).from_plain(plain)
 
 
-def _names(paths: Iterable[tuple[Any, ...]], bare: str) -> dict[tuple[Any, ...], str]:
-    """Keys such as 1 and "1" read alike, so the later one gets a number."""
-    seen: Counter[str] = Counter()
-    names = {}
-    for path in paths:
-        name = name_of(path, bare)
-        seen[name] += 1
-        names[path] = name if seen[name] == 1 else f"{name}%#{seen[name]}"
-    return names
-
-
-def name_of(path: tuple[Any, ...], bare: str) -> str:
-    # Escaped, so that the key "a/b" and the key "b" inside "a" get different names.
-    return "/".join(str(key).replace("%", "%25").replace("/", "%2F") or "%" for key in path) or bare
-
-
-def _children(space: gym.Space[Any]) -> list[tuple[Any, gym.Space[Any]]] | None:
-    if isinstance(space, gym.Dict):
-        return list(space.spaces.items())
-    return list(enumerate(space.spaces)) if isinstance(space, gym.Tuple) else None
-
-
-def _leaves(
-    space: gym.Space[Any], path: tuple[Any, ...] = ()
-) -> Iterator[tuple[tuple[Any, ...], gym.Space[Any]]]:
-    if len(path) > MAX_DEPTH:
-        raise SettingError(
-            f"a space nests more than {MAX_DEPTH} levels deep; flatten it with a wrapper"
-        )
-    children = _children(space)
-    if children is None:
-        yield path, space
-    for key, child in children or ():
-        yield from _leaves(child, (*path, key))
-
-
-def _layout(space: gym.Space[Any], names: Mapping[Any, str], path: tuple[Any, ...] = ()) -> Any:
-    children = _children(space)
-    if children is None:
-        return names[path]
-    inner = {key: _layout(child, names, (*path, key)) for key, child in children}
-    return inner if isinstance(space, gym.Dict) else tuple(inner.values())
-
-
 def _fill(layout: Any, actions: Arrays, index: int | slice) -> Any:
     if isinstance(layout, str):
         return actions[layout][index]
@@ -314,123 +275,3 @@ def _fill(layout: Any, actions: Arrays, index: int | slice) -> Any:
         filled = {key: _fill(inner, actions, index) for key, inner in layout.items()}
         return keys.ByText(filled) if keys.NamedKey in map(type, filled) else filled
     return tuple(_fill(inner, actions, index) for inner in layout)
-
-
-def _entry(role: str, name: str, path: tuple[Any, ...], space: gym.Space[Any]) -> Entry:
-    low: Any
-    high: Any
-    if isinstance(space, gym.Box):
-        low, high = space.low, space.high
-    elif isinstance(space, gym.Discrete):
-        low, high = space.start, space.start + space.n - 1
-    elif isinstance(space, gym.MultiDiscrete):
-        low, high = space.start, space.start + space.nvec - 1
-    elif isinstance(space, gym.MultiBinary):
-        low, high = np.zeros(space.shape), np.ones(space.shape)
-    elif isinstance(space, gym.Sequence | gym.Graph) and role == "observation":
-        return _set_entry(name, path, space)
-    else:
-        droppable = role == "observation" and path
-        remedy = f"leave it out with --data.drop=[{name}], or convert" if droppable else "convert"
-        raise SettingError(
-            f"the {role} entry '{name}' is a {type(space).__name__} space, which an agent cannot "
-            f"use; {remedy} it with a wrapper (--data.wrappers)"
-        )
-    categorical = not isinstance(space, gym.Box)
-    return Entry(name, path, categorical, np.array(low, space.dtype), np.array(high, space.dtype))
-
-
-def _set_entry(name: str, path: tuple[Any, ...], space: gym.Sequence | gym.Graph) -> SetEntry:
-    zero = np.zeros((), np.float32)
-    own = SetEntry(name, path, False, zero, zero)
-    try:
-        if isinstance(space, gym.Graph):
-            nodes, given = _fields(f"{name}/nodes", space.node_space), space.edge_space
-            edges = () if given is None else _fields(f"{name}/edges", given)
-            return replace(own, fields=nodes, edge_fields=edges)
-        fields = _fields(name, space.feature_space)
-    except SettingError as error:
-        remedy = f", or leave it out with --data.drop=[{name}]" if path else ""
-        raise SettingError(f"{error}{remedy}") from None
-    # Items that do not nest read alike either way.
-    return replace(own, fields=fields, stacked=space.stack or not fields[0].path)
-
-
-def _fields(name: str, space: gym.Space[Any]) -> tuple[Entry, ...]:
-    leaves = dict(_leaves(space))
-    fields = tuple(
-        _entry("item", f"{name}/{inner}" if path else name, path, leaves[path])
-        for path, inner in _names(leaves, name).items()
-    )
-    codes = [np.abs([field.low, field.high]).max() for field in fields if field.categorical]
-    if not fields or max(codes, default=0) > LARGEST_CODE:
-        raise SettingError(
-            f"an item of '{name}' needs at least one field, and no choice beyond {LARGEST_CODE:,}; "
-            "convert it with a wrapper (--data.wrappers)"
-        )
-    return fields
-
-
-def _pick_entry(
-    name: str, path: tuple[Any, ...], space: Pick, observed: Sequence[Entry]
-) -> PickEntry:
-    sets = [
-        entry.name for entry in observed if isinstance(entry, SetEntry) and not entry.within([MASK])
-    ]
-    named = [each for each in sets if space.of is None or each == str(space.of)]
-    if len(named) != 1:
-        raise SettingError(
-            f"the action '{name}' is {space}, and the observation's Sequence and Graph entries "
-            f"are {sets}; name one of them with Pick(of=...), and do not drop it"
-        )
-    zero = np.zeros((), np.int64)
-    return PickEntry(name, path, True, zero, zero, of=named[0])
-
-
-def _by_name(mask: Any, layout: Any) -> dict[str, Any] | None:
-    if isinstance(layout, str):
-        return {layout: mask}
-    if isinstance(layout, dict) and isinstance(mask, Mapping | None):
-        given = {str(key): part for key, part in (mask or {}).items()}
-        if given.keys() - set(map(str, layout)):
-            return None
-        pairs = [(given.get(str(key)), inner) for key, inner in layout.items()]
-    elif isinstance(layout, tuple) and (mask is None or _is_nested(mask, len(layout))):
-        pairs = list(zip(mask or [None] * len(layout), layout, strict=True))
-    else:
-        return None
-    found: dict[str, Any] = {}
-    for pair in pairs:
-        if (inner := _by_name(*pair)) is None:
-            return None
-        found |= inner
-    return found
-
-
-def _shaped_flags(entry: Entry, mask: Any) -> np.ndarray:
-    by_element = entry.size > 1 and (isinstance(mask, tuple) or _is_uneven(mask))
-    flags = np.concatenate(list(_flags(mask if by_element else as_array(mask))))
-    return flags if by_element else flags.reshape(as_array(mask).shape)
-
-
-def _is_uneven(mask: Any) -> bool:
-    return isinstance(mask, list) and len({as_array(part).size for part in mask}) > 1
-
-
-def _is_nested(mask: Any, length: int) -> bool:
-    return (
-        isinstance(mask, tuple | list) and len(mask) == length and not any(map(np.isscalar, mask))
-    )
-
-
-def _flags(mask: Any) -> Iterator[np.ndarray]:
-    if isinstance(mask, tuple | list) and _is_nested(mask, len(mask)):
-        for part in mask:
-            yield from _flags(part)
-    else:
-        flags = as_array(mask).ravel()
-        if flags.dtype != bool and not (flags >= 0).all():  # logits such as -inf, or NaN
-            raise SettingError(
-                f"the action mask must hold 1 for allowed and 0 for forbidden, and is {flags[:8]}"
-            )
-        yield flags.astype(bool, copy=False)

@@ -14,7 +14,7 @@ from ppo_lightning.batch import episode_ends, unpack
 from ppo_lightning.errors import SettingError, first_line, missing_extra, warn
 from ppo_lightning.runtime.capacity import require_memory
 from ppo_lightning.spaces import MASK, Arrays, Entry, SetEntry, Spaces
-from ppo_lightning.spaces.nested import name_of
+from ppo_lightning.spaces.declared import name_of
 from ppo_lightning.storage.files import write_atomically
 
 #: Ours first, and then what Stable-Baselines, D4RL and ``imitation`` call the same array.
