@@ -53,11 +53,13 @@ class TokenTeacher(Teacher):
 
     def _try(self, prompts: Tensor, responses: Tensor) -> None:
         """Refuse texts that it cannot read, and find out whether it reads padding."""
-        model, steps = self.model, responses.shape[1]
-        if model.context and prompts.shape[1] + steps > model.context:
+        # In conversations, the longest prompt may have been followed by the least.
+        longest = int((torch.cat([prompts, responses], 1) != PADDING).sum(1).max())
+        model, steps = self.model, longest - prompts.shape[1]
+        if model.context and longest > model.context:
             raise SettingError(
                 f"the teacher '{model.name}' reads {model.context:,} tokens, and these texts have "
-                f"up to {prompts.shape[1] + steps:,}; lower rollout_steps or max_prompt_tokens"
+                f"up to {longest:,}; lower rollout_steps or max_prompt_tokens"
             )
         if responses.max() >= model.vocabulary:
             raise SettingError(

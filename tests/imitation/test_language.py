@@ -106,3 +106,15 @@ def test_a_teacher_that_cannot_read_the_tokens_is_refused():
     control.trainer.save_checkpoint("control.ckpt")
     with pytest.raises(PPOError, match="ActorCritic, which cannot read tokens"):
         agent.load_teacher("control.ckpt")
+
+
+def test_a_teacher_reads_conversations_that_each_fit_its_context():
+    teacher = built().load_teacher(save_model("teacher"))
+    long_prompt = {"observation": [[-1] * 12, [4] * 12], "action": [2, -1], "reply_length": [0, 0]}
+    long_reply = {"observation": [[-1] * 12, [5] * 12], "action": [2, 3], "reply_length": [11, 0]}
+    rows = torch.stack([TensorDict(each, [2]) for each in (long_prompt, long_reply)])
+    alone = torch.cat([teacher.targets(row[None], {}) for row in rows])
+    assert_close(teacher.targets(rows, {}), alone)
+    rows["observation"][0, 0] = 4
+    with pytest.raises(PPOError, match="reads 16 tokens, and these texts have up to 25"):
+        teacher.targets(rows, {})
