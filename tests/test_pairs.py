@@ -14,19 +14,22 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed.fsdp  # once, and not in each forked process
 from fleets import Fleet
 from fleets import small_agent as fleet_agent
 from helpers import ROOT, fit
 from lightning.pytorch import seed_everything
 from lightning.pytorch.callbacks import LambdaCallback
 from local_actors import local_actors  # noqa: F401
-from tiny_chat import small_dialogues
+from tiny_chat import praise, save_calling_model, small_dialogues
 from tiny_language import brevity, goodness, save_model, small_agent, small_prompts
 from tolls import Actor, BatchedTollGame, Critic, TensorTolls, TollGame, Tolls, in_turns
 from torch.testing import assert_close
+from two_processes import in_two_processes
 
 import ppo_lightning as pl
 from ppo_lightning.rollouts.evaluation import Request
+from ppo_lightning.runtime import processes, shards
 
 SELF_PLAY = partial(pl.SelfPlay, fixed_share=0.3, earlier_share=0.4, copy_every=1)
 TEAMS = {"one": "first", "two": "second"}
@@ -40,14 +43,14 @@ DATA = {
     "batched": lambda: partial(pl.PettingZooRollouts, BatchedTollGame, opponents=SELF_PLAY()),
     "Pick": lambda: partial(pl.GymRollouts, Fleet),
 }
-TEXTS = ("TokenRollouts", "DialogueRollouts")
+TEXTS = ("TokenRollouts", "tools", "DialogueRollouts")
 SMALL = partial(pl.ActorCritic, hidden_sizes=[4], sequence_length=2)
 AGENTS = {
     "ActorCritic": lambda small: small(),
     "lstm": lambda small: small(memory="lstm", memory_size=4, value_head=pl.ValueHead()),
     "Attention": lambda small: small(memory=pl.Attention(3)),
     "TorchRLAgent": lambda _: pl.TorchRLAgent(Actor, Critic),
-    "LanguageAgent": lambda _: small_agent(reference=True),
+    "LanguageAgent": lambda small: small(reference=True),
 }
 HALVING = partial(torch.optim.lr_scheduler.ExponentialLR, gamma=0.5)
 ESTIMATORS = {"GAE": pl.GAE, "NStep": lambda: pl.NStep(n=2), "MonteCarlo": pl.MonteCarlo}
@@ -56,7 +59,8 @@ LAGS = {"RayRollouts": 0, "max_lag": 1}
 #: The features that a run may go without.
 OPTIONS = ("Constraint", "RND", "Cloning", "Distillation", "ReferenceKLLoss", "ScaleRewards")
 OPTIONS += ("own state", "Learner", "scheduler", "info_keys", "recompute_advantages")
-OPTIONS += ("accumulation", "bf16", "evaluation", "DDP", "compile")
+OPTIONS += ("accumulation", "bf16", "evaluation", "compile")
+STRATEGIES = {"DDP": "ddp_fork", "fsdp2": "fsdp2"}
 #: A run has one feature of each group. The first is the plainest.
 GROUPS = [
     (*DATA, *TEXTS),
@@ -64,10 +68,11 @@ GROUPS = [
     ("ClipLoss", "AdaptiveKLLoss", "TRPO"),
     tuple(ESTIMATORS),
     (None, *LAGS),
+    (None, *STRATEGIES),
     *[(None, feature) for feature in OPTIONS],
 ]
 #: These take seconds, so they come first, and are in no more runs than their own pairs need.
-COSTLY = ("compile", "DDP")
+COSTLY = ("compile", *STRATEGIES)
 #: A metric that shows that the feature has acted.
 LOGS = {
     "teams": "team/two/return",
@@ -98,9 +103,12 @@ REFUSED = refused_pairs()
 # The table's rows in words: a language model reads only text, and prompts have no info.
 APART = {frozenset([data, "LanguageAgent"]) for data in DATA}
 APART |= set(map(frozenset, product(TEXTS, set(AGENTS) - {"LanguageAgent"})))
-APART |= {frozenset(["info_keys", "TokenRollouts"])}
+APART |= set(map(frozenset, product(["info_keys"], ["TokenRollouts", "tools"])))
 WITH_LANGUAGE = [pair for pair in REFUSED if "LanguageAgent" in pair]
 APART |= {pair ^ {"LanguageAgent", text} for pair, text in product(WITH_LANGUAGE, TEXTS)}
+# Only a language model is sharded, so what is kept from the one is kept from the other.
+APART |= {pair ^ {"LanguageAgent", "fsdp2"} for pair in APART | REFUSED if "LanguageAgent" in pair}
+APART |= set(map(frozenset, product(["fsdp2"], set(AGENTS) - {"LanguageAgent"})))
 
 
 def pairs_in(features):
@@ -153,7 +161,7 @@ def test_the_runs_hold_every_pair_that_the_table_does_not():
         and not any(first in run and second in run for run in RUNS)
     }
     assert missing == REFUSED | APART
-    assert all(pair & {"LanguageAgent", *TEXTS} for pair in APART)
+    assert all(pair & {"LanguageAgent", "fsdp2", *TEXTS} for pair in APART)
 
 
 class Refit(pl.Transform):
@@ -189,9 +197,10 @@ class OwnState(pl.Transform):
 def data_for(run):
     if lags := [lag for feature, lag in LAGS.items() if feature in run]:
         return pl.RayRollouts(data_for(set(run) - set(LAGS)), 2, *lags)
-    if "TokenRollouts" in run:
+    if {"TokenRollouts", "tools"} & set(run):
         reward = pl.WeightedRewards({"good": goodness, "cost": brevity}, {"cost": 0})
-        return small_prompts(99, reward, num_envs=4, signals=["cost"])
+        settings = {"tools": [praise], "patience": None} if "tools" in run else {}
+        return small_prompts(99, reward, num_envs=4, signals=["cost"], **settings)
     settings = {"info_keys": ["lane"]} if "info_keys" in run else {}
     if "DialogueRollouts" in run:
         return small_dialogues(num_envs=4, signals=["cost"], patience=None, **settings)
@@ -200,6 +209,10 @@ def data_for(run):
 
 
 def small_for(run):
+    if "tools" in run:
+        return partial(small_agent, save_calling_model(), stop=["</call>"])
+    if "LanguageAgent" in run:
+        return small_agent
     return partial(fleet_agent, layers=0, sequence_length=2) if "Pick" in run else SMALL
 
 
@@ -217,7 +230,8 @@ def write_sources(run):
     """Gives the recordings' name, and the teacher's."""
     if "LanguageAgent" in run:
         Path("said.csv").write_text("prompt,response\nthe film,was so so so good\nso,good")
-        return "said.csv", save_model("teacher", "llama")
+        save = save_calling_model if "tools" in run else save_model
+        return "said.csv", save("teacher", "llama")
     (kind,) = set(run) & set(DATA)
     for name, contents in sources(kind).items():
         Path(name).write_bytes(contents)
@@ -229,6 +243,7 @@ def model_for(run):
         return [make() for name, make in choices.items() if name in run]
 
     played, teacher = write_sources(run) if {"Cloning", "Distillation"} & set(run) else (None, None)
+    small = small_for(run)
     seed_everything(0, verbose=False)
     transforms = pick(
         RND=lambda: pl.RND(features=4),
@@ -241,7 +256,7 @@ def model_for(run):
     if "ReferenceKLLoss" in run and "LanguageAgent" not in run:
         transforms.append(pl.ReferencePolicy())
     settings = {
-        "agent": next(make(small_for(run)) for name, make in AGENTS.items() if name in run),
+        "agent": next(make(small) for name, make in AGENTS.items() if name in run),
         "estimator": pick(**ESTIMATORS)[0],
         "transforms": transforms,
         "streams": dict(pick(Constraint=lambda: ("cost", pl.Constraint(0.5)))),
@@ -269,7 +284,7 @@ def train(run, name, caplog, start=None):
     def save(trainer, _):
         trainer.save_checkpoint(f"{name}-{trainer.current_epoch}.ckpt")
         ending = {
-            "weights": model.state_dict(),
+            "weights": {key: shards.whole(each) for key, each in model.state_dict().items()},
             "metrics": {k: v for k, v in model.metrics.items() if not k.startswith("time/")},
             "acted": acted(model, len(estimates)),
             "said": caplog.text,
@@ -279,11 +294,16 @@ def train(run, name, caplog, start=None):
 
     callbacks = [LambdaCallback(on_train_start=count_estimates, on_train_epoch_end=save)]
     callbacks += [pl.PeriodicEvaluation(1, episodes=2)] if "evaluation" in run else []
-    settings = {"devices": 2, "strategy": "ddp_fork"} if "DDP" in run else {}
+    strategies = [strategy for feature, strategy in STRATEGIES.items() if feature in run]
+    settings = {"devices": 2, "strategy": strategies[0]} if strategies else {}
     settings |= {"precision": "bf16-mixed"} if "bf16" in run else {}
     with warnings.catch_warnings(record=True) as warned, caplog.at_level(logging.INFO):
         warnings.simplefilter("always", pl.PPOWarning)
-        fit(model, data_for(run), callbacks, start, max_epochs=2, **settings)
+        fitting = partial(fit, model, data_for(run), callbacks, start, max_epochs=2, **settings)
+        if "fsdp2" in run:  # Lightning cannot fork it
+            in_two_processes(fitting)
+        else:
+            fitting()
     return [torch.load(f"{name}-{rank}.pt") for rank in range(settings.get("devices", 1))]
 
 
@@ -291,6 +311,7 @@ def acted(model, estimates):
     """The features that have left a trace in a run of two rollouts."""
     held = {type(each): each for each in model.transforms}
     league = getattr(model.data, "league", None)
+    is_sharded = any(shards.own_rows(each).numel() < each.numel() for each in model.parameters())
     traces = {feature: metric in model.metrics for feature, metric in LOGS.items()} | {
         "self-play": league is not None and league.opponents[-1].kind == "earlier",
         "ScaleRewards": pl.ScaleRewards in held and held[pl.ScaleRewards].returns.samples > 0,
@@ -301,7 +322,9 @@ def acted(model, estimates):
         "max_lag": model.metrics.get("workers/lag") == 1 and "importance/weight" in model.metrics,
         "accumulation": model.update.plan().accumulation == 2,
         "bf16": model.trainer.precision == "bf16-mixed",
-        "DDP": torch.distributed.is_initialized() and model.trainer.world_size == 2,
+        "tools": model.metrics.get("info/tool_calls", 0) > 0,
+        "DDP": processes.count() == 2 and not is_sharded,
+        "fsdp2": processes.count() == 2 and is_sharded,
         "compile": model.update.description.startswith("compiled"),
     }
     return {feature for feature, is_there in traces.items() if is_there}
@@ -316,7 +339,7 @@ def is_false_alarm(warning):
 def test_a_run_scores_as_it_acted_and_is_repeated_by_a_resume(run, traced_only, caplog):
     whole, *others = train(run, "whole", caplog)
     self_play = {"self-play"} if {"turns", "batched"} & set(run) else set()
-    assert whole["acted"] == set(run) & {*OPTIONS, *LOGS, *LAGS} | self_play
+    assert whole["acted"] == set(run) & {*OPTIONS, *LOGS, *LAGS, *STRATEGIES, "tools"} | self_play
     assert whole["alarms"] == [] and "runs eagerly" not in whole["said"]
     assert all(map(math.isfinite, whole["metrics"].values()))
     assert whole["metrics"]["policy/first_ratio_error"] < (0.05 if "bf16" in run else 1e-4)
@@ -338,8 +361,11 @@ def test_a_run_scores_as_it_acted_and_is_repeated_by_a_resume(run, traced_only, 
 @pytest.mark.usefixtures("local_actors")
 @pytest.mark.parametrize("pair", sorted(map(sorted, REFUSED)), ids="+".join)
 def test_a_pair_in_the_table_is_refused_before_it_trains(pair, caplog):
-    data = ["TokenRollouts"] if "LanguageAgent" in pair else []
+    data = {"TokenRollouts", "LanguageAgent"} - set(pair)
+    data = sorted(data) if {"LanguageAgent", "fsdp2"} & set(pair) else []
     (other,) = set(pair) - {"LanguageAgent", "TRPO", "Pick"}
-    with pytest.raises(pl.PPOError, match=other):
+    # The error of another process arrives as text.
+    kind = torch.multiprocessing.ProcessRaisedException if other == "fsdp2" else pl.PPOError
+    with pytest.raises(kind, match=f"SettingError.*{other}" if other == "fsdp2" else other):
         train(completed([*pair, *data], random.Random(0)), "refused", caplog)
     assert not Path("refused-0.ckpt").exists() and "Compiling" not in caplog.text

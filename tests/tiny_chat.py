@@ -7,7 +7,7 @@ import gymnasium as gym
 import torch
 import transformers
 from helpers import ROOT
-from tiny_language import ARCHITECTURES
+from tiny_language import ARCHITECTURES, WORDS, save_model
 from tokenizers import Tokenizer, decoders, models
 
 from ppo_lightning import DialogueRollouts
@@ -103,3 +103,20 @@ class Moods(gym.Env):
 def small_dialogues(env=Moods, **settings):
     settings = {"num_envs": 8, "rollout_steps": 4, "max_turn_tokens": 2} | settings
     return DialogueRollouts(env, **settings)
+
+
+def praise():
+    """A tool for the model of eight words."""
+    return "good"
+
+
+def save_calling_model(folder="tiny", kind="gpt2"):
+    """Three of its eight words are whole calls, so it makes them at random. One names no tool."""
+    calls = ['{"name":"praise"}', '{"name":"praise","arguments":{}}', '{"name":"blame"}']
+    template = (
+        "{{ 'so ' if tools }}{% for m in messages %}{{ m.content }} "
+        "{% for c in m.tool_calls or [] %}<call>{{ c.function | tojson }}</call>{% endfor %}"
+        "{{ '<end> ' if m.role == 'assistant' }}{% endfor %}"
+    )
+    words = [*WORDS[:5], *(f"<call>{each}</call>" for each in calls)]
+    return save_model(folder, kind, template, words=words)

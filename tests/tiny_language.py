@@ -75,7 +75,9 @@ ARCHITECTURES = {
 }
 
 
-def save_model(folder="tiny", kind="gpt2", chat_template=None, labels=None, **generation):
+def save_model(
+    folder="tiny", kind="gpt2", chat_template=None, labels=None, words=WORDS, **generation
+):
     """Padding and the end of a text share an id. With ``labels`` it is a classifier."""
     torch.manual_seed(0)
     ids = {"bos_token_id": END, "eos_token_id": END, "pad_token_id": END}
@@ -89,10 +91,10 @@ def save_model(folder="tiny", kind="gpt2", chat_template=None, labels=None, **ge
         model = transformers.AutoModelForCausalLM.from_config(config)
         model.generation_config.update(**generation)
     model.save_pretrained(folder)
-    words = Tokenizer(models.WordLevel({word: at for at, word in enumerate(WORDS)}, "<unknown>"))
-    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    reader = Tokenizer(models.WordLevel({word: at for at, word in enumerate(words)}, "<unknown>"))
+    reader.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     transformers.PreTrainedTokenizerFast(
-        tokenizer_object=words, eos_token="<end>", pad_token="<end>", chat_template=chat_template
+        tokenizer_object=reader, eos_token="<end>", pad_token="<end>", chat_template=chat_template
     ).save_pretrained(folder)
     Path("prompts.txt").write_text("\n".join(PROMPTS))
     return str(Path(folder).resolve())
