@@ -11,6 +11,10 @@ if TYPE_CHECKING:
     from ppo_lightning.algorithms.on_policy import OnPolicy
 
 RATIO_ERROR = {"32-true": 0.01, "16-mixed": 0.1, "bf16-mixed": 0.5}
+ROUNDING = (
+    " Mixed precision can also do this to a deep network's rare actions, such as a language "
+    "model's tokens. If so, the error vanishes with precision=32-true."
+)
 EXPLODED_KL = 1.0
 HUGE_VALUE_LOSS = 1e6
 #: A bound beyond this is a way to write infinity.
@@ -40,11 +44,12 @@ class HealthChecks(Callback):
         metrics, data = pl_module.metrics, pl_module.data
         error = metrics.get("policy/first_ratio_error", 0)
         if error > RATIO_ERROR[str(trainer.precision)]:
+            rounding = "" if trainer.precision == "32-true" else ROUNDING
             self._warn(
                 "ratio",
                 f"The first minibatch's probability ratio is {error:.2g} away from 1 before any "
                 "weight has changed. The agent probably acts and scores differently: a mask, "
-                "recurrent state or normalisation that only one of them uses.",
+                f"recurrent state or normalisation that only one of them uses.{rounding}",
             )
         if (kl := metrics.get("policy/kl", 0)) > EXPLODED_KL:
             self._warn(
