@@ -149,6 +149,9 @@ class Agent(nn.Module, Described):
         finally:
             self._passes = before
 
+    def before_training(self, env_steps: int) -> None:
+        """Called before a fit's first rollout, after any warm start or pretraining."""
+
     def before_update(self, batch: TensorDict) -> None:
         """Called once a rollout, when it has its ``value_target``."""
 

@@ -444,6 +444,7 @@ class OnPolicy(LightningModule, Described):
         self.coefficients.reset_outdated()
         self._begun, self._learner = [], []
         self._begin_components()
+        self.agent.before_training(self.env_steps)
         if self._changes.at_start is None:  # configure_optimizers is a subclass's own
             self._changes.start(self)
         if hasattr(self, "compile_update") and self.trainer.optimizers:

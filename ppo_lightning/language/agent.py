@@ -20,6 +20,7 @@ from ppo_lightning.language.chat import Chat
 from ppo_lightning.language.demonstrations import RecordedResponses
 from ppo_lightning.language.frozen import leave_frozen_weights_out
 from ppo_lightning.language.reference import may_read_reference
+from ppo_lightning.language.start import Start
 from ppo_lightning.language.teacher import TokenTeacher, model_of_run
 from ppo_lightning.language.text_model import TextModel
 from ppo_lightning.language.tokens import (
@@ -44,8 +45,8 @@ class LanguageAgent(Agent):
         model: Its name on the Hugging Face Hub, or a folder. A LoRA adapter is trained further.
         critic_model: The critic's own model, with the same vocabulary. By default, ``model``.
         shared: Put the value head on the actor's trunk, in place of a second model.
-        reference: Offer the untrained model to components that read it, as ``ReferenceKL`` does.
-            With LoRA it costs no memory.
+        reference: Offer the model that the run began with to components that read it, as
+            ``ReferenceKL`` does. With LoRA it costs next to no memory.
         lora_rank: Train LoRA adapters of this rank, and freeze the rest. None trains everything.
         lora_alpha: Adapters are scaled by ``lora_alpha / lora_rank``. By default, by 1.
         lora_targets: The layers that get adapters. By default, every linear one but the output.
@@ -165,6 +166,7 @@ class LanguageAgent(Agent):
         self._reference_is_read, self._serves_streams = True, False
         self._digests: dict[str, str] = {}
         self._references: list[TextModel] = []  # in a list, so that it stays out of the state dict
+        self._start = Start(self)
         self._mesh: Any = None
 
     def shard(self, mesh: Any) -> None:
@@ -188,6 +190,7 @@ class LanguageAgent(Agent):
         self._digests = {"the tokenizer": self.policy.tokenizer_digest()}
         self._adapters = self._make_trainable(self.policy.network, source, "the")
         self._references = []
+        self._start.note_loaded(self)
         self.critic, width = None, self.policy.width
         if critic and not self.shared:
             self.critic, width = self._critic_trunk()
@@ -213,6 +216,10 @@ class LanguageAgent(Agent):
         self._serves_streams = any(isinstance(reader, Stream) for reader in readers)
         if self.built_for is not None:
             self._frozen.follow_thawing(self)
+
+    def before_training(self, env_steps: int) -> None:
+        if env_steps == 0 and self.keeps_reference and self._reference_is_read:
+            self._start.keep_if_changed(self, self._frozen.first)
 
     def read_recordings(self, sources: Sequence[str]) -> RecordedResponses:
         assert self.built_for is not None
@@ -255,8 +262,8 @@ class LanguageAgent(Agent):
 
     @property
     def reference(self) -> TextModel | None:
-        """The untrained model, loaded when first asked for. With adapters, the actor stands in."""
-        if not self.keeps_reference or self._adapters:
+        """Loaded when first asked for. None where the actor stands in, with its first weights."""
+        if not self.keeps_reference or self._adapters or self._start.values:
             return None
         if not self._references:
             with torch.random.fork_rng(devices=[]):  # so that when it is loaded changes nothing
@@ -292,6 +299,7 @@ class LanguageAgent(Agent):
             self._adapters.merge()
             self._adapters = None
             self._frozen.forget("policy.")
+            self._start.note_loaded(self)
         self.policy.save(folder)
 
     def export_adapter(self, folder: Path) -> None:
@@ -372,8 +380,9 @@ class LanguageAgent(Agent):
         def log_prob(rows: TensorDict) -> Tensor:
             return per_step(model.score(*texts_of(rows))[0], rows)
 
-        adapters = self._adapters.as_at_first() if self._adapters else nullcontext()
-        with self._frozen.as_at_first(self), adapters:
+        adapters = None if self._start.values else self._adapters
+        first = adapters.as_at_first() if adapters else self._start.restored(self)
+        with self._frozen.as_at_first(self), first:
             return self._in_passes(log_prob, batch, model.sharding)
 
     def steps_per_pass(self, spaces: Spaces, samples: TensorDict) -> int:

@@ -7,7 +7,7 @@ from ppo_lightning.objectives.means import Mean, require_mean
 
 
 class ReferenceKLLoss(Objective):
-    """The KL to the untrained model as a term of the loss (GRPO, arXiv 2402.03300).
+    """The KL to the starting policy as a term of the loss (GRPO, arXiv 2402.03300).
 
     ``loss = beta * ratio * (exp(d) - d - 1)``, where ``d = reference_log_prob - log_prob``
 
