@@ -1,5 +1,4 @@
-# Word problems for SmolLM2-135M-Instruct, each needing one of three tools. It shows the set-up;
-# with these settings the model stays at chance.
+# Tunes SmolLM2-135M-Instruct on word problems that each need one of three tools.
 # Needs the language extra. prompts/make_calculator.py wrote the prompts.
 # Start it --init_from a run of calculator_format, since the untuned model never calls a tool.
 data:
@@ -12,10 +11,10 @@ data:
       - ppo_lightning.language.arithmetic.add
       - ppo_lightning.language.arithmetic.subtract
       - ppo_lightning.language.arithmetic.multiply
-    num_envs: 32
-    responses_per_prompt: 4
+    num_envs: 64
+    responses_per_prompt: 8
     rollout_steps: 40
-    total_steps: 16_000
+    total_steps: 120_000
 model:
   agent:
     class_path: LanguageAgent
@@ -24,16 +23,18 @@ model:
       chat_template: prompts/tools.jinja  # its own has no tools
       lora_rank: 16
       frozen_dtype: bfloat16
-      responses_per_pass: 32
+      responses_per_pass: 64
+  transforms: []  # not the Cloning of the run that it starts from
+  # Or the model settles on one tool before it has learned to tell the problems apart.
+  extra_objectives:
+    reference_kl: {class_path: ReferenceKLLoss, init_args: {beta: 0.3}}
   estimator: GroupBaseline
   value_loss: null
-  entropy: {weight: 0.1}
+  entropy: null
   normalize_advantages: false
-  learning_rate: 3e-4
-  schedules:
-    learning_rate: Linear
+  learning_rate: 8e-5
   update_epochs: 1
-  minibatch_size: 1280  # the whole rollout: 32 responses of 40 tokens
+  minibatch_size: 2560  # the whole rollout: 64 responses of 40 tokens
   max_grad_norm: 1.0
 trainer:
   precision: bf16-mixed
