@@ -1,6 +1,6 @@
-"""Print a published study's scores, on the scale and with the intervals of a report.
+"""Print the scores of published studies, on the scale and with the intervals of a report.
 
-python benchmarks/scores.py objectives
+python benchmarks/scores.py objectives [additions]
 
 A task's seed counts only if every variant has run it.
 """
@@ -35,9 +35,9 @@ def shown(estimate: Estimate | None) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("study")
-    options = parser.parse_args()
-    runs = [as_run(row) for row in read_rows(HERE / "results" / f"{options.study}.csv")]
+    parser.add_argument("studies", nargs="+")
+    paths = [HERE / "results" / f"{study}.csv" for study in parser.parse_args().studies]
+    runs = [as_run(row) for path in paths for row in read_rows(path)]
     variants = len({run.variant for run in runs})
     done = Counter((run.env_id, run.seed) for run in runs)
     runs = [run for run in runs if done[run.env_id, run.seed] == variants]
