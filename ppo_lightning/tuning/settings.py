@@ -26,6 +26,8 @@ def full_name(typed: str, known: Iterable[str]) -> str:
     if name in known or is_under(name, ["model", "data", "trainer"]):
         return name
     found = [each for each in known if each.endswith(f".{name}")]
+    # A schedule is named after the setting that it moves, which is the one that is meant.
+    found = [each for each in found if each != f"model.schedules.{name}"] or found
     if len(found) > 1:
         raise SettingError(f"{name} may be {' or '.join(found)}; give its whole name")
     if not found:

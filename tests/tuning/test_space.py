@@ -44,6 +44,12 @@ def test_the_built_in_space_suits_the_task_and_holds_the_start():
     assert recurrent["data.rollout_steps"].values == [16, 32, 64]  # 16 updates of 8 x 64 steps
 
 
+def test_a_scheduled_setting_goes_by_its_short_name():
+    start = START | {"model.schedules.learning_rate": "Linear"}
+    asked = read_request([("learning_rate", "0.1..0.2")], (), False, start, False)
+    assert list(asked.space(builtin())) == ["model.learning_rate"]
+
+
 def test_own_ranges_and_pins_take_the_place_of_built_in_ones():
     asked = request(["policy_loss=[ClipLoss, FixedKLLoss]", "gae_lambda=0..1"], ["gamma", "data"])
     space = asked.space(builtin())
