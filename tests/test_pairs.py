@@ -46,7 +46,7 @@ DATA = {
 TEXTS = ("TokenRollouts", "tools", "DialogueRollouts")
 SMALL = partial(pl.ActorCritic, hidden_sizes=[4], sequence_length=2)
 AGENTS = {
-    "ActorCritic": lambda small: small(),
+    "ActorCritic": lambda small: small(shared=False, critic_sizes=[3], critic_layer_norm=True),
     "lstm": lambda small: small(memory="lstm", memory_size=4, value_head=pl.ValueHead()),
     "Attention": lambda small: small(memory=pl.Attention(3)),
     "TorchRLAgent": lambda _: pl.TorchRLAgent(Actor, Critic),

@@ -1,8 +1,7 @@
 """The settings of the built-in agent, and the networks that they describe."""
 
 import copy
-from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
 
 from torch import nn
@@ -21,6 +20,7 @@ from ppo_lightning.agents.heads import (
     SquashedGaussian,
 )
 from ppo_lightning.agents.memory import Memory
+from ppo_lightning.agents.mlp import ACTIVATIONS, Activation, mlp
 from ppo_lightning.agents.normalizer import SMALLEST_PICTURE, Normalizer, image_sides
 from ppo_lightning.agents.pointer import Pointer
 from ppo_lightning.agents.set_encoders import default_set_encoder
@@ -31,8 +31,6 @@ from ppo_lightning.errors import SettingError, require_range
 from ppo_lightning.runtime.capacity import require_memory
 from ppo_lightning.spaces import Entry, PickEntry, SetEntry, Spaces, require_entries
 
-ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU, "gelu": nn.GELU, "silu": nn.SiLU}
-
 
 class ActorCriticNetworks(Agent):
     """Builds an actor and a critic that fit the spaces.
@@ -40,6 +38,9 @@ class ActorCriticNetworks(Agent):
     Args:
         hidden_sizes: The widths of the layers after the encoders.
         activation: Their activation.
+        critic_sizes: The critic's widths, where they differ from ``hidden_sizes``.
+        critic_activation: The critic's activation, where it differs.
+        critic_layer_norm: Put a LayerNorm before each of the critic's activations.
         initial_log_std: A Gaussian head's log deviation at the start.
         orthogonal_init: Orthogonal weights, with a small last layer so actions start near uniform.
         normalize_observations: Standardise ``Box`` entries by running statistics, saved with the
@@ -67,7 +68,10 @@ class ActorCriticNetworks(Agent):
         self,
         *,
         hidden_sizes: Sequence[int] = (64, 64),
-        activation: Literal["tanh", "relu", "elu", "gelu", "silu"] = "tanh",
+        activation: Activation = "tanh",
+        critic_sizes: Sequence[int] | None = None,
+        critic_activation: Activation | None = None,
+        critic_layer_norm: bool = False,
         initial_log_std: float = 0.0,
         orthogonal_init: bool = True,
         normalize_observations: bool = True,
@@ -86,10 +90,13 @@ class ActorCriticNetworks(Agent):
         super().__init__()
         for size in hidden_sizes:
             require_range("hidden_sizes", size, 1)
+        for size in critic_sizes or ():
+            require_range("critic_sizes", size, 1)
         require_range("initial_log_std", initial_log_std, -20, 20)
         require_range("memory_size", memory_size, 1)
         require_range("sequence_length", sequence_length, 2 if memory else 1)
         _require_choice("activation", activation, list(ACTIVATIONS))
+        _require_choice("critic_activation", critic_activation, [*ACTIVATIONS, None])
         _require_choice(
             "continuous_head", continuous_head, ["gaussian", "coloured", "squashed", "beta"]
         )
@@ -103,6 +110,10 @@ class ActorCriticNetworks(Agent):
             raise SettingError(f"value_head takes a ValueHead, and was given {value_head!r}")
         self.hidden_sizes = list(hidden_sizes)
         self.activation = activation
+        self._critic_layers = None
+        if critic_sizes is not None or critic_activation or critic_layer_norm:
+            sizes = list(hidden_sizes if critic_sizes is None else critic_sizes)
+            self._critic_layers = sizes, critic_activation or activation, critic_layer_norm
         self.initial_log_std = initial_log_std
         self.orthogonal_init = orthogonal_init
         self.normalize_observations = normalize_observations
@@ -121,14 +132,11 @@ class ActorCriticNetworks(Agent):
 
     def make_body(self, inputs: int) -> nn.Module:
         """The layers from encoded observations ``[N, inputs]`` to features. Override at will."""
-        shapes = list(pairwise([inputs, *self.hidden_sizes]))
-        # Four floats a weight: itself, its gradient, and Adam's two moments.
-        needed = 16 * sum(before * after for before, after in shapes)
-        require_memory(needed, f"hidden_sizes={self.hidden_sizes}", "use narrower layers")
-        body = nn.Sequential()
-        for shape in shapes:
-            body.extend([nn.Linear(*shape), ACTIVATIONS[self.activation]()])
-        return body
+        return mlp(inputs, self.hidden_sizes, self.activation)
+
+    def make_critic_body(self, inputs: int) -> nn.Module:
+        """The same for the critic. It is ``make_body``, unless settings give it other layers."""
+        return mlp(inputs, *self._critic_layers) if self._critic_layers else self.make_body(inputs)
 
     def make_encoder(self, entry: Entry) -> Encoder:
         """The encoder of an observation entry that ``encoders`` does not name."""
@@ -174,7 +182,7 @@ class ActorCriticNetworks(Agent):
             "split the action into several smaller ones",
         )
         self.heads = self._heads(spaces, [entry.name for entry in private])
-        self.actor_tower = self._tower(public, self.memory)
+        self.actor_tower = self._tower(public, self.make_body, self.memory)
         self.heads.build_for(self.actor_tower.size, self.actor_tower.item_features)
         self.actor_output = nn.Linear(self.actor_tower.size, sum(self.heads.input_sizes))
         self.critic_tower: Tower | None = None
@@ -182,9 +190,14 @@ class ActorCriticNetworks(Agent):
         self.critic_feature_count = None
         if critic:
             if not self.shares_features:
-                self.critic_tower = self._tower(entries, self.memory)
+                self.critic_tower = self._tower(entries, self.make_critic_body, self.memory)
             elif private:
-                self.critic_tower = self._tower(private, None)
+                self.critic_tower = self._tower(private, self.make_critic_body, None)
+            elif self._critic_layers:
+                raise SettingError(
+                    "the critic reads the actor's features, so critic_sizes, critic_activation "
+                    "and critic_layer_norm have no layers to shape; set shared=false"
+                )
             own = self.critic_tower.size if self.critic_tower else 0
             self.critic_feature_count = own + (self.actor_tower.size if self.shares_features else 0)
             self.critic_output = self._value_output(self.critic_feature_count)
@@ -248,13 +261,15 @@ class ActorCriticNetworks(Agent):
         head.build(features)
         return head
 
-    def _tower(self, entries: Sequence[Entry], memory: MemoryChoice) -> Tower:
+    def _tower(
+        self, entries: Sequence[Entry], make_body: Callable[[int], nn.Module], memory: MemoryChoice
+    ) -> Tower:
         encoders = []
         for entry in entries:
             chosen = [name for name in self.encoders if entry.within([name])]
             encoder = self.encoders[max(chosen, key=len)] if chosen else self.make_encoder(entry)
             encoders.append((entry, copy.deepcopy(encoder)))
-        return Tower(encoders, self.make_body, memory, self.memory_size)
+        return Tower(encoders, make_body, memory, self.memory_size)
 
     def _lay_out_pictures(self) -> None:
         """Only where ``CNN`` alone reads them: other code may take a ``view`` of a picture."""

@@ -91,6 +91,8 @@ def _warn_of_another_agent(
     harmless = HARMLESS | ({"shared"} if now.get("shared") is None else set())
     if reset_critic or before.get("value_head") is None:
         harmless.add("value_head")
+    if reset_critic:
+        harmless |= {"critic_sizes", "critic_activation", "critic_layer_norm"}
     changed = [key for key in before.keys() - harmless if now.get(key, before[key]) != before[key]]
     if changed:
         warn(
