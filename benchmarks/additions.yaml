@@ -2,7 +2,7 @@
 # PPO paper does not mention. Run it from this folder.
 base: mujoco_paper
 envs: [HalfCheetah-v5, InvertedDoublePendulum-v5, Swimmer-v5]
-seeds: [0, 1]
+seeds: [0]
 variants:
   clip without reward scaling:
     model: &unscaled {transforms: []}
