@@ -9,16 +9,21 @@ model:
     class_path: DampedActorCritic
     init_args:
       hidden_sizes: [128, 128]
+      critic_activation: relu
+      observations: 7
       initial_log_std: -0.7
       value_head: null  # one linear output
   transforms: [ScaleRewards]
   estimator:
-    gae_lambda: 0.92
+    gae_lambda: 0.88
   value_loss:
     weight: 0.25
-  learning_rate: 6e-4
+  entropy:
+    weight: 0.002
+  learning_rate: 4.5e-4
   schedules:
     learning_rate: Linear
+    entropy/weight: {class_path: Linear, init_args: {until: 0.7}}
   update_epochs: 10
   minibatch_size: 256
   recompute_advantages: true
