@@ -1,10 +1,12 @@
 """Starting a new run from another's weights and normalisers."""
 
+import inspect
 import os
 from typing import Any
 
 import torch
 
+from ppo_lightning.agents import Agent
 from ppo_lightning.agents.value_heads import NormalizedValue, ValueHead
 from ppo_lightning.algorithms import building
 from ppo_lightning.algorithms.on_policy import OnPolicy
@@ -93,6 +95,9 @@ def _warn_of_another_agent(
         harmless.add("value_head")
     if reset_critic:
         harmless |= {"critic_sizes", "critic_activation", "critic_layer_norm"}
+    if before and now:
+        # A recipe lacks the settings that came later, and those that a subclass only hands on.
+        before, now = (_defaults(model.agent) | each for each in (before, now))
     changed = [key for key in before.keys() - harmless if now.get(key, before[key]) != before[key]]
     if changed:
         warn(
@@ -117,6 +122,16 @@ def _settings(recipe: dict[str, Any] | None) -> dict[str, Any]:
     if recipe is None:
         return {}
     return {"class": recipe["class_path"].rpartition(".")[2], **recipe.get("init_args", {})}
+
+
+def _defaults(agent: Agent) -> dict[str, Any]:
+    classes = [cls for cls in reversed(type(agent).__mro__) if issubclass(cls, Agent)]
+    return {
+        name: recipe_or_none(parameter.default)
+        for cls in classes
+        for name, parameter in inspect.signature(cls).parameters.items()
+        if parameter.default is not parameter.empty
+    }
 
 
 def _of_the_critic(model: OnPolicy) -> set[int]:

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch import nn
 from toy_envs import Recall
 
-from ppo_lightning import ActorCritic, PPOError, warm_start
+from ppo_lightning import ActorCritic, DampedActorCritic, PPOError, warm_start
 
 SIZES = st.lists(st.integers(1, 9), max_size=3)
 
@@ -67,3 +67,16 @@ def test_a_warm_start_takes_other_layers_only_with_a_new_critic():
     assert torch.equal(model.agent.actor_output.weight, before.agent.actor_output.weight)
     with pytest.raises(PPOError, match="reset a critic"), pytest.warns(match="critic_sizes"):
         warm_start(model, data, "before.ckpt")
+
+
+@pytest.mark.filterwarnings("error::ppo_lightning.PPOWarning")
+def test_a_warm_start_compares_a_setting_that_one_run_left_at_its_default():
+    def with_agent(**settings):
+        return small_ppo(agent=DampedActorCritic(**settings))
+
+    before, data = with_agent(activation="relu"), small_data()
+    fit(before, data)
+    before.trainer.save_checkpoint("before.ckpt")
+    warm_start(with_agent(activation="relu", critic_layer_norm=False), data, "before.ckpt")
+    with pytest.warns(match=r"\(activation, critic_activation\)"):
+        warm_start(with_agent(critic_activation="relu"), data, "before.ckpt")
