@@ -10,17 +10,20 @@ model:
     init_args:
       hidden_sizes: [128, 128]
       critic_activation: relu
-      observations: 7
+      observations: 11
       initial_log_std: -0.7
       value_head: null  # one linear output
   transforms: [ScaleRewards]
   estimator:
-    gae_lambda: 0.88
+    gamma: 0.995
+    gae_lambda: 0.86
+  policy_loss:
+    epsilon: 0.3
   value_loss:
     weight: 0.25
   entropy:
-    weight: 0.002
-  learning_rate: 4.5e-4
+    weight: 0.004
+  learning_rate: 4e-4
   schedules:
     learning_rate: Linear
     entropy/weight: {class_path: Linear, init_args: {until: 0.7}}

@@ -1,5 +1,4 @@
-# The settings that studies/damping and other studies of HalfCheetah build on. Beside mujoco, it has
-# a tanh critic, no entropy bonus and less damping.
+# The settings that studies/damping and other studies build on. For scores, use mujoco.
 data:
   env_id: HalfCheetah-v5
   num_envs: 16
