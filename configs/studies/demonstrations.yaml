@@ -1,6 +1,6 @@
-# A start from ten episodes. Record them first, from a run of mujoco_basic:
+# A start from ten episodes. Record them first, from a run of the mujoco config:
 # ppo-lightning evaluate RUN --episodes 10 --record demonstrations.npz
-base: mujoco_basic
+base: mujoco
 envs: [HalfCheetah-v5]
 seeds: [0, 1, 2]
 variants:

@@ -1,7 +1,7 @@
 # What a longer horizon is worth to Swimmer.
 base: mujoco
 envs: [Swimmer-v5]
-seeds: [7, 8, 9]
+seeds: [4, 5, 6]
 variants:
   swimmer:
     base: [mujoco, swimmer]
