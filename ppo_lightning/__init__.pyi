@@ -22,7 +22,8 @@ from .agents import (
     OneHot,
     SetAttention,
 )
-from .agents.heads import Context, Gaussian, Head
+from .agents.continuous_heads import Gaussian
+from .agents.heads import Context, Head
 from .agents.memory import Attention, Memory
 from .agents.teams import Teams
 from .agents.value_heads import NormalizedValue, ValueHead

@@ -4,8 +4,9 @@ import math
 from typing import Any
 
 from ppo_lightning.agents.actor_critic import ActorCritic
+from ppo_lightning.agents.continuous_heads import Gaussian
 from ppo_lightning.agents.encoders import Damped, Encoder, Flatten
-from ppo_lightning.agents.heads import Gaussian, Head
+from ppo_lightning.agents.heads import Head
 from ppo_lightning.errors import require_range
 from ppo_lightning.spaces import Entry
 

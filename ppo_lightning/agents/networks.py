@@ -8,17 +8,11 @@ from torch import nn
 
 from ppo_lightning.agents.action_heads import ActionHeads
 from ppo_lightning.agents.base import Agent
+from ppo_lightning.agents.continuous_heads import Beta, ColouredGaussian, Gaussian, SquashedGaussian
 from ppo_lightning.agents.dependent_heads import DependentHeads
 from ppo_lightning.agents.encoders import CNN, Encoder, default_encoder
 from ppo_lightning.agents.grouped import GroupedCategorical, needs_groups
-from ppo_lightning.agents.heads import (
-    Beta,
-    Categorical,
-    ColouredGaussian,
-    Gaussian,
-    Head,
-    SquashedGaussian,
-)
+from ppo_lightning.agents.heads import Categorical, Head
 from ppo_lightning.agents.memory import Memory
 from ppo_lightning.agents.mlp import ACTIVATIONS, Activation, mlp
 from ppo_lightning.agents.normalizer import SMALLEST_PICTURE, Normalizer, image_sides

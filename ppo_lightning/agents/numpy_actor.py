@@ -8,7 +8,8 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
 
-from ppo_lightning.agents.heads import Categorical, Gaussian
+from ppo_lightning.agents.continuous_heads import Gaussian
+from ppo_lightning.agents.heads import Categorical
 from ppo_lightning.agents.normalizer import LIMIT
 from ppo_lightning.batch import pack
 from ppo_lightning.runtime.moments import RunningMoments

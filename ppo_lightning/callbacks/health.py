@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from lightning.pytorch import Callback, Trainer
 
-from ppo_lightning.agents.heads import WIDEST, Gaussian
+from ppo_lightning.agents.continuous_heads import WIDEST, Gaussian
 from ppo_lightning.errors import warn
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from ppo_lightning.acting import Decision
-from ppo_lightning.agents.heads import WIDEST
+from ppo_lightning.agents.continuous_heads import WIDEST
 from ppo_lightning.spaces import Arrays, Entry, Spaces
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ppo_lightning.acting import Decision
-from ppo_lightning.agents.heads import WIDEST
+from ppo_lightning.agents.continuous_heads import WIDEST
 from ppo_lightning.agents.loading import load_agent
 from ppo_lightning.games.lineup import Lineup
 from ppo_lightning.spaces import PickEntry, Spaces

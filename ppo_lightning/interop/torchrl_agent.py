@@ -15,7 +15,7 @@ from torchrl.modules.distributions.utils import sample_and_log_prob
 
 from ppo_lightning.acting import Decision
 from ppo_lightning.agents import Agent
-from ppo_lightning.agents.heads import INSIDE, WIDEST
+from ppo_lightning.agents.continuous_heads import INSIDE, WIDEST
 from ppo_lightning.batch import unpack
 from ppo_lightning.errors import SettingError, first_line
 from ppo_lightning.runtime import randomness

@@ -7,7 +7,8 @@ import torch
 from torch import distributions as dist
 from torch.testing import assert_close
 
-from ppo_lightning.agents.heads import Beta, Categorical, Gaussian, SquashedGaussian
+from ppo_lightning.agents.continuous_heads import Beta, Gaussian, SquashedGaussian
+from ppo_lightning.agents.heads import Categorical
 from ppo_lightning.errors import SettingError
 from ppo_lightning.spaces import Spaces
 
