@@ -120,6 +120,11 @@ def _read_study(folder: Path) -> Iterator[Run]:
 
 
 def _read_run(folder: Path) -> tuple[Run, bool]:
+    if (folder / names.TUNING).is_file():
+        raise SettingError(
+            f"{folder} holds a search, whose {names.REPORT} is written when tune ends or is "
+            f"stopped; to compare some of its runs, name the folders that {names.TRIALS} lists"
+        )
     if not ((folder / names.METRICS).is_file() and (folder / names.CONFIG).is_file()):
         raise SettingError(
             f"{folder} is neither a run's folder nor a study's; name one that holds "

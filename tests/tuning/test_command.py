@@ -60,6 +60,9 @@ def test_the_winner_is_chosen_on_fresh_seeds_after_pruning_and_divergence(script
     said = capsys.readouterr()
     assert "trial-3 beat the starting config on fresh seeds" in said.out
     assert "trial-4: pruned, episode/return 5.00, after 25% of its steps" in said.err
+    page = Path("out/report.html").read_text()
+    assert cli("report", "out") != 0 and Path("out/report.html").read_text() == page
+    assert "holds a search" in capsys.readouterr().err
 
 
 def test_a_search_goes_on_only_with_the_settings_that_it_began_with(scripted, capsys):
