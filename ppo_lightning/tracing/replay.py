@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from ppo_lightning.tracing import private
+from ppo_lightning.tracing.bindings import quickest
 
 Code = Callable[..., Sequence[Tensor]]
 
@@ -33,7 +33,7 @@ def replayed(graph: fx.Graph, held: Sequence[Tensor]) -> Code:
     lines = [f"def run({', '.join(node.name for node in arguments)}):"]
     for node in steps:
         given = [*map(written, node.args), *(f"{k}={written(v)}" for k, v in node.kwargs.items())]
-        lines.append(f"{node.name} = {written(private.bare(node.target))}({', '.join(given)})")
+        lines.append(f"{node.name} = {written(quickest(node.target))}({', '.join(given)})")
         # Memory that is freed at once is used again while it is in the CPU's cache.
         spent = [used for used in node.all_input_nodes if last_use[used] is node]
         lines += [f"del {used.name}" for used in spent if used not in known]

@@ -181,7 +181,8 @@ class Learner(Component):
         return made
 
     def _guarded(self) -> Guard:
-        self._guard = self._guard or Guard(self.plan())
+        if self._guard is None:
+            self._guard = Guard(self.plan())
         return self._guard
 
     def _samples(self, batch: TensorDict) -> TensorDict:
