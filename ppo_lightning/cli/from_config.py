@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ppo_lightning.algorithms.on_policy import OnPolicy
-from ppo_lightning.cli.fit import OPTIONS, FitCLI, data_module_in, settings_errors
+from ppo_lightning.cli.assembly import OPTIONS, FitCLI, data_module_in, settings_errors
 from ppo_lightning.cli.parsing import TEXT_FLAGS
 from ppo_lightning.cli.run_plan import START, plan_run
 from ppo_lightning.errors import PPOError, SettingError, warn

@@ -2,6 +2,7 @@
 
 import wandb  # noqa: F401
 
-from ppo_lightning.cli.fit import blank_parser
+import ppo_lightning.cli.fit  # noqa: F401
+from ppo_lightning.cli.assembly import blank_parser
 
 blank_parser()

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from ppo_lightning.cli.fit import FitCLI, settings_errors
+from ppo_lightning.cli.assembly import FitCLI, settings_errors
 from ppo_lightning.cli.parsing import as_meant
 from ppo_lightning.cli.run_plan import RunPlan, as_flags
 from ppo_lightning.storage import secrets

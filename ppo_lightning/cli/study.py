@@ -11,7 +11,7 @@ from pathlib import Path
 from statistics import fmean
 
 from ppo_lightning.cli import machines
-from ppo_lightning.cli.fit import FitCLI
+from ppo_lightning.cli.assembly import FitCLI
 from ppo_lightning.cli.plain_parser import PlainParser
 from ppo_lightning.cli.setups import check_setup, quiet
 from ppo_lightning.errors import PPOError, SettingError

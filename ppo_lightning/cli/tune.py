@@ -13,7 +13,7 @@ import yaml
 
 from ppo_lightning.callbacks.best import measure_of
 from ppo_lightning.cli import machines
-from ppo_lightning.cli.fit import FitCLI
+from ppo_lightning.cli.assembly import FitCLI
 from ppo_lightning.cli.plain_parser import PlainParser
 from ppo_lightning.cli.run_plan import plan_run
 from ppo_lightning.cli.setups import check_setup, quiet
