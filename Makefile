@@ -12,8 +12,9 @@ test: .venv/dev
 gpu: .venv/dev
 	$(BIN)/python benchmarks/gpu.py $(ARGS)
 
+# No cache: ruff keeps its verdict on import order when a module is added or moved.
 lint: .venv/dev
-	$(BIN)/ruff check .
+	$(BIN)/ruff check --no-cache .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports

@@ -16,7 +16,6 @@ from helpers import ROOT, fit, small_data, small_ppo
 from lightning.pytorch.accelerators import MPSAccelerator
 from lightning.pytorch.callbacks import LambdaCallback
 from lightning_utilities import apply_to_collection
-from ppo_lightning.cli.assembly import FitCLI
 from pretend_device import DEVICE, Generator, PretendDevice, RealGenerator, is_tagged
 from tiny_language import small_agent, small_prompts
 from torchrl_modules import Actor, Critic
@@ -47,6 +46,7 @@ from ppo_lightning import (
     TorchRLAgent,
 )
 from ppo_lightning.callbacks import PeriodicEvaluation
+from ppo_lightning.cli.assembly import FitCLI
 from ppo_lightning.cli.run_plan import plan_run
 from ppo_lightning.tracing import Program
 from ppo_lightning.updates import Update

@@ -9,10 +9,10 @@ import pytest
 from helpers import SMALL, checkpoint, cli, rows, small_data, small_ppo
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_only
-from ppo_lightning.cli.assembly import FitCLI
 from user_parts import EndOfTime
 
 from ppo_lightning import run_folder
+from ppo_lightning.cli.assembly import FitCLI
 from ppo_lightning.cli.run_plan import plan_run
 from ppo_lightning.errors import SettingError
 from ppo_lightning.studies.launcher import Launcher

@@ -11,9 +11,9 @@ from helpers import ROOT, SMALL, cli, rows
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from lightning.pytorch.callbacks import Timer
-from ppo_lightning.cli.assembly import FitCLI
 from toy_envs import Keeps
 
+from ppo_lightning.cli.assembly import FitCLI
 from ppo_lightning.cli.run_plan import plan_run
 from ppo_lightning.errors import SettingError
 from ppo_lightning.storage.settings import changes
