@@ -90,11 +90,11 @@ def test_geppo_clips_around_the_lag():
 
 
 def test_geppos_advantages_are_v_traces():
-    never, zeros = [False] * 3, [0.0] * 3
-    steps = row(reward=[1.0, 2, 4], lag=[0.5, 3, 0.25], old_value=zeros, next_value=zeros)
+    never, zeros = [False] * 4, [0.0] * 4
+    steps = row(reward=[1.0, 2, 4, 8], lag=[0.5, 3, 0.25, 0.5], old_value=zeros, next_value=zeros)
     steps = LaggedGAE(0.5, 1)(steps.update(row(done=never, terminated=never)))
-    assert steps["advantage"].tolist() == [[2.25, 2.5, 4]]
-    assert steps["value_target"].tolist() == [[1.125, 2.5, 1]]
+    assert steps["advantage"].tolist() == [[2.375, 2.75, 6, 8]]
+    assert steps["value_target"].tolist() == [[1.1875, 2.75, 1.5, 4]]
 
 
 def test_geppo_trains_on_the_last_rollouts_and_counts_each_once():

@@ -17,31 +17,23 @@ def discounted_sum(
 ) -> Tensor:
     """``sum(discount**l * terms[t + l] for l in range(n))``, stopping at ``done`` and at the end.
 
+    ``discount`` may hold a number for each step, which then weighs all that follows that step.
     Windows are joined in pairs, so it takes ``log2(T)`` tensor operations instead of ``T``.
-    A ``discount`` for each step must be the same throughout an episode.
     """
     length = terms.shape[-1]
     n = length if n is None else min(n, length)
-    total, ended, width = terms, done, 1
+    total, ended, carried, width = terms, done, discount, 1
     # Read n in binary: each digit doubles the window, and a 1 adds one more step to it.
     for digit in f"{n:b}"[1:]:
-        total = total + torch.where(ended, 0, discount**width * _ahead(total, width))
+        total = total + torch.where(ended, 0, carried * _ahead(total, width))
         ended = ended | _ahead(ended, width)
+        carried = carried * _discount_ahead(carried, width)
         width *= 2
         if digit == "1":
             total = terms + torch.where(done, 0, discount * _ahead(total, 1))
             ended = done | _ahead(ended, 1)
+            carried = discount * _discount_ahead(carried, 1)
             width += 1
-    return total
-
-
-def sum_with_discounts(terms: Tensor, discounts: Tensor) -> Tensor:
-    """``total[t] = terms[t] + discounts[t] * total[t + 1]``, where a discount of 0 ends the sum."""
-    total, width = terms, 1
-    while width < terms.shape[-1]:
-        total = total + torch.where(discounts == 0, 0, discounts * _ahead(total, width))
-        discounts = discounts * _ahead(discounts, width)
-        width *= 2
     return total
 
 
@@ -52,3 +44,9 @@ def sum_so_far(terms: Tensor, discount: float, done: Tensor) -> Tensor:
 
 def _ahead(values: Tensor, steps: int) -> Tensor:
     return pad(values[..., steps:], (0, steps))
+
+
+def _discount_ahead(discount: float | Tensor, steps: int) -> float | Tensor:
+    if isinstance(discount, Tensor) and discount.ndim and discount.shape[-1] > 1:
+        return _ahead(discount, steps)
+    return discount  # the same at every step

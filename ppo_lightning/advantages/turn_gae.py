@@ -2,7 +2,7 @@ import torch
 from tensordict import TensorDict
 
 from ppo_lightning.advantages.base import AdvantageEstimator
-from ppo_lightning.advantages.sums import sum_with_discounts
+from ppo_lightning.advantages.sums import discounted_sum
 from ppo_lightning.errors import require_range
 
 
@@ -36,7 +36,6 @@ class TurnGAE(AdvantageEstimator):
         trace = torch.where(turn_end, self.gae_lambda, self.token_lambda)
         future = torch.where(batch["terminated"], 0, batch["next_value"])
         residual = batch["reward"] + gamma * future - batch["old_value"]
-        discounts = torch.where(batch["done"], 0, gamma * trace)
-        batch["advantage"] = sum_with_discounts(residual, discounts)
+        batch["advantage"] = discounted_sum(residual, gamma * trace, batch["done"])
         batch["value_target"] = batch["advantage"] + batch["old_value"]
         return batch

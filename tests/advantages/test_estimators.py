@@ -7,6 +7,7 @@ from torch.testing import assert_close
 from torchrl.objectives.value import GAE as TorchRLGAE
 
 from ppo_lightning import GAE, TD0, LengthAdaptiveGAE, MonteCarlo, NStep
+from ppo_lightning.advantages import discounted_sum
 from ppo_lightning.testing import check_estimator, example_batch
 
 batches = st.builds(example_batch, st.integers(1, 3), st.integers(1, 40), st.integers(0, 999))
@@ -77,6 +78,18 @@ def test_gae_equals_torchrl(batch, gamma, lam):
     expected, ours = oracle(TensorDict(nested, batch.shape)), GAE(gamma, lam)(batch)
     for key in ("advantage", "value_target"):
         assert_close(ours[key], expected[key][..., 0], **CLOSE)
+
+
+@given(batches, st.none() | st.integers(1, 40), st.sampled_from(["step", "row", "all"]))
+def test_a_sum_with_discounts_in_a_tensor_is_the_recurrence(batch, n, one_for):
+    terms, done = batch["reward"], batch["done"]
+    varied = (2 + batch["old_value"]).sigmoid()
+    discount = {"step": varied, "row": varied[:, :1], "all": varied[0, 0]}[one_for]
+    expected = torch.zeros_like(terms)
+    for _ in range(n or batch.shape[1]):  # each turn reaches one step further
+        later = torch.cat([expected[:, 1:], torch.zeros(len(batch), 1)], 1)
+        expected = terms + discount * later * ~done
+    assert_close(discounted_sum(terms, discount, done, n), expected, **CLOSE)
 
 
 def test_n_step_sums_n_residuals():
