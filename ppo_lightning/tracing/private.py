@@ -102,6 +102,13 @@ def compile_graph(graph: fx.GraphModule, example: list[Any], options: dict[str, 
     return _inductor.compile(graph, example, options)
 
 
+def in_memory(tensor: Any, strides: list[int]) -> Any:
+    """Has Inductor write a tensor out, with its strides in the order of these."""
+    from torch._inductor import inductor_prims
+
+    return inductor_prims.force_stride_order(tensor, strides)
+
+
 def build_program(
     graph: fx.GraphModule, example: tuple[Tensor, ...], options: dict[str, Any], path: Path
 ) -> None:

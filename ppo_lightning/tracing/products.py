@@ -7,6 +7,7 @@ import torch
 from torch import fx
 
 from ppo_lightning.runtime import onednn
+from ppo_lightning.tracing import kernels
 
 aten = torch.ops.aten
 PRODUCTS = (aten.mm.default, aten.addmm.default)
@@ -57,11 +58,45 @@ def _tanh(values: Any) -> Any:
     return aten.add.Tensor(minus_one, half, alpha=2)
 
 
+def as_kernels(node: fx.Node, *operands: Any) -> Any:
+    """For the compiler, before ``for_compiler`` takes the products that are left."""
+    if node.target is aten.tanh.default and operands[0].node.meta.get("is_tiled"):
+        return kernels.tanh(operands[0], *node.meta["value"].shape)
+    if not is_tiled(node):
+        return None
+    *bias, left, right = operands
+    rows, inner, columns = _sizes(node)
+    if columns % kernels.WIDTH == 0:
+        product = kernels.product(left, right, (rows, inner, columns), _is_transposed(left))
+    else:  # a first layer's gradient, whose long side is its rows
+        product = _contiguous(
+            _t(kernels.product(_t(right), _t(left), (columns, inner, rows), True))
+        )
+    node.meta["is_tiled"] = True
+    return aten.add.Tensor(product, *bias) if bias else product
+
+
+def is_tiled(node: fx.Node) -> bool:
+    if node.target not in PRODUCTS or math.prod(_sizes(node)) <= FEW_PRODUCTS:
+        return False
+    rows, inner, columns = _sizes(node)
+    left: Any = node.args[-2]
+    if left.meta["value"].strides[0] == 1:  # a weight's gradient
+        return any(kernels.can_tile(side, rows * columns, inner) for side in (columns, rows))
+    return kernels.can_tile(columns, inner * columns, rows)
+
+
+def _sizes(node: fx.Node) -> tuple[int, int, int]:
+    """A product's rows, the length of its sums, and its columns."""
+    left, right = (each.meta["value"] for each in node.args[-2:])  # type: ignore[union-attr]
+    return left.shape[0], *right.shape
+
+
 def for_compiler(node: fx.Node, *operands: Any) -> Any:
     if node.target not in PRODUCTS:
         return None
     *bias, left, right = operands
-    (rows, inner), (_, columns) = (each.node.meta["value"].shape for each in (left, right))
+    rows, inner, columns = _sizes(node)
     if min(rows, inner, columns) < THIN or rows * inner * columns <= FEW_PRODUCTS:
         product = _summed(left, right, columns)
     elif _is_narrow_gradient(node):
@@ -129,6 +164,8 @@ def _transposed(left: Any, right: Any) -> Any:
 
 
 def _t(matrix: Any) -> Any:
+    if matrix.node.target is aten.t.default:
+        return fx.Proxy(matrix.node.args[0], matrix.tracer)
     return aten.t.default(matrix)
 
 

@@ -12,6 +12,8 @@ aten = torch.ops.aten
 #: The operators whose second operand may be a number, each with its form for a tensor.
 ARITHMETIC = {op.Scalar: op.Tensor for op in (aten.add, aten.sub, aten.mul, aten.div, aten.rsub)}
 ARITHMETIC |= {op: op for op in ARITHMETIC.values()}
+#: Each takes a second or two to compile, and a recurrent layer has some for every step.
+MOST_TILED = 16
 Rewritten = tuple[fx.Graph, list[Tensor]]
 
 
@@ -53,6 +55,8 @@ def for_compiler(graph: fx.Graph, held: list[Tensor]) -> Rewritten:
     graph = _copy(graph)
     held = held + _lift_numbers(graph, (float,))
     _draw_ahead(graph)
+    if sum(map(products.is_tiled, graph.nodes)) <= MOST_TILED:
+        _replace(graph, products.as_kernels)
     _replace(graph, products.for_compiler)
     return graph, held
 

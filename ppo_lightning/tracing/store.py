@@ -35,8 +35,10 @@ SMALL = 2048
 
 def _options(graph: fx.Graph) -> dict[str, Any]:
     joins = (torch.ops.aten.cat.default, torch.ops.aten.stack.default)
-    sizes = (node.meta["value"].shape.numel() for node in graph.nodes if node.target in joins)
-    return OPTIONS | {"force_pointwise_cat": max(sizes, default=0) <= SMALL}
+    values = (node.meta.get("value") for node in graph.nodes if node.target in joins)
+    # One with no recorded value joins the tiles of a product.
+    are_small = all(value and value.shape.numel() <= SMALL for value in values)
+    return OPTIONS | {"force_pointwise_cat": are_small}
 
 
 def key_of(graph: fx.Graph, inputs: Sequence[Tensor]) -> str:
