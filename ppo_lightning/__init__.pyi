@@ -68,7 +68,7 @@ from .rollouts.tensor_env import TensorEnv
 from .schedules import Constant, Cosine, KLTarget, Linear, Schedule, TorchSchedule
 from .spaces import Entry, Pick, Spaces
 from .streams import RND, Constraint, Stream
-from .transforms import ClipRewards, ScaleRewards, Transform
+from .transforms import ClipRewards, ReuseRollouts, ScaleRewards, Transform
 from .updates import CombinedOptimizer, Learner
 from .updates.fsdp2 import FSDP2Strategy
 from .workflows.policy import Policy, load_policy
@@ -144,6 +144,7 @@ __all__ = [
     "ReferenceKL",
     "ReferenceKLLoss",
     "ReferencePolicy",
+    "ReuseRollouts",
     "Reward",
     "Rollouts",
     "ScaleRewards",

@@ -16,6 +16,7 @@ agent, on each minibatch    ``log_prob``, ``entropy``, ``value``, ``log_ratio``,
 
 Where another policy than the learner's has acted, ``behaviour_log_prob`` is that policy's,
 ``old_log_prob`` the learner's as the update begins, and ``importance_weight`` their capped ratio.
+``reused`` marks the rows that a transform has added from earlier rollouts.
 
 A game's rows fill at their own pace, so its batch has two more. ``cut`` marks a step that is
 ``done`` only because its row stops there: the episode goes on in the next rollout. ``carried``
@@ -121,6 +122,12 @@ def require_keys(source: str, batch: object, keys: Iterable[str], shape: torch.S
                 f"{source} wrote '{key}' with shape {list(value.shape)}; it must have the "
                 f"batch's shape, {list(shape)}, with no trailing 1"
             )
+
+
+def with_added_rows(shape: torch.Size, batch: object) -> torch.Size:
+    """The shape that a transform's result must have: it may add rows, and change nothing else."""
+    rows = batch.shape[:1] if isinstance(batch, TensorDictBase) else ()
+    return torch.Size([max([shape[0], *rows]), *shape[1:]])
 
 
 def pack(

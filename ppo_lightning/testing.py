@@ -16,7 +16,7 @@ from torch import Tensor
 from ppo_lightning.advantages import AdvantageEstimator
 from ppo_lightning.agents import ActorCritic, Agent
 from ppo_lightning.algorithms.estimating import add_next_images
-from ppo_lightning.batch import as_samples, require_keys, valid_rows
+from ppo_lightning.batch import as_samples, require_keys, valid_rows, with_added_rows
 from ppo_lightning.errors import ContractError, SimulatorError
 from ppo_lightning.objectives.base import Objective, reduce_terms
 from ppo_lightning.rollouts.backends.tensor import Functional
@@ -148,7 +148,7 @@ def check_transform(
     per_step = [key for key, values in batch.items() if values.shape == batch.batch_size]
     with _naming_missing_keys(name, "data that has it"), torch.no_grad():
         result = transform(batch.clone(), 0.99)
-    require_keys(f"{name}.forward", result, per_step, batch.batch_size)
+    require_keys(f"{name}.forward", result, per_step, with_added_rows(batch.batch_size, result))
     _require(bool(result["reward"].isfinite().all()), f"{name} gives rewards that are not finite")
     if transform.has_loss:
         minibatch = result.reshape(-1) if data is None else agent(result.reshape(-1))

@@ -59,7 +59,7 @@ LAGS = {"RayRollouts": 0, "max_lag": 1}
 #: The features that a run may go without.
 OPTIONS = ("Constraint", "RND", "Cloning", "Distillation", "ReferenceKLLoss", "ScaleRewards")
 OPTIONS += ("own state", "Learner", "scheduler", "info_keys", "recompute_advantages")
-OPTIONS += ("accumulation", "bf16", "evaluation", "compile")
+OPTIONS += ("ReuseRollouts", "accumulation", "bf16", "evaluation", "compile")
 STRATEGIES = {"DDP": "ddp_fork", "fsdp2": "fsdp2"}
 #: A run has one feature of each group. The first is the plainest.
 GROUPS = [
@@ -255,6 +255,7 @@ def model_for(run):
     )
     if "ReferenceKLLoss" in run and "LanguageAgent" not in run:
         transforms.append(pl.ReferencePolicy())
+    transforms += pick(ReuseRollouts=lambda: pl.ReuseRollouts(2))
     settings = {
         "agent": next(make(small) for name, make in AGENTS.items() if name in run),
         "estimator": pick(**ESTIMATORS)[0],
@@ -316,6 +317,7 @@ def acted(model, estimates):
         "self-play": league is not None and league.opponents[-1].kind == "earlier",
         "ScaleRewards": pl.ScaleRewards in held and held[pl.ScaleRewards].returns.samples > 0,
         "own state": OwnState in held and len(held[OwnState].draws) == 2,
+        "ReuseRollouts": pl.ReuseRollouts in held and "importance/weight" in model.metrics,
         "scheduler": model.metrics["update/learning_rate"] == model.learning_rate / 2,
         "recompute_advantages": estimates == 4,
         "RayRollouts": model.metrics.get("workers/lag") == 0,

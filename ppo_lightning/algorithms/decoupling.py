@@ -21,6 +21,8 @@ from ppo_lightning.runtime.moments import pooled_moments
 from ppo_lightning.spaces import Spaces
 from ppo_lightning.spaces.ragged import Ragged, unpadded
 
+#: The most that a step weighs, unless the data module says otherwise.
+CAP = 2.0
 #: What an agent noted as it acted, and the key under which scoring gives the same.
 RESCORED = {"old_log_prob": "log_prob", "old_distribution": "distribution"}
 
@@ -31,7 +33,7 @@ def decouple(
     """Write the three keys into an annotated batch, and describe the weights."""
     steps = agent.steps_per_pass(spaces, samples)
     rescored = in_micro_batches(partial(_rescored, agent), samples, steps)
-    batch["behaviour_log_prob"] = batch["old_log_prob"]
+    batch.setdefault("behaviour_log_prob", batch["old_log_prob"])
     batch.update(rescored.reshape(batch.batch_size))
 
     log_weight = batch["old_log_prob"] - batch["behaviour_log_prob"]

@@ -10,7 +10,14 @@ from torch import Tensor
 from ppo_lightning.advantages import AdvantageEstimator
 from ppo_lightning.agents.base import Agent
 from ppo_lightning.agents.passes import Passes
-from ppo_lightning.batch import by_team, require_keys, unpack, valid_rows, valid_steps
+from ppo_lightning.batch import (
+    by_team,
+    require_keys,
+    unpack,
+    valid_rows,
+    valid_steps,
+    with_added_rows,
+)
 from ppo_lightning.runtime.moments import pooled_moments
 from ppo_lightning.spaces import Spaces
 from ppo_lightning.transforms import Transform
@@ -40,6 +47,7 @@ def transformed(transforms: Iterable[Transform], gamma: float, batch: TensorDict
     shape = batch.batch_size
     for transform in transforms:
         batch = transform(batch, gamma)
+        shape = with_added_rows(shape, batch)
         require_keys(f"{type(transform).__name__}.forward", batch, ["reward"], shape)
     return batch
 
@@ -57,6 +65,13 @@ def with_earlier_values(fresh: TensorDict, first: TensorDict, streams: Iterable[
     values = ["old_value", "next_value"]
     kept = [*values, *((name, key) for name in streams for key in values)]
     return fresh.update(first.select(*kept, strict=False))
+
+
+def hand_back(rollout: TensorDict, estimated: TensorDict) -> None:
+    """So that Lightning's later hooks find the estimates in the batch that they get."""
+    own = estimated[: len(rollout)] if "reused" in estimated.keys() else estimated
+    if own.shape == rollout.shape:
+        rollout.update(own)
 
 
 def log_ratios(agent: Agent, spaces: Spaces, samples: TensorDict, passes: Passes) -> Tensor:

@@ -196,18 +196,27 @@ class OnPolicy(LightningModule, Described):
         with self.agent.using_passes(self._passes):
             batch = estimating.annotated(self.agent, rollout, self.has_critic)
             streaming.begin(self.components.streams, self.agent, batch)
-        if (cap := self.data.importance_cap) is not None:
-            samples = self.samples(batch)
-            self.record(decoupling.decouple(self.agent, self.data.spaces, batch, samples, cap))
+        if self.data.importance_cap is not None:
+            self._decouple(batch)
         return batch
+
+    def _decouple(self, batch: TensorDict) -> None:
+        samples, cap = self.samples(batch), self.data.importance_cap or decoupling.CAP
+        self.record(decoupling.decouple(self.agent, self.data.spaces, batch, samples, cap))
 
     @torch.no_grad()
     def apply_transforms(self, batch: TensorDict) -> TensorDict:
         """Pass the batch through each transform in turn, and then each stream through its own."""
         self._begin_components()
+        rows = len(batch)
         with self._full_precision():
             batch = estimating.transformed(self.transforms, self.estimator.gamma, batch)
             streaming.apply_transforms(self.components.streams, batch)
+        if len(batch) > rows:  # earlier weights have played and valued those
+            batch["reused"] = torch.ones_like(batch["done"])
+            batch["reused"][:rows] = False
+            self._value_again(batch)
+            self._decouple(batch)
         return batch
 
     @torch.no_grad()
@@ -230,11 +239,14 @@ class OnPolicy(LightningModule, Described):
             self.components.before_update(estimated)
         return estimated
 
-    def _look_again(self, batch: TensorDict) -> None:
+    def _value_again(self, batch: TensorDict) -> None:
         if self.has_critic:
             with self.agent.using_passes(self._passes):
                 batch["old_value"], batch["next_value"] = self.agent.values(batch)
                 streaming.add_values(self.components.streams, self.agent, batch)
+
+    def _look_again(self, batch: TensorDict) -> None:
+        self._value_again(batch)
         if self.components.needs_log_ratio:
             ratios = estimating.log_ratios(
                 self.agent, self.data.spaces, self.samples(batch), self._passes
@@ -309,8 +321,8 @@ class OnPolicy(LightningModule, Described):
         self.data.in_progress = False
         if self._learner and self.components.learners:
             self.update.form.refresh()  # a traced learner has moved the weights in memory
-        if len(self._batches) > 1 and self._batches[0].shape == self._batches[1].shape:
-            self._batches[0].update(self._batches[1])
+        if len(self._batches) > 1:
+            estimating.hand_back(*self._batches)
         self._batches = []
         if self.env_steps >= self.data.total_steps:
             self.trainer.should_stop = True

@@ -12,6 +12,7 @@ from ppo_lightning.algorithms.continuing import attributes_of
 from ppo_lightning.rollouts.environments import CannotSnapshot, PartlyRestored
 from ppo_lightning.rollouts.snapshots.trust import trusted
 from ppo_lightning.runtime import processes, randomness, shards
+from ppo_lightning.spaces.ragged import Ragged
 from ppo_lightning.storage import digests
 from ppo_lightning.transforms import Transform
 
@@ -48,11 +49,19 @@ def _own_state(module: "OnPolicy") -> dict[str, Any]:
         "attributes": attributes_of(module, module.data).capture(),
         "own_weights": _own_weights(module),
         "local": {
-            name: {key: value.cpu() for key, value in owner.local_state.items()}
+            name: {key: _stored(value) for key, value in owner.local_state.items()}
             for name, owner in module.components.with_local_state()
             if owner.local_state
         },
     }
+
+
+def _stored(value: torch.Tensor) -> Any:
+    return value.to_plain() if isinstance(value, Ragged) else value.cpu()
+
+
+def _restored(value: Any) -> torch.Tensor:
+    return value if isinstance(value, torch.Tensor) else Ragged.from_plain(value)
 
 
 def _own_weights(module: "OnPolicy") -> dict[str, torch.Tensor]:
@@ -99,7 +108,8 @@ def restore(module: "OnPolicy", states: list[dict[str, Any]], changes: list[str]
     randomness.restore_global_state(own["generators"], module.device)
     local = own["local"] if "local" in own else _by_name(module.components, own["parts"])
     for name, owner in module.components.with_local_state():
-        owner.local_state = {k: value.to(module.device) for k, value in local.get(name, {}).items()}
+        saved = local.get(name, {}).items()
+        owner.local_state = {key: _restored(value).to(module.device) for key, value in saved}
     return flaw
 
 

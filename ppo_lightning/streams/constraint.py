@@ -98,7 +98,8 @@ class Constraint(Stream):
         weighted = super().weighted_advantage(batch)
         own, others = (valid_rows(each, batch).norm() for each in (weighted, batch["advantage"]))
         self._own, self._others = float(own), float(others)
-        self._ended = int(batch["episode_length"].count_nonzero())
+        ends = batch["episode_length"] > 0
+        self._ended = int((ends & ~batch["reused"] if "reused" in batch.keys() else ends).sum())
         return weighted
 
     def adapt(self, metrics: Mapping[str, float]) -> None:
