@@ -48,6 +48,12 @@ def episode_ends(batch: TensorDictBase) -> Tensor:
     return batch["done"] if cut is None else batch["done"] & ~cut
 
 
+def without_reused(batch: TensorDict) -> TensorDict:
+    """The rollout's own rows, which come first."""
+    reused = batch.get("reused", None)
+    return batch if reused is None else batch[: int((~reused[:, 0]).sum())]
+
+
 def team_steps(batch: TensorDictBase) -> list[Tensor]:
     """In a game with teams, which steps are each team's, valid or not. Otherwise it is empty."""
     if "teams" not in batch.keys() or ("observation", "team") not in batch.keys(True):
@@ -122,12 +128,6 @@ def require_keys(source: str, batch: object, keys: Iterable[str], shape: torch.S
                 f"{source} wrote '{key}' with shape {list(value.shape)}; it must have the "
                 f"batch's shape, {list(shape)}, with no trailing 1"
             )
-
-
-def with_added_rows(shape: torch.Size, batch: object) -> torch.Size:
-    """The shape that a transform's result must have: it may add rows, and change nothing else."""
-    rows = batch.shape[:1] if isinstance(batch, TensorDictBase) else ()
-    return torch.Size([max([shape[0], *rows]), *shape[1:]])
 
 
 def pack(

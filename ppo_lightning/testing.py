@@ -16,7 +16,7 @@ from torch import Tensor
 from ppo_lightning.advantages import AdvantageEstimator
 from ppo_lightning.agents import ActorCritic, Agent
 from ppo_lightning.algorithms.estimating import add_next_images
-from ppo_lightning.batch import as_samples, require_keys, valid_rows, with_added_rows
+from ppo_lightning.batch import as_samples, require_keys, valid_rows
 from ppo_lightning.errors import ContractError, SimulatorError
 from ppo_lightning.objectives.base import Objective, reduce_terms
 from ppo_lightning.rollouts.backends.tensor import Functional
@@ -28,6 +28,7 @@ from ppo_lightning.runtime import randomness
 from ppo_lightning.spaces.tensors import each, nest_actions
 from ppo_lightning.tracing import Mode, Program
 from ppo_lightning.transforms import Transform
+from ppo_lightning.transforms.base import shape_after
 
 SCORED = ("log_prob", "entropy", "value", "log_ratio", "kl")
 SAMPLES = 1024
@@ -148,7 +149,7 @@ def check_transform(
     per_step = [key for key, values in batch.items() if values.shape == batch.batch_size]
     with _naming_missing_keys(name, "data that has it"), torch.no_grad():
         result = transform(batch.clone(), 0.99)
-    require_keys(f"{name}.forward", result, per_step, with_added_rows(batch.batch_size, result))
+    require_keys(f"{name}.forward", result, per_step, shape_after(transform, batch.shape))
     _require(bool(result["reward"].isfinite().all()), f"{name} gives rewards that are not finite")
     if transform.has_loss:
         minibatch = result.reshape(-1) if data is None else agent(result.reshape(-1))

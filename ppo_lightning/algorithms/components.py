@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 #: Those that are written after the streams have taken their places.
 BATCH_KEYS = {"advantage", "value_target", "value_error", "log_prob", "log_ratio", "kl"}
-BATCH_KEYS |= {"features", "critic_features", "distribution", "valid"}
+BATCH_KEYS |= {"features", "critic_features", "distribution", "valid", "reused"}
 Named = tuple[str, Component]
 
 

@@ -16,11 +16,12 @@ from ppo_lightning.batch import (
     unpack,
     valid_rows,
     valid_steps,
-    with_added_rows,
+    without_reused,
 )
 from ppo_lightning.runtime.moments import pooled_moments
 from ppo_lightning.spaces import Spaces
 from ppo_lightning.transforms import Transform
+from ppo_lightning.transforms.base import shape_after
 from ppo_lightning.transforms.standardizing import standardized
 
 
@@ -46,8 +47,7 @@ def annotated(agent: Agent, rollout: TensorDict, has_critic: bool) -> TensorDict
 def transformed(transforms: Iterable[Transform], gamma: float, batch: TensorDict) -> TensorDict:
     shape = batch.batch_size
     for transform in transforms:
-        batch = transform(batch, gamma)
-        shape = with_added_rows(shape, batch)
+        batch, shape = transform(batch, gamma), shape_after(transform, shape)
         require_keys(f"{type(transform).__name__}.forward", batch, ["reward"], shape)
     return batch
 
@@ -69,7 +69,7 @@ def with_earlier_values(fresh: TensorDict, first: TensorDict, streams: Iterable[
 
 def hand_back(rollout: TensorDict, estimated: TensorDict) -> None:
     """So that Lightning's later hooks find the estimates in the batch that they get."""
-    own = estimated[: len(rollout)] if "reused" in estimated.keys() else estimated
+    own = without_reused(estimated)
     if own.shape == rollout.shape:
         rollout.update(own)
 

@@ -32,7 +32,7 @@ from ppo_lightning.algorithms.components import LatestComponents
 from ppo_lightning.algorithms.episodes import Episodes
 from ppo_lightning.algorithms.metrics import Clock, Row, require_finite
 from ppo_lightning.algorithms.run_state import RunState
-from ppo_lightning.batch import as_samples, valid_steps
+from ppo_lightning.batch import as_samples, valid_steps, without_reused
 from ppo_lightning.callbacks import evaluation
 from ppo_lightning.callbacks.attaching import attach_callbacks
 from ppo_lightning.component import Component
@@ -313,7 +313,7 @@ class OnPolicy(LightningModule, Described):
     @torch.no_grad()
     def move_normalizers(self, batch: TensorDict) -> None:
         """Only after the update, so that scoring has agreed with acting."""
-        self._passes.call(estimating.normalizers, self.agent, batch)
+        self._passes.call(estimating.normalizers, self.agent, without_reused(batch))
 
     def finish_rollout(self) -> None:
         """Record the time and the speed, and stop the Trainer at ``total_steps``."""

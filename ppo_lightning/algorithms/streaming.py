@@ -58,6 +58,10 @@ def apply_transforms(streams: Streams, batch: TensorDict) -> None:
                 f"that writes batch['{name}', 'reward']"
             )
         require_keys(f"A transform for the stream '{name}'", own, ["reward"], batch.batch_size)
+        if any(each.rows_factor > 1 for each in stream.transforms):
+            raise SettingError(
+                f"a transform of the stream '{name}' adds rows; list it in the model's transforms"
+            )
         own["reward"] = own["reward"].float()
         transform = partial(estimating.transformed, stream.transforms, stream.estimator.gamma)
         stream.keep(batch, stream.run(transform, batch))

@@ -110,7 +110,8 @@ def require_supported_callbacks(trainer: Trainer, module: "OnPolicy") -> None:
 
 def steps_per_update(module: "OnPolicy") -> int:
     """The optimiser's steps on a whole rollout, unless ``max_kl`` ends the update early."""
-    steps = module.data.rows * module.data.rollout_steps
+    rows = module.data.rows * math.prod(each.rows_factor for each in module.transforms)
+    steps = rows * module.data.rollout_steps
     minibatches = math.ceil(steps / getattr(module, "minibatch_size", steps))
     return int(getattr(module, "update_epochs", 1) * minibatches)
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ppo_lightning.advantages import GAE, AdvantageEstimator
 from ppo_lightning.agents.value_heads import NormalizedValue, ValueHead
-from ppo_lightning.batch import WINDOW, valid_rows
+from ppo_lightning.batch import WINDOW, valid_rows, without_reused
 from ppo_lightning.errors import SettingError, require_range
 from ppo_lightning.objectives import Objective, ValueLoss
 from ppo_lightning.runtime import processes
@@ -98,8 +98,7 @@ class Constraint(Stream):
         weighted = super().weighted_advantage(batch)
         own, others = (valid_rows(each, batch).norm() for each in (weighted, batch["advantage"]))
         self._own, self._others = float(own), float(others)
-        ends = batch["episode_length"] > 0
-        self._ended = int((ends & ~batch["reused"] if "reused" in batch.keys() else ends).sum())
+        self._ended = int(without_reused(batch)["episode_length"].count_nonzero())
         return weighted
 
     def adapt(self, metrics: Mapping[str, float]) -> None:

@@ -1,9 +1,10 @@
 import functools
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
+import torch
 from tensordict import TensorDict
 from torch import Tensor
 
@@ -22,6 +23,11 @@ class Transform(Component, ABC):
     #: Whether it gets the agent that is being trained as ``self.agent``. One with a loss does.
     needs_agent = False
 
+    @property
+    def rows_factor(self) -> int:
+        """For one that adds rows: how many its result has for each that it is given."""
+        return 1
+
     @abstractmethod
     def forward(self, batch: TensorDict, gamma: float) -> TensorDict:
         """Return the changed ``[B, T]`` batch. ``gamma`` is the estimator's discount."""
@@ -38,6 +44,10 @@ class Transform(Component, ABC):
         super().bind_to(name, agent)
         if self.needs_agent or self.has_loss:
             lend(agent, self)
+
+
+def shape_after(transform: Transform, shape: Sequence[int]) -> torch.Size:
+    return torch.Size([shape[0] * transform.rows_factor, *shape[1:]])
 
 
 def named_transforms(transforms: Iterable[Any]) -> dict[str, Transform]:

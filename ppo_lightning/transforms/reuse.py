@@ -13,13 +13,17 @@ class ReuseRollouts(Transform):
     weighs each by how much likelier its action has become. List it after the other transforms.
 
     Args:
-        rollouts: How many, the newest included. An epoch is this many times as long.
+        rollouts: How many, the newest included; up to 100. An epoch is this many times as long.
     """
 
     def __init__(self, rollouts: int = 4) -> None:
         super().__init__()
-        require_range("rollouts", rollouts, 1)
+        require_range("rollouts", rollouts, 1, 100)
         self.rollouts = rollouts
+
+    @property
+    def rows_factor(self) -> int:
+        return self.rollouts
 
     def forward(self, batch: TensorDict, gamma: float) -> TensorDict:
         if "turn_end" in batch.keys():

@@ -8,7 +8,9 @@ from tensordict import TensorDict
 from tolls import Tolls
 from torch.testing import assert_close
 
-from ppo_lightning import GAE, Constraint, ReuseRollouts, testing
+from ppo_lightning import GAE, RND, Constraint, ReuseRollouts, ScaleRewards, testing
+from ppo_lightning.callbacks.stock import steps_per_update
+from ppo_lightning.errors import SettingError
 
 
 class Watching(GAE):
@@ -59,7 +61,8 @@ def test_an_earlier_rollout_is_valued_again_and_weighed_by_the_ratio_to_the_poli
 
 def test_steps_are_counted_once_and_callbacks_get_the_rollouts_own_rows():
     model, played, seen = watched()
-    assert model.env_steps == 96 and model.trainer.global_step == 3 * 2 * 4
+    assert model.env_steps == model.agent.normalizers[0].moments.samples == 96
+    assert model.trainer.global_step == 3 * steps_per_update(model) == 3 * 2 * 4
     assert_close(played[-1]["advantage"], seen[-1][0]["advantage"][:2])
 
 
@@ -69,6 +72,19 @@ def test_a_constraint_counts_each_episode_once_and_its_values_are_fresh():
     assert model.streams["cost"]._ended == played[-1]["done"].sum() > 0
     earlier, later = seen[0][0]["cost", "old_value"][:2], seen[1][0]["cost", "old_value"][2:]
     assert not earlier.any() and later.any()  # the head starts at zero
+
+
+def test_transforms_that_follow_it_get_every_row():
+    model = small_ppo(transforms=[ReuseRollouts(3), ScaleRewards(), RND(features=4)])
+    rows = fit(model, small_data(rollouts=4))
+    assert model.transforms[1].returns.samples == 3 * model.env_steps
+    assert max(row["policy/first_ratio_error"] for row in rows) < 1e-5
+
+
+def test_a_stream_cannot_have_rows_of_its_own():
+    model = small_ppo(streams={"cost": Constraint(1, transforms=[ReuseRollouts()])})
+    with pytest.raises(SettingError, match="model's transforms"):
+        fit(model, small_data(Tolls, signals=["cost"]))
 
 
 @pytest.mark.parametrize("sizes", [{"rollout_steps": 8}, {"num_envs": 3}])
