@@ -16,8 +16,9 @@ aten = torch.ops.aten
 #: A tile is this many rows by this many vectors of 16 numbers, and so fills half the registers.
 TILE = 4
 WIDTH = 16 * TILE
-#: With fewer samples, arranging the weights costs what the tiles save.
-FEWEST_SAMPLES = 128
+#: With fewer, arranging the weights costs what the tiles save. With more, a graph's workspace
+#: is so large that glibc keeps giving it back to the system, which costs more than the products.
+SAMPLES = range(128, 257)
 #: From this many multiplications on, the operands leave the cache, and oneDNN is faster.
 TOO_LARGE = 2**24
 #: Beyond this, tanh is within float32's rounding of 1.
@@ -28,7 +29,8 @@ def can_tile(columns: int, weights: int, samples: int) -> bool:
     """It rests on the sizes and the processor, never on the clock, so a seed repeats."""
     return (
         columns % WIDTH == 0
-        and FEWEST_SAMPLES <= samples < TOO_LARGE / weights
+        and samples in SAMPLES
+        and samples * weights < TOO_LARGE
         and torch.backends.cpu.get_cpu_capability() == "AVX512"
     )
 

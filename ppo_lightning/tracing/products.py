@@ -69,9 +69,8 @@ def as_kernels(node: fx.Node, *operands: Any) -> Any:
     if columns % kernels.WIDTH == 0:
         product = kernels.product(left, right, (rows, inner, columns), _is_transposed(left))
     else:  # a first layer's gradient, whose long side is its rows
-        product = _contiguous(
-            _t(kernels.product(_t(right), _t(left), (columns, inner, rows), True))
-        )
+        turned = kernels.product(_t(right), _t(left), (columns, inner, rows), True)
+        product = _contiguous(_t(turned))
     node.meta["is_tiled"] = True
     return aten.add.Tensor(product, *bias) if bias else product
 
