@@ -56,6 +56,7 @@ def compiled(key: str, graph: fx.Graph, inputs: Sequence[Tensor], name: str) -> 
         # On a GPU, AOTInductor would need the CUDA toolkit. Inductor has a cache of its own.
         code = private.compile_graph(fx.GraphModule({}, graph), list(inputs), _options(graph))
         return lambda given: code(*given)
+    _keep_freed_memory()
     path = private.compiler_cache() / "ppo_lightning" / f"{key}.pt2"
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(path.with_suffix(".lock")):  # runs that start together build it once
@@ -66,6 +67,14 @@ def compiled(key: str, graph: fx.Graph, inputs: Sequence[Tensor], name: str) -> 
             rank_zero_info(f"The stored program for the {name} is damaged.")
         _build(graph, inputs, name, path)
         return private.load_program(path)
+
+
+def _keep_freed_memory() -> None:
+    """Or glibc may give a program's workspace back after each call, and page it in for the next.
+
+    It keeps twice the size of the largest block that it has unmapped, up to 32 MB: see mallopt(3).
+    """
+    torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
 
 
 def _build(graph: fx.Graph, inputs: Sequence[Tensor], name: str, path: Path) -> None:
