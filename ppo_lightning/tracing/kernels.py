@@ -16,9 +16,8 @@ aten = torch.ops.aten
 #: A tile is this many rows by this many vectors of 16 numbers, and so fills half the registers.
 TILE = 4
 WIDTH = 16 * TILE
-#: With fewer, arranging the weights costs what the tiles save. With more, a graph's workspace
-#: is so large that glibc keeps giving it back to the system, which costs more than the products.
-SAMPLES = range(128, 257)
+#: With fewer, arranging the weights costs what the tiles save. With more, they leave the cache.
+SAMPLES = range(128, 2049)
 #: From this many multiplications on, the operands leave the cache, and oneDNN is faster.
 TOO_LARGE = 2**24
 #: Beyond this, tanh is within float32's rounding of 1.

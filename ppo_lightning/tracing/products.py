@@ -60,7 +60,7 @@ def _tanh(values: Any) -> Any:
 
 def as_kernels(node: fx.Node, *operands: Any) -> Any:
     """For the compiler, before ``for_compiler`` takes the products that are left."""
-    if node.target is aten.tanh.default and operands[0].node.meta.get("is_tiled"):
+    if node.target is aten.tanh.default and _is_layer(operands[0].node):
         return kernels.tanh(operands[0], *node.meta["value"].shape)
     if not is_tiled(node):
         return None
@@ -75,14 +75,22 @@ def as_kernels(node: fx.Node, *operands: Any) -> Any:
     return aten.add.Tensor(product, *bias) if bias else product
 
 
+def _is_layer(node: fx.Node) -> bool:
+    return node.target in PRODUCTS or node.meta.get("is_tiled", False)
+
+
 def is_tiled(node: fx.Node) -> bool:
-    if node.target not in PRODUCTS or math.prod(_sizes(node)) <= FEW_PRODUCTS:
+    if node.target not in PRODUCTS or _fuses(node):
         return False
     rows, inner, columns = _sizes(node)
     left: Any = node.args[-2]
     if left.meta["value"].strides[0] == 1:  # a weight's gradient
         return any(kernels.can_tile(side, rows * columns, inner) for side in (columns, rows))
     return kernels.can_tile(columns, inner * columns, rows)
+
+
+def _fuses(node: fx.Node) -> bool:
+    return min(_sizes(node)) < THIN or math.prod(_sizes(node)) <= FEW_PRODUCTS
 
 
 def _sizes(node: fx.Node) -> tuple[int, int, int]:
@@ -96,7 +104,9 @@ def for_compiler(node: fx.Node, *operands: Any) -> Any:
         return None
     *bias, left, right = operands
     rows, inner, columns = _sizes(node)
-    if min(rows, inner, columns) < THIN or rows * inner * columns <= FEW_PRODUCTS:
+    if _fuses(node):
+        if bias and inner < THIN <= columns:  # or it would gather the weights again for each row
+            right = kernels.stored(right, inner, columns)
         product = _summed(left, right, columns)
     elif _is_narrow_gradient(node):
         product = _transposed(left, right)

@@ -23,7 +23,6 @@ Compiled = Callable[[list[Tensor]], Sequence[Tensor]]
 OPTIONS: dict[str, Any] = {
     "fallback_random": True,  # torch's own generator, so that every form draws the same numbers
     "pattern_matcher": False,  # it would give a layer's bias back to BLAS
-    "memory_planning": True,
     "size_asserts": False,  # a program is only called with the shapes that it was traced for
     "cpp.use_decompose_tanh": True,
     "cpp.enable_tiling_heuristics": False,  # they leave a first layer unvectorised
@@ -31,6 +30,9 @@ OPTIONS: dict[str, Any] = {
 }
 #: Joining tensors up to this size is quicker in a kernel than through a view for each part.
 SMALL = 2048
+#: Tensors up to this size share one block. With larger ones, the heap may grow by a block in each
+#: call, since glibc cannot use a freed, aligned block again for another of its size.
+POOLED = 2**15
 
 
 def _options(graph: fx.Graph) -> dict[str, Any]:
@@ -38,7 +40,9 @@ def _options(graph: fx.Graph) -> dict[str, Any]:
     values = (node.meta.get("value") for node in graph.nodes if node.target in joins)
     # One with no recorded value joins the tiles of a product.
     are_small = all(value and value.shape.numel() <= SMALL for value in values)
-    return OPTIONS | {"force_pointwise_cat": are_small}
+    computed = (node.meta.get("value") for node in graph.nodes if node.op == "call_function")
+    is_pooled = all(value.shape.numel() <= POOLED for value in computed if value)
+    return OPTIONS | {"force_pointwise_cat": are_small, "memory_planning": is_pooled}
 
 
 def key_of(graph: fx.Graph, inputs: Sequence[Tensor]) -> str:
