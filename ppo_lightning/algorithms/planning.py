@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 # Compiling takes tens of seconds, and saves under a millisecond on each optimiser step.
 STEPS_THAT_REPAY_COMPILING = 20_000
+# Compiling the passes takes as long again, and saves two milliseconds on each rollout.
+ROLLOUTS_THAT_REPAY_COMPILING = 20_000
 
 
 def own_optimizer(module: "OnPolicy") -> Optimizer:
@@ -42,9 +44,16 @@ def engine_of(module: "OnPolicy") -> TrainerEngine:
 
 def _plan(module: "OnPolicy") -> Plan:
     module.find_components()  # a hook between two steps may have replaced a component
-    settings = module.max_grad_norm, module.accumulation, _mode(module)
-    losses, optimizer = module.optimized()[0], module.trainer.optimizers[0]
-    return Plan(module.update.engine, losses, optimizer, *settings, module.compile_update is True)
+    return Plan(
+        module.update.engine,
+        module.optimized()[0],
+        module.trainer.optimizers[0],
+        module.max_grad_norm,
+        module.accumulation,
+        _mode(module),
+        module.compile_update is True,
+        mode_for(module.compile_update, _rollouts(module) >= ROLLOUTS_THAT_REPAY_COMPILING),
+    )
 
 
 def _mode(module: "OnPolicy") -> Mode | None:
@@ -53,6 +62,10 @@ def _mode(module: "OnPolicy") -> Mode | None:
         return MODES[wish]
     if not module.agent.gains_from_compiling():
         return None
-    steps = module.data.rows * module.data.rollout_steps * module.trainer.world_size
-    planned = module.data.total_steps // steps * steps_per_update(module)
+    planned = _rollouts(module) * steps_per_update(module)
     return mode_for(wish, planned >= STEPS_THAT_REPAY_COMPILING)
+
+
+def _rollouts(module: "OnPolicy") -> int:
+    steps = module.data.rows * module.data.rollout_steps * module.trainer.world_size
+    return module.data.total_steps // steps

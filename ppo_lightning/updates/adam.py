@@ -14,18 +14,25 @@ STATE = ("step", "exp_avg", "exp_avg_sq")
 
 
 class Vectors(NamedTuple):
-    """Each has one number for each weight."""
+    """As a graph reads these from memory, the rates and the settings may change at no cost."""
 
+    #: These have one number for each weight.
     weights: Tensor
     gradient: Tensor
     rates: Tensor
     mean: Tensor
     square: Tensor
+    #: How many steps each parameter has taken, which is the same for all.
+    steps: Tensor
+    #: The logarithms of both betas, one less each beta, epsilon, and the largest norm.
+    settings: Tensor
 
 
-def descend(held: Vectors, gradient: Tensor, settings: Tensor) -> Tensor:
+def descend(held: Vectors, gradient: Tensor) -> Tensor:
     """Clip, take Adam's step, and return the norm from before clipping."""
-    mean_correction, square_correction, mean_share, square_share, eps, max_norm = settings
+    mean_share, square_share, eps, max_norm = held.settings[2:]
+    held.steps.add_(1)
+    mean_correction, square_correction = -(held.steps[0] * held.settings[:2]).expm1()
     norm = gradient.norm()
     gradient = gradient * (max_norm / (norm + 1e-6)).clamp(max=1)
     held.gradient.copy_(gradient)
@@ -47,10 +54,11 @@ class FlatAdam:
         gradient: Tensor,
     ) -> None:
         self.optimizer, self.parameters = optimizer, parameters
-        self.vectors = Vectors(weights, gradient, *(torch.zeros_like(weights) for _ in range(3)))
-        self.steps = weights.new_zeros(len(parameters), dtype=torch.float32)  # as fused Adam's
-        moments = (views_of(each, parameters) for each in (self.vectors.mean, self.vectors.square))
-        for parameter, *views in zip(parameters, self.steps, *moments, strict=True):
+        steps = weights.new_zeros(len(parameters), dtype=torch.float32)  # as fused Adam's
+        rates, mean, square = (torch.zeros_like(weights) for _ in range(3))
+        self.vectors = Vectors(weights, gradient, rates, mean, square, steps, weights.new_zeros(6))
+        moments = (views_of(each, parameters) for each in (mean, square))
+        for parameter, *views in zip(parameters, steps, *moments, strict=True):
             state = optimizer.state[parameter]
             for key, view in zip(STATE, views, strict=True):
                 if key in state:
@@ -58,27 +66,23 @@ class FlatAdam:
                 state[key] = view
         self._addresses, self._rates = self._addresses_now(), [0.0] * len(parameters)
         self._rate_views = views_of(self.vectors.rates, parameters)
-        self.taken = int(self.steps[0])
+        self._settings: list[float] = []
 
     def holds_the_state(self) -> bool:
         """It does not after ``load_state_dict``, for one."""
-        return self._addresses == self._addresses_now() and self.taken == int(self.steps[0])
+        return self._addresses == self._addresses_now()
 
-    def settings_for(self, steps: int, max_grad_norm: float | None) -> Sequence[Tensor]:
-        """A row for each of the next steps. As a graph's input, they may change at no cost."""
+    def read_settings(self, max_grad_norm: float | None) -> None:
+        """Take the optimiser's, as they are now."""
         self._read_rates()
         group = self.optimizer.param_groups[0]
-        first, second = map(float, group["betas"])
+        betas = [float(beta) for beta in group["betas"]]
+        logs = [math.log(beta) if beta else -math.inf for beta in betas]
         max_norm = math.inf if max_grad_norm is None else max_grad_norm
-        rows = [
-            (1 - first**step, 1 - second**step, 1 - first, 1 - second, group["eps"], max_norm)
-            for step in range(self.taken + 1, self.taken + steps + 1)
-        ]
-        return self.vectors.weights.new_tensor(rows).unbind()
-
-    def count(self, steps: int) -> None:
-        self.steps += steps
-        self.taken += steps
+        settings = [*logs, *(1 - beta for beta in betas), group["eps"], max_norm]
+        if settings != self._settings:
+            self._settings = settings
+            self.vectors.settings.copy_(self.vectors.settings.new_tensor(settings))
 
     def _read_rates(self) -> None:
         groups = self.optimizer.param_groups

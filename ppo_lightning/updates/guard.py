@@ -40,7 +40,8 @@ class Guard:
 def _situation(plan: Plan, choice: Choice) -> tuple[Any, ...]:
     """What an update is made for. A graph watches by itself whatever else it reads."""
     losses = plan.losses.agent, plan.losses.names, plan.losses.components
-    return _trained(plan), losses, plan.optimizer, plan.accumulation, plan.mode, choice
+    modes = plan.mode, plan.pass_mode
+    return _trained(plan), losses, plan.optimizer, plan.accumulation, modes, choice
 
 
 def _trained(plan: Plan) -> list[tuple[Any, ...]]:

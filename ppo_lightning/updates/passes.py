@@ -18,8 +18,7 @@ class TracedPasses(Passes):
     """Runs each function as a graph, or as it is if it does not trace."""
 
     def __init__(self, mode: Mode) -> None:
-        # Compiling a pass takes eight seconds, and saves a quarter of a millisecond each rollout.
-        self.mode: Mode = "traced" if mode == "compiled" else mode
+        self.mode = mode
         self.programs: dict[Callable[..., Any], Program] = {}
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:

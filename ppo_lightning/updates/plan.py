@@ -21,6 +21,8 @@ class Plan(NamedTuple):
     #: How to run it as a graph, where that is possible, and whether it is an error if it is not.
     mode: Mode | None
     must_compile: bool
+    #: How to run passes over a whole rollout, if the update is a graph.
+    pass_mode: Mode | None = None
 
     def trained(self) -> list[nn.Parameter]:
         return [each for each in all_parameters(self.optimizer) if each.requires_grad]

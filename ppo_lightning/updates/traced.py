@@ -58,15 +58,14 @@ def write_gradient(problem: Problem, *minibatch: Any) -> Terms:
     return tuple(terms), torch.stack(list(terms.values()))
 
 
-def take_step(problem: Problem, vectors: adam.Vectors, *minibatch_and_settings: Any) -> Terms:
-    *minibatch, settings = minibatch_and_settings
+def take_step(problem: Problem, vectors: adam.Vectors, *minibatch: Any) -> Terms:
     gradient, terms = problem.gradient_of(*minibatch)
-    terms[GRADIENT_NORM] = adam.descend(vectors, gradient, settings)
+    terms[GRADIENT_NORM] = adam.descend(vectors, gradient)
     return tuple(terms), torch.stack(list(terms.values()))
 
 
-def descend(vectors: adam.Vectors, values: Tensor, settings: Tensor) -> Tensor:
-    return torch.cat([values, adam.descend(vectors, vectors.gradient, settings)[None]])
+def descend(vectors: adam.Vectors, values: Tensor) -> Tensor:
+    return torch.cat([values, adam.descend(vectors, vectors.gradient)[None]])
 
 
 class TracedGradient(Update):
@@ -85,8 +84,8 @@ class TracedGradient(Update):
         self.is_checked = processes.count() == 1 and self.accumulation == 1
         self.has_scalar_loss = False
         self.padding: Padding | None = None
-        if self.losses.agent is not None and self.losses.agent.gains_from_compiling():
-            self.passes = TracedPasses(plan.mode)
+        if plan.pass_mode and self.losses.agent and self.losses.agent.gains_from_compiling():
+            self.passes = TracedPasses(plan.pass_mode)
 
     @property
     def description(self) -> str:
@@ -129,17 +128,17 @@ class TracedGradient(Update):
         return super().finish()
 
     def run(
-        self, held: Sequence[Any], samples: TensorDict, rows: Sequence[Sequence[Tensor]]
+        self, held: Sequence[Any], samples: TensorDict, minibatches: Sequence[Tensor]
     ) -> list[Terms]:
-        """The program's results, for rows that each begin with a minibatch's indices."""
+        """The program's results for each group of indices."""
         if self.padding is None:
-            return self.program.each((*held, samples, {}), rows)
+            return self.program.each((*held, samples, {}), zip(minibatches))
         results = []
-        for row in rows:
-            if (padded := self.padding.of(row[0])) is None:
-                results.append(self.program.function(*held, samples, {}, *row))
+        for indices in minibatches:
+            if (padded := self.padding.of(indices)) is None:
+                results.append(self.program.function(*held, samples, {}, indices))
             else:
-                results += self.program.each((*held, self.padding.others, padded), [row])
+                results.append(self.program(*held, self.padding.others, padded, indices))
         return results
 
     def compute_gradient(self, samples: TensorDict, indices: Tensor) -> dict[str, Tensor]:
@@ -150,7 +149,7 @@ class TracedGradient(Update):
     def accumulate(self, samples: TensorDict, indices: Tensor) -> Terms:
         """The gradient and the terms of this process's share of a minibatch's valid steps."""
         if self.accumulation == 1:
-            ((names, values),) = self.run([self.problem], samples, [[indices]])
+            ((names, values),) = self.run([self.problem], samples, [indices])
             if not is_uneven(samples):
                 return names, values
             share = share_of_steps(samples["valid"][indices])
@@ -164,7 +163,7 @@ class TracedGradient(Update):
         )
         whole = mean_steps(valid[indices])
         for micro_batch in indices.chunk(self.accumulation):
-            ((names, values),) = self.run([self.problem], samples, [[micro_batch]])
+            ((names, values),) = self.run([self.problem], samples, [micro_batch])
             rows.append(values)
             shares.append(valid[micro_batch].sum() / whole)
             gradient += shares[-1] * self.gradient
@@ -214,19 +213,17 @@ class TracedStep(TracedGradient):
         if self.has_scalar_loss:
             return super().run_steps(samples, minibatches)
         self.gradients.attach()
-        settings = self.adam.settings_for(len(minibatches), self.max_grad_norm)
-        rows = list(zip(minibatches, settings, strict=True))
+        self.adam.read_settings(self.max_grad_norm)
         if self.is_alone:
-            self.epochs[-1] += self.run([self.problem, self.adam.vectors], samples, rows)
+            self.epochs[-1] += self.run([self.problem, self.adam.vectors], samples, minibatches)
         else:
-            self.epochs[-1] += [self.step_together(samples, *row) for row in rows]
-        self.adam.count(len(rows))
-        self.engine.count(self.optimizer, len(rows))
+            self.epochs[-1] += [self.step_together(samples, each) for each in minibatches]
+        self.engine.count(self.optimizer, len(minibatches))
 
-    def step_together(self, samples: TensorDict, indices: Tensor, settings: Tensor) -> Terms:
+    def step_together(self, samples: TensorDict, indices: Tensor) -> Terms:
         names, values = self.accumulate(samples, indices)
         self.gradients.average_()
-        return (*names, GRADIENT_NORM), self.descent(self.adam.vectors, values, settings)
+        return (*names, GRADIENT_NORM), self.descent(self.adam.vectors, values)
 
 
 def _joined(names: tuple[str, ...], rows: Tensor, shares: Tensor) -> Terms:
