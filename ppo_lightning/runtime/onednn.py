@@ -19,8 +19,14 @@ def is_faster(multiplications: int) -> bool:
         multiplications >= LARGE_PRODUCT
         and torch.backends.mkldnn.is_available()
         and torch.backends.mkldnn.enabled
-        and torch.backends.cpu.get_cpu_capability() == "AVX512"
+        and mkl_leaves_avx512_unused()
     )
+
+
+def mkl_leaves_avx512_unused() -> bool:
+    """Where it does use it, nothing else is as fast."""
+    is_amd = bool(torch.cpu.get_capabilities().get("sse4a"))  # which no other maker has
+    return is_amd and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def linear(values: Any, weight: Any, bias: Any = None, activation: str = "none") -> Any:

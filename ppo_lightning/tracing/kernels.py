@@ -1,7 +1,7 @@
 """A hidden layer's products and tanh, in operators that Inductor makes into fast loops of its own.
 
-They matter with AVX-512. MKL leaves that unused on AMD's processors, and each call of oneDNN costs
-nearly as much as such a product.
+The products are for AMD's processors, where MKL leaves AVX-512 unused, and each call of oneDNN
+costs nearly as much as such a product.
 """
 
 import math
@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from numpy.polynomial import Polynomial
 
+from ppo_lightning.runtime import onednn
 from ppo_lightning.tracing import private
 
 aten = torch.ops.aten
@@ -30,7 +31,7 @@ def can_tile(columns: int, weights: int, samples: int) -> bool:
         columns % WIDTH == 0
         and samples in SAMPLES
         and samples * weights < TOO_LARGE
-        and torch.backends.cpu.get_cpu_capability() == "AVX512"
+        and onednn.mkl_leaves_avx512_unused()
     )
 
 

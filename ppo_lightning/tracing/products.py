@@ -90,7 +90,8 @@ def is_tiled(node: fx.Node) -> bool:
 
 
 def _fuses(node: fx.Node) -> bool:
-    return min(_sizes(node)) < THIN or math.prod(_sizes(node)) <= FEW_PRODUCTS
+    is_thin = min(_sizes(node)) < THIN and not _is_narrow_gradient(node)
+    return is_thin or math.prod(_sizes(node)) <= FEW_PRODUCTS
 
 
 def _sizes(node: fx.Node) -> tuple[int, int, int]:
@@ -105,8 +106,8 @@ def for_compiler(node: fx.Node, *operands: Any) -> Any:
     *bias, left, right = operands
     rows, inner, columns = _sizes(node)
     if _fuses(node):
-        if bias and inner < THIN <= columns:  # or it would gather the weights again for each row
-            right = kernels.stored(right, inner, columns)
+        if bias and inner < THIN <= columns:  # a first layer, whose every output reads both
+            left, right = kernels.stored(left, rows, inner), kernels.stored(right, inner, columns)
         product = _summed(left, right, columns)
     elif _is_narrow_gradient(node):
         product = _transposed(left, right)

@@ -14,8 +14,9 @@ from ppo_lightning.tracing import Program, kernels, store
 
 
 @pytest.fixture(autouse=True)
-def _with_avx512(monkeypatch):
+def _on_amd(monkeypatch):
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"sse4a": True})
     monkeypatch.setattr("ppo_lightning.runtime.onednn.is_faster", lambda _: False)
 
 
@@ -49,16 +50,19 @@ def test_so_they_do_as_compiled_code():
     compare(130, [17, 64, 64])
 
 
-@pytest.mark.parametrize(("layers", "products_left"), [(2, 0), (7, 20)])
-def test_a_graph_with_many_products_leaves_them_to_the_library(layers, products_left, monkeypatch):
+@pytest.mark.parametrize(
+    ("is_amd", "layers", "to_mkl"), [(True, 2, 0), (True, 7, 20), (False, 2, 5)]
+)
+def test_many_products_and_those_on_intel_are_left_to_mkl(is_amd, layers, to_mkl, monkeypatch):
     def counting(key, graph, inputs, name):
         left.extend(graph.find_nodes(op="call_function", target=torch.ops.aten.mm.default))
         return without_compiler(key, graph, inputs, name)
 
     left = []
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"sse4a": is_amd})
     monkeypatch.setattr(store, "compiled", counting)
     compare(128, [64] * (layers + 1))
-    assert len(left) == products_left
+    assert len(left) == to_mkl
 
 
 def test_tanh_is_within_rounding_at_any_size_and_keeps_a_nan():

@@ -94,6 +94,7 @@ def test_rewritten_layers_give_the_same_values_and_gradients(mode, rows, widths,
 @pytest.mark.parametrize("widths", [(64, 64, 64), (64, 128, 48)])
 def test_so_do_products_that_are_large_enough_for_onednn(mode, widths, monkeypatch):
     monkeypatch.setattr("ppo_lightning.runtime.onednn.LARGE_PRODUCT", 1)
+    monkeypatch.setattr("ppo_lightning.runtime.onednn.mkl_leaves_avx512_unused", lambda: True)
     inner = test_rewritten_layers_give_the_same_values_and_gradients.hypothesis.inner_test
     inner(mode, 64, widths, bias=True)
 
