@@ -58,6 +58,8 @@ def for_compiler(graph: fx.Graph, held: list[Tensor]) -> Rewritten:
     if sum(map(products.is_tiled, graph.nodes)) <= MOST_TILED:
         _replace(graph, products.as_kernels)
     _replace(graph, products.for_compiler)
+    for place, node in enumerate(graph.find_nodes(op="placeholder")):
+        node.name = node.target = f"given_{place}"  # so that unread arguments make no new program
     return graph, held
 
 
