@@ -1,6 +1,6 @@
 """This checkout's steady speed beside another's, such as the last release's.
 
-python benchmarks/beside.py PATH_OF_THE_OTHER --output benchmarks/results/beside.csv
+python benchmarks/beside.py PATH_OF_THE_OTHER
 
 Both run through ``fit`` on one core, and take turns of about half a second. Each turn is timed in
 CPU seconds, so a machine that is shared or slows down affects both alike. Any further flags go to

@@ -6,6 +6,8 @@ from helpers import collect, fit, small_data, small_ppo
 from torch.testing import assert_close
 
 from ppo_lightning import ActorCritic
+from ppo_lightning.algorithms import planning
+from ppo_lightning.tracing import Program, store
 from ppo_lightning.updates import passes
 
 pytestmark = pytest.mark.usefixtures("traced_only")
@@ -38,6 +40,27 @@ def test_compiled_passes_train_as_plain_ones_do():
     (model, compiled), (_, eager) = rows(True), rows(False)
     assert list(obstacles(model.update.form.passes).values()) == [None] * 5
     assert_close(compiled, eager, atol=2e-5, rtol=1e-3)
+
+
+@pytest.mark.parametrize(("rollouts", "mode"), [(1, "traced"), (2, "compiled")])
+def test_auto_compiles_them_for_a_run_with_many_rollouts(rollouts, mode, monkeypatch):
+    monkeypatch.setattr(planning, "ROLLOUTS_THAT_REPAY_COMPILING", 2)
+    model = small_ppo(agent=ActorCritic(hidden_sizes=[]))
+    fit(model, small_data(rollouts=rollouts))
+    assert {each.mode for each in model.update.form.passes.programs.values()} == {mode}
+
+
+def test_a_column_that_a_pass_does_not_read_makes_no_new_program(monkeypatch):
+    def noting(key, *others):
+        keys.append(key)
+        return build(key, *others)
+
+    keys, build = [], store.compiled
+    monkeypatch.setattr(store, "compiled", noting)
+    program, reward = Program(lambda batch: 2 * batch["reward"], "compiled", "test"), torch.ones(3)
+    for batch in ({"reward": reward}, {"unread": reward + 1, "reward": reward}):
+        assert program(batch).tolist() == [2, 2, 2]
+    assert len(keys) == 1
 
 
 def test_a_pass_follows_the_agents_attributes_and_hooks():
