@@ -24,8 +24,8 @@ def is_faster(multiplications: int) -> bool:
 
 
 def mkl_leaves_avx512_unused() -> bool:
-    """Where it does use it, nothing else is as fast."""
-    is_amd = bool(torch.cpu.get_capabilities().get("sse4a"))  # which no other maker has
+    """Where MKL does use it, oneDNN and tiles are mostly slower."""
+    is_amd = bool(torch.cpu.get_capabilities().get("sse4a"))  # which Intel's lack
     return is_amd and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 

@@ -17,7 +17,7 @@ aten = torch.ops.aten
 #: A tile is this many rows by this many vectors of 16 numbers, and so fills half the registers.
 TILE = 4
 WIDTH = 16 * TILE
-#: With fewer, arranging the weights costs what the tiles save. With more, they leave the cache.
+#: With fewer, arranging the weights costs what the tiles save. More were never timed.
 SAMPLES = range(128, 2049)
 #: From this many multiplications on, the operands leave the cache, and oneDNN is faster.
 TOO_LARGE = 2**24

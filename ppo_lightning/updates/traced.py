@@ -84,7 +84,8 @@ class TracedGradient(Update):
         self.is_checked = processes.count() == 1 and self.accumulation == 1
         self.has_scalar_loss = False
         self.padding: Padding | None = None
-        if plan.pass_mode and self.losses.agent and self.losses.agent.gains_from_compiling():
+        agent = self.losses.agent
+        if plan.pass_mode and agent is not None and agent.gains_from_compiling():
             self.passes = TracedPasses(plan.pass_mode)
 
     @property

@@ -12,11 +12,13 @@ from user_parts import without_compiler
 
 from ppo_lightning.tracing import Program, kernels, store
 
+FEATURES = dict(torch.cpu.get_capabilities())  # which Inductor reads too
+
 
 @pytest.fixture(autouse=True)
 def _on_amd(monkeypatch):
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"sse4a": True})
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: FEATURES | {"sse4a": True})
     monkeypatch.setattr("ppo_lightning.runtime.onednn.is_faster", lambda _: False)
 
 
@@ -59,7 +61,7 @@ def test_many_products_and_those_on_intel_are_left_to_mkl(is_amd, layers, to_mkl
         return without_compiler(key, graph, inputs, name)
 
     left = []
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"sse4a": is_amd})
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: FEATURES | {"sse4a": is_amd})
     monkeypatch.setattr(store, "compiled", counting)
     compare(128, [64] * (layers + 1))
     assert len(left) == to_mkl

@@ -1,4 +1,5 @@
 import logging
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
+from torch._inductor import config as inductor_config
 from torch.testing import assert_close
 from user_parts import Returns
 
@@ -90,6 +92,13 @@ def test_another_optimiser_or_a_hook_selects_the_compiled_gradient(reason, trace
     assert_same_training(compiled, train(False, agent=LinearAgent(), **settings))
 
 
+def test_the_traced_step_takes_a_beta_of_zero():
+    optimizer = partial(torch.optim.Adam, betas=(0.0, 0.99))
+    traced = train("traced", agent=LinearAgent(), optimizer=optimizer)
+    assert traced[0].update.description == "traced step"
+    assert_same_training(traced, train(False, agent=LinearAgent(), optimizer=optimizer))
+
+
 class Tied(LinearAgent):
     """Two layers hold one weight, and one layer has two names."""
 
@@ -139,8 +148,9 @@ def test_auto_falls_back_in_one_line_when_a_part_does_not_trace(caplog):
 
 def test_without_a_compiler_the_graph_runs_as_it_is(monkeypatch, caplog, tmp_path):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr("torch._inductor.config.cpp.cxx", ("no-such-compiler",))
-    with caplog.at_level(logging.INFO):
+    # monkeypatch would leave this setting deleted, and later tests could not compile.
+    no_compiler = inductor_config.patch({"cpp.cxx": ("no-such-compiler",)})
+    with no_compiler, caplog.at_level(logging.INFO):
         fallen = train(True, agent=LinearAgent(), entropy=None)
     assert fallen[0].update.description == "traced step"
     assert caplog.text.count("traced and not compiled") == 1
