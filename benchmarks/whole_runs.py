@@ -4,7 +4,7 @@ python benchmarks/whole_runs.py cartpole --peers PEERS_VENV/bin/python
 python benchmarks/whole_runs.py cheetah --peers PEERS_VENV/bin/python --repeats 1
 
 cartpole trains for 100,000 steps with equal settings. cheetah stops when the mean of the last 100
-episodes reaches 3000, with our mujoco config against the RL Zoo's tuned settings.
+episodes reaches 3000, with mujoco_basic against the RL Zoo's tuned settings.
 """
 
 import argparse
@@ -31,7 +31,7 @@ STOP_AT_TARGET = {
 }
 OURS = {
     "cartpole": ["--config=cartpole"],
-    "cheetah": ["--config=mujoco", f"--trainer.callbacks+={json.dumps(STOP_AT_TARGET)}"],
+    "cheetah": ["--config=mujoco_basic", f"--trainer.callbacks+={json.dumps(STOP_AT_TARGET)}"],
 }
 
 

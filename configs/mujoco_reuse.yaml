@@ -1,5 +1,4 @@
-# Lay this over mujoco. Each update trains on the last four rollouts, in smaller steps. Try it on
-# Humanoid: on the other tasks it did no better.
+# Lay this over mujoco_basic. Each update trains on the last four rollouts, in smaller steps.
 data:
   rollout_steps: 64
 model:

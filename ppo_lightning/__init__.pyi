@@ -65,10 +65,10 @@ from .rollouts.gym_rollouts import GymRollouts
 from .rollouts.making import EnvMaker
 from .rollouts.remote.rollouts import RayRollouts
 from .rollouts.tensor_env import TensorEnv
-from .schedules import Constant, Cosine, KLTarget, Linear, Schedule, TorchSchedule
+from .schedules import Constant, Cosine, Exponential, KLTarget, Linear, Schedule, TorchSchedule
 from .spaces import Entry, Pick, Spaces
 from .streams import RND, Constraint, Stream
-from .transforms import ClipRewards, ReuseRollouts, ScaleRewards, Transform
+from .transforms import ClipRewards, CriticReplay, HoldNoise, ReuseRollouts, ScaleRewards, Transform
 from .updates import CombinedOptimizer, Learner
 from .updates.fsdp2 import FSDP2Strategy
 from .workflows.policy import Policy, load_policy
@@ -97,6 +97,7 @@ __all__ = [
     "Constraint",
     "Context",
     "Cosine",
+    "CriticReplay",
     "Damped",
     "DampedActorCritic",
     "Decision",
@@ -108,6 +109,7 @@ __all__ = [
     "Entry",
     "EnvMaker",
     "Environments",
+    "Exponential",
     "FSDP2Strategy",
     "FixedKLLoss",
     "Flatten",
@@ -116,6 +118,7 @@ __all__ = [
     "GroupBaseline",
     "GymRollouts",
     "Head",
+    "HoldNoise",
     "Items",
     "KLTarget",
     "LanguageAgent",

@@ -65,6 +65,23 @@ class Cosine(Linear):
         return (1 + math.cos(math.pi * progress)) / 2
 
 
+class Exponential(Schedule):
+    """From the configured value to ``end``, by the same factor in each part of the run.
+
+    Args:
+        end: The final value.
+    """
+
+    def __init__(self, end: float) -> None:
+        require_positive("end", end)
+        self.end = end
+
+    def value(self, start: float, progress: float) -> float:
+        if start <= 0:
+            raise SettingError(f"Exponential cannot move a setting of {start}; use Linear")
+        return math.pow(start, 1 - progress) * math.pow(self.end, progress)
+
+
 class KLTarget(Schedule):
     """A learning rate that is steered, after each update, so that ``policy/kl`` meets a target.
 

@@ -13,7 +13,7 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from ppo_lightning.advantages import AdvantageEstimator
+from ppo_lightning.advantages import GAE, AdvantageEstimator
 from ppo_lightning.agents import ActorCritic, Agent
 from ppo_lightning.algorithms.estimating import add_next_images
 from ppo_lightning.batch import as_samples, require_keys, valid_rows
@@ -152,6 +152,10 @@ def check_transform(
     require_keys(f"{name}.forward", result, per_step, shape_after(transform, batch.shape))
     _require(bool(result["reward"].isfinite().all()), f"{name} gives rewards that are not finite")
     if transform.has_loss:
+        if data is not None:
+            with torch.no_grad():
+                result = GAE()(result)
+                transform.before_update(result)
         minibatch = result.reshape(-1) if data is None else agent(result.reshape(-1))
         loss = reduce_terms(transform, minibatch)["loss"]
         _require(loss.requires_grad, f"{name}'s loss has no gradient")

@@ -59,7 +59,7 @@ LAGS = {"RayRollouts": 0, "max_lag": 1}
 #: The features that a run may go without.
 OPTIONS = ("Constraint", "RND", "Cloning", "Distillation", "ReferenceKLLoss", "ScaleRewards")
 OPTIONS += ("own state", "Learner", "scheduler", "info_keys", "recompute_advantages")
-OPTIONS += ("ReuseRollouts", "accumulation", "bf16", "evaluation", "compile")
+OPTIONS += ("ReuseRollouts", "CriticReplay", "accumulation", "bf16", "evaluation", "compile")
 STRATEGIES = {"DDP": "ddp_fork", "fsdp2": "fsdp2"}
 #: A run has one feature of each group. The first is the plainest.
 GROUPS = [
@@ -82,6 +82,7 @@ LOGS = {
     "Constraint": "cost/multiplier",
     "RND": "rnd/loss",
     "Cloning": "cloning/loss",
+    "CriticReplay": "critic_replay/loss",
     "Distillation": "distillation/loss",
     "ReferenceKLLoss": "stay/kl",
     "Learner": "refit/learner/value/loss",
@@ -250,6 +251,7 @@ def model_for(run):
         Cloning=lambda: pl.Cloning(played, pretrain_steps=1),
         Distillation=lambda: pl.Distillation(teacher),
         ScaleRewards=pl.ScaleRewards,
+        CriticReplay=lambda: pl.CriticReplay(2),
         Learner=Refit,
         **{"own state": OwnState},
     )
@@ -365,7 +367,7 @@ def test_a_run_scores_as_it_acted_and_is_repeated_by_a_resume(run, traced_only, 
 def test_a_pair_in_the_table_is_refused_before_it_trains(pair, caplog):
     data = {"TokenRollouts", "LanguageAgent"} - set(pair)
     data = sorted(data) if {"LanguageAgent", "fsdp2"} & set(pair) else []
-    (other,) = set(pair) - {"LanguageAgent", "TRPO", "Pick"}
+    (other,) = set(pair) - {"LanguageAgent", "TRPO", "Pick", "lstm", "Attention"}
     # The error of another process arrives as text.
     kind = torch.multiprocessing.ProcessRaisedException if other == "fsdp2" else pl.PPOError
     with pytest.raises(kind, match=f"SettingError.*{other}" if other == "fsdp2" else other):

@@ -1,5 +1,5 @@
 # What each part of DampedActorCritic is worth, on the two tasks that are large enough to be damped.
-base: mujoco
+base: mujoco_basic
 envs: [Ant-v5, Humanoid-v5]
 seeds: [4, 5, 6]
 variants:

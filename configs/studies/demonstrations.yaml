@@ -1,6 +1,6 @@
-# A start from ten episodes. Record them first, from a run of the mujoco config:
+# A start from ten episodes. Record them first, from a run of mujoco_basic:
 # ppo-lightning evaluate RUN --episodes 10 --record demonstrations.npz
-base: mujoco
+base: mujoco_basic
 envs: [HalfCheetah-v5]
 seeds: [0, 1, 2]
 variants:

@@ -1,8 +1,8 @@
 # What a longer horizon is worth to Swimmer.
-base: mujoco
+base: mujoco_basic
 envs: [Swimmer-v5]
 seeds: [4, 5, 6]
 variants:
   swimmer:
-    base: [mujoco, swimmer]
-  mujoco: {}
+    base: [mujoco_basic, swimmer]
+  mujoco_basic: {}

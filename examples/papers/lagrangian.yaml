@@ -1,4 +1,4 @@
-# ppo-lightning fit --config mujoco --config lagrangian.yaml
+# ppo-lightning fit --config mujoco_basic --config lagrangian.yaml
 data:
   wrappers: [lagrangian.SpeedLimit]
   signals: [cost]

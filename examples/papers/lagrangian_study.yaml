@@ -1,5 +1,5 @@
 # ppo-lightning study lagrangian_study.yaml
-base: [mujoco, lagrangian.yaml]
+base: [mujoco_basic, lagrangian.yaml]
 envs: [HalfCheetah-v5]
 seeds: [0, 1, 2]
 variants:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ppo_lightning.errors import require_positive, require_range
-from ppo_lightning.runtime import processes
+from ppo_lightning.runtime import processes, randomness
 from ppo_lightning.updates.eager import GRADIENT_NORM
 from ppo_lightning.updates.losses import KL, RATIO_ERROR, Losses
 from ppo_lightning.updates.micro_batches import is_uneven, share_of_steps
@@ -78,7 +78,9 @@ class TrustRegion:
 
 def _weighed_terms(losses: Losses, samples: TensorDict) -> dict[str, Tensor]:
     """Such that their means over the processes are means over all the valid steps."""
+    undo_draws = randomness.marked()
     terms = losses.terms(samples)
+    undo_draws()  # the line search compares losses, so each gets the same random numbers
     if not is_uneven(samples):
         return terms
     share = share_of_steps(samples["valid"])

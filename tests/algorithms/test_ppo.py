@@ -14,6 +14,7 @@ from ppo_lightning import (
     ActorCritic,
     AdaptiveKLLoss,
     Cosine,
+    Exponential,
     GymRollouts,
     KLTarget,
     Linear,
@@ -79,6 +80,12 @@ def test_schedules_follow_env_steps():
     assert abs(history[-1]["policy/kl"]) < 1e-7 < history[0]["policy/kl"]
     with pytest.raises(SettingError, match="policy_loss/epsilon"):
         PPO(schedules={"epsilon": Linear()})
+
+
+def test_an_exponential_schedule_moves_by_equal_factors_between_positive_values():
+    assert [Exponential(1).value(16, quarter / 4) for quarter in range(5)] == [16, 8, 4, 2, 1]
+    with pytest.raises(SettingError, match="use Linear"):
+        Exponential(1).value(0, 0.5)
 
 
 def test_a_kl_target_moves_the_rate_by_the_fourth_root_of_the_miss_within_bounds():
