@@ -81,11 +81,12 @@ class CriticReplay(Transform):
         return TensorDict({key: kept[str(key)].index_select(0, places) for key in keys}, like.shape)
 
     def _make_room(self, new: dict[str, Tensor], capacity: int) -> None:
-        """It starts empty, and again if a resume has changed the sizes."""
-        shapes = {key: (capacity, *values.shape[1:]) for key, values in new.items()}
-        if shapes | {WRITTEN: ()} == {key: each.shape for key, each in self.local_state.items()}:
+        """It starts empty, and again if a resume has changed the sizes or the types."""
+        wanted = {key: ((capacity, *each.shape[1:]), each.dtype) for key, each in new.items()}
+        found = {key: (each.shape, each.dtype) for key, each in self.local_state.items()}
+        if found == wanted | {WRITTEN: ((), torch.long)}:
             return
         step = sum(each.shape[1:].numel() * each.element_size() for each in new.values())
         require_memory(capacity * step, f"CriticReplay of {self.rollouts} rollouts", "keep fewer")
-        self.local_state = {key: new[key].new_zeros(shape) for key, shape in shapes.items()}
+        self.local_state = {key: new[key].new_zeros(shape) for key, (shape, _) in wanted.items()}
         self.local_state[WRITTEN] = new["reward"].new_zeros((), dtype=torch.long)
