@@ -1,5 +1,5 @@
 # Lay this over mujoco. Swimmer's best stroke pays off only after hundreds of steps, which a discount
-# of 0.99 does not see (arXiv 2208.07587).
+# near 0.99 does not see (arXiv 2208.07587).
 data:
   env_id: Swimmer-v5
 model:
