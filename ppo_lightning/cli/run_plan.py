@@ -214,8 +214,8 @@ def require_resumable(saved: dict[str, Any], config: dict[str, Any]) -> None:
     for key, before in changes(unwrapped(saved), unwrapped(config)).items():
         if not any(key == free or key.startswith(f"{free}.") for free in CHANGEABLE):
             raise SettingError(
-                f"{key} was {before!r} and cannot change on a resume; "
-                "start a new run from these weights with --init_from"
+                f"{key} was {before!r} and cannot change on a resume; leave out the flag or the "
+                "config that changes it, or start a new run from these weights with --init_from"
             )
 
 

@@ -9,6 +9,7 @@ from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 from ppo_lightning.cli import machines
 from ppo_lightning.cli.assembly import FitCLI
@@ -26,6 +27,7 @@ from ppo_lightning.studies.file import KEYS, RESERVED, Layers, Study, read_study
 from ppo_lightning.studies.jobs import (
     SETTLED,
     Job,
+    earlier_configs,
     has_earlier_defaults,
     job_files,
     make_folder,
@@ -49,7 +51,8 @@ def study(args: list[str]) -> None:
             )
     index, shards = _shard(options.shard)
     folder = Path(options.run_dir or Path("runs", find_config(options.file).stem)).expanduser()
-    whole = read_study(options.file, lambda variant: variant_folder(folder, variant).exists())
+    kept = earlier_configs(folder)
+    whole = read_study(options.file, lambda variant: variant_folder(folder, variant).exists(), kept)
     chosen = whole.subset(options.variants, options.envs, options.seeds)
     if _holds_other_files(folder):
         raise SettingError(f"{folder} holds something other than a study; choose another folder")
@@ -65,6 +68,7 @@ def study(args: list[str]) -> None:
         place = stack.enter_context(machines.opened(options))
         make_folder(folder)
         stack.enter_context(claimed(folder, mine, listed))
+        _announce(kept, chosen)
         todo = _left_to_do(mine)
         write_results(folder, whole, listed, random_returns)
         stopped_by = run_jobs([JobList(todo)], place, folder.resolve().name, variables)
@@ -82,6 +86,12 @@ def _holds_other_files(folder: Path) -> bool:
     is_study = (folder / STUDY_FILE).exists() or any(job_files(folder))
     in_the_way = [names.CONFIG] if is_study else [names.CONFIG, names.RESULTS, names.REPORT]
     return folder.is_file() or any((folder / name).exists() for name in [*in_the_way, names.TUNING])
+
+
+def _announce(kept: dict[str, dict[str, Any]], chosen: Study) -> None:
+    for name, config in kept.items():
+        if any(config in layers for layers in chosen.variants.values()):
+            print(f"The study keeps the {name} config it began with. A new --run_dir gets today's.")
 
 
 def _left_to_do(jobs: list[Job]) -> list[Job]:

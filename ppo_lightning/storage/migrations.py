@@ -13,6 +13,14 @@ RENAMED = {
     "ppo_lightning.module.PPO": "ppo_lightning.PPO",
     "ppo_lightning.trpo.TRPO": "ppo_lightning.TRPO",
 }
+#: Shipped configs that have changed since a release, oldest first. Each goes by the digest of the
+#: flag that held it in a study's ``job.json``.
+SUPERSEDED = {
+    "054c366fd2849abf": "mujoco",  # 8da1df7
+    "bf4d6fc0c9c45617": "mujoco",  # f52f36c
+    "0c711b235ef07818": "dapo",  # f52f36c
+    "f56e277281be641f": "vapo",  # f52f36c
+}
 
 
 def migrate_config(config: dict[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Reading a study file into variants, each a list of config layers."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import product
@@ -42,7 +42,12 @@ class Study:
         )
 
 
-def read_study(name: str, has_runs: Callable[[str], bool] = lambda variant: False) -> Study:
+def read_study(
+    name: str,
+    has_runs: Callable[[str], bool] = lambda variant: False,
+    kept: Mapping[str, dict[str, Any]] | None = None,
+) -> Study:
+    """The ``kept`` configs stand in for the shipped ones of their names."""
     path = find_config(name)
     file = read_config(str(path))
     for key in file.keys() - set(KEYS):
@@ -61,7 +66,7 @@ def read_study(name: str, has_runs: Callable[[str], bool] = lambda variant: Fals
             raise SettingError(f"variant '{label}' must hold settings, such as 'model: ...'")
         fragment = dict(given or {})
         bases = _items(fragment if "base" in fragment else file, "base", str, [])
-        layers = [read_config(_beside(path, base)) for base in bases]
+        layers = [_read_base(path, base, kept or {}) for base in bases]
         grid = _grid(file) | _grid(fragment)
         fragment = {key: value for key, value in fragment.items() if key not in ("base", "grid")}
         if (len(variants) + prod(map(len, grid.values()))) * len(envs) * len(seeds) > MAX_RUNS:
@@ -104,8 +109,10 @@ def _items(file: dict[str, Any], key: str, kind: type, default: list[Any]) -> li
     return values
 
 
-def _beside(study: Path, base: str) -> str:
-    return str(file_at(study.parent, base) or find_config(base, shipped_only=True))
+def _read_base(study: Path, base: str, kept: Mapping[str, dict[str, Any]]) -> dict[str, Any]:
+    if beside := file_at(study.parent, base):
+        return read_config(str(beside))
+    return kept.get(base) or read_config(str(find_config(base, shipped_only=True)))
 
 
 def _grid(settings: dict[str, Any]) -> dict[str, list[Any]]:

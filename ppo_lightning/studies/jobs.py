@@ -11,9 +11,9 @@ from typing import Any
 
 from ppo_lightning.errors import SettingError
 from ppo_lightning.reports.runs import FORMAT_VERSION, JOB_FILE, read_record
-from ppo_lightning.storage import checkpoints, names, trust
+from ppo_lightning.storage import checkpoints, digests, names, trust
 from ppo_lightning.storage.files import write_text
-from ppo_lightning.storage.migrations import migrate_checkpoint
+from ppo_lightning.storage.migrations import SUPERSEDED, migrate_checkpoint
 from ppo_lightning.storage.secrets import hide
 from ppo_lightning.storage.yaml_text import dump_yaml
 from ppo_lightning.studies.setups import Setup
@@ -111,6 +111,17 @@ def has_earlier_defaults(study_dir: Path) -> bool:
     """A study keeps the defaults that it began with, so that all of its runs can be compared."""
     records = map(read_record, job_files(study_dir))
     return any(record.get("earlier_defaults", True) for record in records)
+
+
+def earlier_configs(study_dir: Path) -> dict[str, dict[str, Any]]:
+    """The shipped configs that its runs began with, by name, where today's differ."""
+    given = (flag for path in job_files(study_dir) for flag in read_record(path).get("given", ()))
+    flags = {digests.of_records([flag]): flag for flag in given}
+    return {
+        name: json.loads(flags[digest].removeprefix("--config="))
+        for digest, name in SUPERSEDED.items()
+        if digest in flags
+    }
 
 
 def variant_folder(study_dir: Path, variant: str) -> Path:

@@ -152,3 +152,20 @@ def test_a_stored_study_keeps_its_default_critic_in_new_runs_too(capsys):
     configs = [yaml.safe_load((run / "config.yaml").read_text()) for run in folders()]
     agents = [config["model"]["init_args"]["agent"]["init_args"] for config in configs]
     assert [bool(agent.get("value_head")) for agent in agents] == [False, True, False]
+
+
+def test_a_stored_study_keeps_the_shipped_config_that_it_began_with(capsys):
+    shutil.copytree(ROOT / "tests/data/release_2/mujoco_study", "out")
+    study = yaml.safe_load(Path("out/study.yaml").read_text())
+    Path("study.yaml").write_text(yaml.safe_dump(study | {"seeds": [0, 1]}))
+    for done in (1, 2):
+        assert cli("study", "study.yaml", "--run_dir=out") == 0
+        said = capsys.readouterr().out
+        assert f"2 runs: {done} done already" in said and "keeps the mujoco config" in said
+    assert not Path("out/outdated").exists()
+
+    assert cli("study", "out/study.yaml", "--run_dir=new") == 0
+    assert "keeps" not in capsys.readouterr().out
+    runs = [*folders(), *folders("new")]
+    has_replay = ["CriticReplay" in (run / "config.yaml").read_text() for run in runs]
+    assert has_replay == [False, False, True]
