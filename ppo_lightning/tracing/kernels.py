@@ -17,8 +17,11 @@ aten = torch.ops.aten
 #: A tile is this many rows by this many vectors of 16 numbers, and so fills half the registers.
 TILE = 4
 WIDTH = 16 * TILE
+#: A right operand of this many numbers stays in the first cache. Half a tile is then as fast, and
+#: cheaper to call, since AOTInductor makes a tensor for each sum.
+IN_CACHE = 2**13
 #: With fewer, arranging the weights costs what the tiles save. More were never timed.
-SAMPLES = range(128, 2049)
+SAMPLES = range(64, 2049)
 #: From this many multiplications on, the operands leave the cache, and oneDNN is faster.
 TOO_LARGE = 2**24
 #: Beyond this, tanh is within float32's rounding of 1.
@@ -42,7 +45,7 @@ def product(left: Any, right: Any, sizes: tuple[int, int, int], is_left_transpos
     """
     rows, inner, columns = sizes
     left, right = stored(left, rows, inner, is_left_transposed), stored(right, inner, columns)
-    height = math.gcd(rows, TILE)
+    height = math.gcd(rows, TILE if inner * columns > IN_CACHE else TILE // 2)
     left = aten.reshape.default(left, [rows // height, height, inner, 1])
     right = aten.view.default(right, [inner, TILE, columns // TILE])
     lefts = [aten.select.int(left, 1, row) for row in range(height)]
@@ -54,6 +57,12 @@ def product(left: Any, right: Any, sizes: tuple[int, int, int], is_left_transpos
 def stored(matrix: Any, rows: int, columns: int, by_columns: bool = False) -> Any:
     """Written to memory, where Inductor would compute it again inside each loop that reads it."""
     return private.in_memory(matrix, [1, rows] if by_columns else [columns, 1])
+
+
+def stored_scalar(scalar: Any, shape: torch.Size) -> Any:
+    """As a pair, since Inductor takes a single number to be in any layout already."""
+    pair = private.in_memory(aten.expand.default(aten.view.default(scalar, []), [2]), [1])
+    return aten.view.default(aten.select.int(pair, 0, 0), list(shape))
 
 
 def _continued_fraction() -> tuple[Polynomial, Polynomial]:

@@ -1,12 +1,13 @@
 """Rewrites of a recorded graph. Each gives the same results, up to rounding."""
 
 from collections.abc import Callable, Sequence
+from operator import getitem
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from ppo_lightning.tracing import products
+from ppo_lightning.tracing import kernels, products
 
 aten = torch.ops.aten
 #: The operators whose second operand may be a number, each with its form for a tensor.
@@ -14,6 +15,8 @@ ARITHMETIC = {op.Scalar: op.Tensor for op in (aten.add, aten.sub, aten.mul, aten
 ARITHMETIC |= {op: op for op in ARITHMETIC.values()}
 #: Each takes a second or two to compile, and a recurrent layer has some for every step.
 MOST_TILED = 16
+#: Storing a scalar costs about as much as computing it for this many numbers.
+MANY = 2048
 Rewritten = tuple[fx.Graph, list[Tensor]]
 
 
@@ -55,6 +58,7 @@ def for_compiler(graph: fx.Graph, held: list[Tensor]) -> Rewritten:
     graph = _copy(graph)
     held = held + _lift_numbers(graph, (float,))
     _draw_ahead(graph)
+    _store_scalars(graph)
     if sum(map(products.is_tiled, graph.nodes)) <= MOST_TILED:
         _replace(graph, products.as_kernels)
     _replace(graph, products.for_compiler)
@@ -110,6 +114,35 @@ def _lift_numbers(graph: fx.Graph, kinds: tuple[type, ...]) -> list[Tensor]:
             node.update_arg(1, graph.call_function(aten.select.int, (source, 0, place)))
         node.target = ARITHMETIC[node.target]
     return [numbers]
+
+
+def _store_scalars(graph: fx.Graph) -> None:
+    """Inductor would compute a scalar again for each vector that it is applied to."""
+    for node in list(graph.nodes):
+        if _size(node) != 1 or not _is_cpu_float32(node) or not _is_costly(node):
+            continue
+        readers = {user for user in node.users if _size(user) >= MANY and _is_pointwise(user)}
+        if readers:
+            scalar = fx.Proxy(node, fx.proxy.GraphAppendingTracer(graph))
+            with graph.inserting_before(node.next):
+                stored = kernels.stored_scalar(scalar, node.meta["value"].shape).node
+            stored.meta = node.meta
+            node.replace_all_uses_with(stored, readers.__contains__)
+
+
+def _is_costly(node: fx.Node) -> bool:
+    """Whether it is the result of arithmetic, or a view of one."""
+    if node.target is getitem or getattr(node.target, "is_view", False):
+        return _is_costly(node.all_input_nodes[0])
+    return _is_pointwise(node) and torch.Tag.inplace not in _tags(node)
+
+
+def _is_pointwise(node: fx.Node) -> bool:
+    return torch.Tag.pointwise in _tags(node)
+
+
+def _size(node: fx.Node) -> int:
+    return int(node.meta["value"].shape.numel()) if "value" in node.meta else 0
 
 
 def _draw_ahead(graph: fx.Graph) -> None:

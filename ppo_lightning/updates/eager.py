@@ -11,7 +11,7 @@ from torch import Tensor
 from ppo_lightning.agents.passes import Passes
 from ppo_lightning.batch import select_rows
 from ppo_lightning.runtime import processes, shards
-from ppo_lightning.updates.gradients import gradients_of
+from ppo_lightning.updates.gradients import aligned_first, gradients_of
 from ppo_lightning.updates.losses import KL, RATIO_ERROR
 from ppo_lightning.updates.micro_batches import MicroBatches
 from ppo_lightning.updates.optimizers import all_parameters, match_layout
@@ -28,7 +28,7 @@ class Update:
     def __init__(self, plan: Plan) -> None:
         self.engine, self.losses, self.optimizer = plan.engine, plan.losses, plan.optimizer
         self.max_grad_norm, self.accumulation = plan.max_grad_norm, plan.accumulation
-        self.parameters = plan.trained()
+        self.parameters = aligned_first(plan.trained())
         self.is_sharded = any(map(shards.is_sharded, self.losses.parameters()))
         for parameter in all_parameters(self.optimizer):
             if not parameter.requires_grad:
