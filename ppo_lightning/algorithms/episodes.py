@@ -9,6 +9,7 @@ from tensordict import TensorDict
 
 from ppo_lightning.batch import WINDOW
 from ppo_lightning.rollouts.episodes import endings, of_all_processes
+from ppo_lightning.spaces.reading import as_array
 
 
 class Episodes:
@@ -28,7 +29,7 @@ class Episodes:
             if values.shape == rollout.batch_size and key not in signals:
                 columns[f"info/{key}"] = values
         ended, env, step = (each[-window:] for each in endings(rollout))
-        rows = zip(*(values[env, step].tolist() for values in columns.values()), strict=True)
+        rows = zip(*(as_array(each)[env, step].tolist() for each in columns.values()), strict=True)
         figures = [dict(zip(columns, row, strict=True)) for row in rows]
         own = list(zip(ended.tolist(), env.tolist(), figures, strict=True))
         for at, row, total in rollout.get_non_tensor("unplayed", ()):

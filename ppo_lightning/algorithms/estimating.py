@@ -18,6 +18,7 @@ from ppo_lightning.batch import (
     valid_steps,
     without_reused,
 )
+from ppo_lightning.runtime import processes
 from ppo_lightning.runtime.moments import pooled_moments
 from ppo_lightning.spaces import Spaces
 from ppo_lightning.transforms import Transform
@@ -94,8 +95,12 @@ def diagnostics(
     agent: Agent, spaces: Spaces, samples: TensorDict, passes: Passes
 ) -> dict[str, float]:
     """How far the update moved the policy, and how well the critic had predicted."""
-    both = passes.run(_kl_and_entropy, agent, samples, agent.steps_per_pass(spaces, samples))
-    figures = passes.call(_statistics, both, samples)
+    steps = agent.steps_per_pass(spaces, samples)
+    if passes.takes_at_once(samples.numel(), steps) and _has_fixed_shapes(samples):
+        figures = passes.call(_diagnostics, agent, samples)
+    else:
+        both = passes.run(_kl_and_entropy, agent, samples, steps)
+        figures = passes.call(_statistics, both, samples)
     if figures is None:
         return {}
     kl, entropy, *variances = figures.tolist()
@@ -110,6 +115,15 @@ def explained_variance(batch: TensorDict) -> dict[str, float]:
 
 def normalizers(agent: Agent, batch: TensorDict) -> None:
     agent.after_update(batch)
+
+
+def _has_fixed_shapes(samples: TensorDict) -> bool:
+    """Whether statistics of it can be in a graph, as they select nothing and ask no process."""
+    return "valid" not in samples.keys() and "teams" not in samples.keys() and processes.count() == 1
+
+
+def _diagnostics(agent: Agent, samples: TensorDict) -> Tensor | None:
+    return _statistics(_kl_and_entropy(agent, samples), samples)
 
 
 def _statistics(both: Tensor, samples: TensorDict) -> Tensor | None:

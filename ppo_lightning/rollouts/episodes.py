@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from itertools import chain
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from tensordict import TensorDict
 from torch import Tensor
@@ -114,17 +115,17 @@ class EpisodeTotals:
         self.unreported -= set(state["reported"])
 
 
-def endings(rollout: TensorDict) -> tuple[Tensor, Tensor, Tensor]:
+def endings(rollout: TensorDict) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """When each episode ended, in that order, and its last step's row and place in the row."""
-    row, step = rollout["episode_length"].nonzero(as_tuple=True)
+    row, step = as_array(rollout["episode_length"]).nonzero()
     ended, valid = step, rollout.get("valid", None)
     if "ended_at" in rollout.keys():  # a game's rows fill at their own pace
-        ended = rollout["ended_at"][row, step]
+        ended = as_array(rollout["ended_at"])[row, step]
     elif valid is not None:
         # Padded rows end together; by their step, a window would keep only the longest.
-        padding = (~valid).flip(1).cumprod(1).sum(1)
+        padding = (~as_array(valid))[:, ::-1].cumprod(1).sum(1)
         ended = step + padding[row]
-    order = ended.argsort(stable=True)
+    order = ended.argsort(kind="stable")
     return ended[order], row[order], step[order]
 
 

@@ -2,6 +2,8 @@
 
 import logging
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from itertools import groupby
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +20,7 @@ from ppo_lightning.tracing.watch import Watch
 log = logging.getLogger(__name__)
 #: Each holds on to what it read, so old ones are let go.
 MOST_TRACES = 16
+_type_of = attrgetter("shape", "dtype")
 
 
 class Trace(NamedTuple):
@@ -36,10 +39,13 @@ class Trace(NamedTuple):
         is_in_place = list(map(Tensor.data_ptr, self.found)) == self.addresses
         return is_in_place and self.watch.is_unchanged()
 
-    def run(self, tensors: list[Tensor]) -> Any:
+    def run(self, shared: list[Tensor], rows: Sequence[Sequence[Tensor]]) -> list[Any]:
+        """The result for each row. All calls come first, while their code is in the CPU's cache."""
+        known = [[*shared, *map(Tensor.contiguous, row)] for row in rows]
         with private.without_autograd_or_casts():  # the graph has both already
-            known = [*tensors, *self.code(*map(tensors.__getitem__, self.reads))]
-        return nests.rebuild(self.outline, map(known.__getitem__, self.sources))
+            for tensors in known:
+                tensors += self.code(*map(tensors.__getitem__, self.reads))
+        return [nests.rebuild(self.outline, map(each.__getitem__, self.sources)) for each in known]
 
 
 class Program:
@@ -85,14 +91,13 @@ class Program:
         outline = nests.flatten(tuple(shared), given)
         form = outline, private.casts(), torch.is_grad_enabled(), *_types(given)
         given = list(map(Tensor.contiguous, given))
-        results, trace, kind = [], None, None
-        for row in rows:
-            if trace is None or kind != _types(row):
-                kind = _types(row)
-                trace, result = self._trace_for((form, *kind), (*shared, *row))
-            if trace is not None:
-                result = trace.run([*given, *map(Tensor.contiguous, row)])
-            results.append(result)
+        results = []
+        for kind, (first, *rest) in groupby(rows, _types):
+            trace, result = self._trace_for((form, *kind), (*shared, *first))
+            if trace is None:
+                results += [result, *self.each(shared, rest)]
+            else:
+                results += trace.run(given, [first, *rest])
         return results
 
     def _trace_for(self, key: Hashable, arguments: tuple[Any, ...]) -> tuple[Trace | None, Any]:
@@ -154,7 +159,7 @@ class Program:
 
 
 def _types(tensors: Iterable[Tensor]) -> list[Hashable]:
-    return [(each.shape, each.dtype) for each in tensors]
+    return list(map(_type_of, tensors))
 
 
 def _hiding(result: Any, given: Hashable) -> str | None:

@@ -10,9 +10,16 @@ from collections.abc import Callable, Iterator, Mapping, Sized
 from enum import Enum
 from functools import cached_property, partial
 from itertools import chain
-from operator import call, is_
+from operator import call, getitem, is_
 from pathlib import PurePath
-from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import (
+    BuiltinFunctionType,
+    CellType,
+    FunctionType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any
 
 import numpy as np
@@ -48,17 +55,22 @@ class Watch:
         found = _Search(roots)
         self.obstacle, self.tensors = found.obstacle, found.tensors
         self._sized, self._gauges, self._whole = found.sized, found.gauges, found.whole
-        self._readers = list(found.readers.values())
+        self._cells = list(found.cells)
+        self._spaces, self._names = list(found.variables.values()), [n for _, n in found.variables]
         self._measures, self._values = self._measure(), list(self._read())
 
     def is_unchanged(self) -> bool:
-        return self._measure() == self._measures and all(map(is_, self._read(), self._values))
+        try:
+            return self._measure() == self._measures and all(map(is_, self._read(), self._values))
+        except KeyError:  # an attribute or a global was deleted
+            return False
 
     def _measure(self) -> list[Any]:
         return [*map(len, self._sized), *map(call, self._gauges)]
 
     def _read(self) -> Iterator[Any]:
-        return chain(map(call, self._readers), *self._whole)
+        variables = map(getitem, self._spaces, self._names)
+        return chain(variables, map(_content, self._cells), *self._whole)
 
 
 class _Search:
@@ -73,9 +85,10 @@ class _Search:
         self.sized: list[Sized] = []
         #: Each gives a copy of some state that changes in place.
         self.gauges: list[Callable[[], Any]] = []
-        #: Live views of containers, and functions that each read one attribute or variable.
+        #: Live views of containers, the cells of closures, and each variable's namespace.
         self.whole: list[Any] = []
-        self.readers: dict[Any, Callable[[], Any]] = {}
+        self.cells: list[CellType] = []
+        self.variables: dict[tuple[int, str], Mapping[str, Any]] = {}
         self.waiting: deque[tuple[Any, str]] = deque((root, "") for root in roots)
         self.names = {"forward": "", "backward": "", "training": ""}  # which torch reads
         #: For each name, the namespaces that have it, and whether it may change there.
@@ -138,12 +151,12 @@ class _Search:
         user, reach = _author(function), reach_of(function.__code__)
         for name in reach.names:
             self.name(name, user)
-        cells = [partial(_content, cell) for cell in function.__closure__ or ()]
-        self.waiting += [(read(), user) for read in cells]
+        cells = function.__closure__ or ()
+        self.waiting += [(_content(cell), user) for cell in cells]
         if user:
             if reach.effect:
                 self.refuse(user, reach.effect)
-            self.readers |= {read: read for read in cells}
+            self.cells += cells
             self.enter(function, changes=True)
             for name in reach.globals:
                 self.follow(name, user, scope, changes=True)
@@ -214,8 +227,10 @@ class _Search:
                 self.follow(name, user, space, changes)
 
     def follow(self, name: str, user: str, space: Mapping[str, Any], changes: bool) -> None:
-        if changes or isinstance(space[name], PLAIN):
-            self.readers[id(space), name] = partial(space.get, name)
+        if name not in space:  # a builtin, unless a global of that name is set later
+            self.gauges.append(partial(space.__contains__, name))
+        elif changes or isinstance(space[name], PLAIN):
+            self.variables[id(space), name] = space
         self.waiting.append((space.get(name), user))
 
     def reflect(self) -> None:

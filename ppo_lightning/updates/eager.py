@@ -1,7 +1,7 @@
 """The plain update: gradient, all-reduce, clip, step. It honours every Lightning hook."""
 
 from collections.abc import Sequence
-from itertools import groupby
+from itertools import chain, groupby, islice
 from operator import itemgetter
 
 import torch
@@ -56,18 +56,23 @@ class Update:
 
     def run_epoch(self, samples: TensorDict, minibatches: Sequence[Tensor]) -> None:
         """Take one optimiser step on each group of indices."""
-        self.epochs.append([])
-        self.run_steps(samples, minibatches)
+        self.run_epochs(samples, [minibatches])
 
-    def run_steps(self, samples: TensorDict, minibatches: Sequence[Tensor]) -> None:
-        for indices in minibatches:
-            self.gradients.attach()
-            terms = self.compute_gradient(samples, indices)
-            self.gradients.average_()
-            scale = self.engine.loss_scale()
-            terms[GRADIENT_NORM] = self.gradients.clip_(self.max_grad_norm, scale)
-            self.engine.step(self.optimizer)
-            self.epochs[-1].append((tuple(terms), torch.stack(list(terms.values()))))
+    def run_epochs(self, samples: TensorDict, epochs: Sequence[Sequence[Tensor]]) -> None:
+        steps = iter(self.run_steps(samples, list(chain(*epochs))))
+        self.epochs += [list(islice(steps, len(minibatches))) for minibatches in epochs]
+
+    def run_steps(self, samples: TensorDict, minibatches: Sequence[Tensor]) -> list[Terms]:
+        return [self.step(samples, indices) for indices in minibatches]
+
+    def step(self, samples: TensorDict, indices: Tensor) -> Terms:
+        self.gradients.attach()
+        terms = self.compute_gradient(samples, indices)
+        self.gradients.average_()
+        scale = self.engine.loss_scale()
+        terms[GRADIENT_NORM] = self.gradients.clip_(self.max_grad_norm, scale)
+        self.engine.step(self.optimizer)
+        return tuple(terms), torch.stack(list(terms.values()))
 
     def compute_gradient(self, samples: TensorDict, indices: Tensor) -> dict[str, Tensor]:
         self.gradients.zero_()

@@ -96,6 +96,16 @@ class Learner(Component):
 
     def run_epoch(self, samples: TensorDict, minibatches: Sequence[Tensor]) -> None:
         """Take one optimiser step on each group of indices."""
+        self._run(samples, [minibatches])
+
+    def run_epochs(self, samples: TensorDict, epochs: Sequence[Sequence[Tensor]]) -> None:
+        """As ``run_epoch`` for each in turn, with one check for changes before them all."""
+        if getattr(self.run_epoch, "__func__", None) is Learner.run_epoch:
+            return self._run(samples, epochs)
+        for minibatches in epochs:  # it is overridden
+            self.run_epoch(samples, minibatches)
+
+    def _run(self, samples: TensorDict, epochs: Sequence[Sequence[Tensor]]) -> None:
         guard = self._guarded()
         if not guard.update.epochs or not guard.trains_the_same():
             guard.follow(self.plan())
@@ -103,12 +113,13 @@ class Learner(Component):
         guard.update.find_weights()
         with torch.enable_grad(), self.engine.precision():
             if not self._is_hooked:
-                guard.update.run_epoch(samples, minibatches)
+                guard.update.run_epochs(samples, epochs)
                 return
-            guard.update.epochs.append([])
-            for indices in minibatches:  # the user's hook may change anything between them
-                guard.follow(self.plan())
-                guard.update.run_steps(samples, [indices])
+            for minibatches in epochs:
+                guard.update.epochs.append([])
+                for indices in minibatches:  # the user's hook may change anything between them
+                    guard.follow(self.plan())
+                    guard.update.epochs[-1] += guard.update.run_steps(samples, [indices])
 
     def epoch_kl(self) -> float:
         """The mean KL of the latest epoch's minibatches, the same in every process."""

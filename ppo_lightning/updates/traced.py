@@ -105,9 +105,9 @@ class TracedGradient(Update):
             )
         rank_zero_info(f"The update runs eagerly, since {obstacle}.")
 
-    def run_steps(self, samples: TensorDict, minibatches: Sequence[Tensor]) -> None:
+    def run_steps(self, samples: TensorDict, minibatches: Sequence[Tensor]) -> list[Terms]:
         self.read(samples)
-        super().run_steps(samples, minibatches)
+        return super().run_steps(samples, minibatches)
 
     def read(self, samples: TensorDict) -> None:
         if not self.is_checked:
@@ -209,17 +209,18 @@ class TracedStep(TracedGradient):
         if not self.adam.holds_the_state():
             self.gather_state()
 
-    def run_steps(self, samples: TensorDict, minibatches: Sequence[Tensor]) -> None:
+    def run_steps(self, samples: TensorDict, minibatches: Sequence[Tensor]) -> list[Terms]:
         self.read(samples)
         if self.has_scalar_loss:
             return super().run_steps(samples, minibatches)
         self.gradients.attach()
         self.adam.read_settings(self.max_grad_norm)
         if self.is_alone:
-            self.epochs[-1] += self.run([self.problem, self.adam.vectors], samples, minibatches)
+            steps = self.run([self.problem, self.adam.vectors], samples, minibatches)
         else:
-            self.epochs[-1] += [self.step_together(samples, each) for each in minibatches]
+            steps = [self.step_together(samples, each) for each in minibatches]
         self.engine.count(self.optimizer, len(minibatches))
+        return steps
 
     def step_together(self, samples: TensorDict, indices: Tensor) -> Terms:
         names, values = self.accumulate(samples, indices)
