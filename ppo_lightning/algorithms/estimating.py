@@ -119,7 +119,9 @@ def normalizers(agent: Agent, batch: TensorDict) -> None:
 
 def _has_fixed_shapes(samples: TensorDict) -> bool:
     """Whether statistics of it can be in a graph, as they select nothing and ask no process."""
-    return "valid" not in samples.keys() and "teams" not in samples.keys() and processes.count() == 1
+    return (
+        "valid" not in samples.keys() and "teams" not in samples.keys() and processes.count() == 1
+    )
 
 
 def _diagnostics(agent: Agent, samples: TensorDict) -> Tensor | None:

@@ -57,8 +57,8 @@ class PPO(OnPolicy):
         metrics: dict[str, float] = {}
         if self.has_valid_steps(batch):
             samples = self.samples(batch)
-            is_interrupted = self.recompute_advantages or self.max_kl is not None
-            at_once = 1 if is_interrupted else self.update_epochs
+            # Epochs with nothing to do between them are one call.
+            at_once = 1 if self.recompute_advantages or self.max_kl else self.update_epochs
             for epoch in range(0, self.update_epochs, at_once):
                 if epoch > 0 and self.recompute_advantages:
                     samples = self.samples(self.estimate(batch, fresh_values=True))

@@ -118,23 +118,20 @@ def _lift_numbers(graph: fx.Graph, kinds: tuple[type, ...]) -> list[Tensor]:
 
 def _store_scalars(graph: fx.Graph) -> None:
     """Inductor would compute a scalar again for each vector that it is applied to."""
-    for node in list(graph.nodes):
-        if _size(node) != 1 or not _is_cpu_float32(node) or not _is_costly(node):
-            continue
-        readers = {user for user in node.users if _size(user) >= MANY and _is_pointwise(user)}
-        if readers:
-            scalar = fx.Proxy(node, fx.proxy.GraphAppendingTracer(graph))
-            with graph.inserting_before(node.next):
-                stored = kernels.stored_scalar(scalar, node.meta["value"].shape).node
-            stored.meta = node.meta
-            node.replace_all_uses_with(stored, readers.__contains__)
+    tracer = fx.proxy.GraphAppendingTracer(graph)
+    for node in [each for each in graph.nodes if _is_pointwise(each) and _size(each) >= MANY]:
+        for scalar in filter(_is_computed_scalar, node.all_input_nodes):
+            with graph.inserting_before(node):  # no earlier, as a view may yet be written into
+                stored = kernels.stored_scalar(fx.Proxy(scalar, tracer), scalar.meta["value"].shape)
+            stored.node.meta = scalar.meta
+            node.replace_input_with(scalar, stored.node)
 
 
-def _is_costly(node: fx.Node) -> bool:
-    """Whether it is the result of arithmetic, or a view of one."""
-    if node.target is getitem or getattr(node.target, "is_view", False):
-        return _is_costly(node.all_input_nodes[0])
-    return _is_pointwise(node) and torch.Tag.inplace not in _tags(node)
+def _is_computed_scalar(node: fx.Node) -> bool:
+    source = node
+    while source.target is getitem or getattr(source.target, "is_view", False):
+        source = source.all_input_nodes[0]
+    return _size(node) == 1 and _is_cpu_float32(node) and _is_pointwise(source)
 
 
 def _is_pointwise(node: fx.Node) -> bool:

@@ -102,8 +102,8 @@ class Learner(Component):
         """As ``run_epoch`` for each in turn, with one check for changes before them all."""
         if getattr(self.run_epoch, "__func__", None) is Learner.run_epoch:
             return self._run(samples, epochs)
-        for minibatches in epochs:  # it is overridden
-            self.run_epoch(samples, minibatches)
+        for groups in epochs:  # it is overridden
+            self.run_epoch(samples, groups)
 
     def _run(self, samples: TensorDict, epochs: Sequence[Sequence[Tensor]]) -> None:
         guard = self._guarded()
@@ -115,9 +115,9 @@ class Learner(Component):
             if not self._is_hooked:
                 guard.update.run_epochs(samples, epochs)
                 return
-            for minibatches in epochs:
+            for groups in epochs:
                 guard.update.epochs.append([])
-                for indices in minibatches:  # the user's hook may change anything between them
+                for indices in groups:  # the user's hook may change anything between them
                     guard.follow(self.plan())
                     guard.update.epochs[-1] += guard.update.run_steps(samples, [indices])
 

@@ -283,3 +283,25 @@ def test_a_damaged_program_or_another_torch_means_compiling_again(built, monkeyp
     assert (run_with("values.abs()"), len(built)) == (3, 2)
     monkeypatch.setattr(store.torch, "__version__", "9.9")
     assert (run_with("values.abs()"), len(built)) == (3, 3)
+
+
+def test_a_deleted_attribute_uncovers_that_of_the_class():
+    class Scaling:
+        factor = 2.0
+
+        def scale(self, values):
+            return self.factor * values
+
+    scaling = Scaling()
+    scaling.factor = 3.0
+    program = Program(scaling.scale, "traced", "test")
+    assert program(torch.ones(())) == 3
+    del scaling.factor
+    assert program(torch.ones(())) == 2 and program.obstacle is None
+
+
+def test_a_new_global_hides_a_builtin(monkeypatch):
+    program = Program(lambda values: abs(-2) * values, "traced", "test")
+    assert program(torch.ones(())) == 2
+    monkeypatch.setitem(globals(), "abs", float)
+    assert program(torch.ones(())) == -2 and program.obstacle is None

@@ -39,7 +39,7 @@ def compare(rows, widths, bias=True):
 
 
 @given(
-    rows=st.sampled_from([129, 130, 256]),
+    rows=st.sampled_from([64, 129, 130, 256]),
     widths=st.lists(st.sampled_from([1, 6, 17, 64, 128]), min_size=2, max_size=4),
     bias=st.booleans(),
 )
@@ -65,6 +65,20 @@ def test_many_products_and_those_on_intel_are_left_to_mkl(is_amd, layers, to_mkl
     monkeypatch.setattr(store, "compiled", counting)
     compare(128, [64] * (layers + 1))
     assert len(left) == to_mkl
+
+
+def test_a_stored_scalar_follows_a_write_through_another_view():
+    def scaled(values, number):
+        factor = number.square()
+        seen = factor.view(())
+        before = values * seen
+        factor.add_(1)
+        return before, values * seen
+
+    program, values = Program(scaled, "compiled", "test"), torch.rand(4096)
+    before, after = program(values, torch.tensor([3.0]))
+    assert_close((before, after), (9 * values, 10 * values))
+    assert (program.mode, program.obstacle) == ("compiled", None)
 
 
 def test_tanh_is_within_rounding_at_any_size_and_keeps_a_nan():

@@ -6,6 +6,8 @@ from functools import partial
 import pytest
 import torch
 from helpers import fit, small_data, small_ppo
+from hypothesis import given
+from hypothesis import strategies as st
 from lightning.pytorch.callbacks import LambdaCallback
 from tensordict import TensorDict
 from torch import nn
@@ -215,3 +217,38 @@ def test_trpo_puts_extra_objectives_in_its_surrogate():
     rows = fit(model, small_data(rollouts=3))
     assert rows[0]["left/loss"] > rows[1]["left/loss"] > rows[2]["left/loss"]
     assert max(row["policy/kl"] for row in rows) <= 0.1
+
+
+@pytest.mark.parametrize("compile", [False, "traced"])
+@given(sizes=st.lists(st.integers(1, 5), min_size=1, max_size=4))
+def test_epochs_in_one_call_are_those_epochs_in_turn(compile, sizes):
+    samples = TensorDict({"x": torch.arange(5.0), "done": torch.zeros(5, dtype=torch.bool)}, [5])
+    epochs = [torch.randperm(5).split(size) for size in sizes]
+    together, apart = (Learner({"line": Line()}, compile=compile) for _ in range(2))
+    together.run_epochs(samples, epochs)
+    for epoch in epochs:
+        apart.run_epoch(samples, epoch)
+    metrics = together.finish()
+    assert metrics == apart.finish() and metrics["update/epochs"] == len(sizes)
+    assert slope(together) == slope(apart) > 0
+
+
+def test_ppo_calls_a_run_epoch_that_is_overridden():
+    def wrap(_, model, *__):
+        def counting(samples, minibatches):
+            sizes.append(sum(map(len, minibatches)))
+            Learner.run_epoch(model.update, samples, minibatches)
+
+        model.update.run_epoch = counting
+
+    sizes, wrapping = [], LambdaCallback(on_train_batch_start=wrap)
+    (row,) = fit(small_ppo(update_epochs=3), small_data(rollouts=1), [wrapping])
+    assert sizes == [row["env_steps"]] * 3 and row["update/epochs"] == 3
+
+
+def test_a_traced_steps_matrices_begin_on_cache_lines():
+    model = small_ppo(agent=ActorCritic(hidden_sizes=[16, 16]), compile="traced")
+    fit(model, small_data(rollouts=1))
+    matrices = [each for each in model.agent.parameters() if each.ndim == 2]
+    assert len({each.untyped_storage().data_ptr() for each in matrices}) == 1
+    assert [each.data_ptr() % 64 for each in matrices] == [0] * 6

@@ -38,7 +38,10 @@ def test_compiled_passes_train_as_plain_ones_do():
         return model, [{k: v for k, v in row.items() if "time/" not in k} for row in history]
 
     (model, compiled), (_, eager) = rows(True), rows(False)
-    assert list(obstacles(model.update.form.passes).values()) == [None] * 5
+    found = obstacles(model.update.form.passes)
+    assert set(found.values()) == {None} and len(found) == (
+        5 if passes.MICRO_BATCH_SIZE < 16 else 4
+    )
     assert_close(compiled, eager, atol=2e-5, rtol=1e-3)
 
 
