@@ -32,9 +32,9 @@ def is_stand_in() -> bool:
     return (len(starts) - 1) // TURN % 2 == 1
 
 
-def run(trace, tensors):
-    calls.append((trace, [tensors[at] for at in trace.reads]))
-    return real_run(trace, tensors)
+def run(trace, shared, rows):
+    calls.extend((trace, [[*shared, *row][at] for at in trace.reads]) for row in rows)
+    return real_run(trace, shared, rows)
 
 
 def rollout(collector):

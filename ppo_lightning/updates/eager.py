@@ -6,12 +6,12 @@ from operator import itemgetter
 
 import torch
 from tensordict import TensorDict
-from torch import Tensor
+from torch import Tensor, nn
 
 from ppo_lightning.agents.passes import Passes
 from ppo_lightning.batch import select_rows
 from ppo_lightning.runtime import processes, shards
-from ppo_lightning.updates.gradients import aligned_first, gradients_of
+from ppo_lightning.updates.gradients import gradients_of
 from ppo_lightning.updates.losses import KL, RATIO_ERROR
 from ppo_lightning.updates.micro_batches import MicroBatches
 from ppo_lightning.updates.optimizers import all_parameters, match_layout
@@ -28,7 +28,7 @@ class Update:
     def __init__(self, plan: Plan) -> None:
         self.engine, self.losses, self.optimizer = plan.engine, plan.losses, plan.optimizer
         self.max_grad_norm, self.accumulation = plan.max_grad_norm, plan.accumulation
-        self.parameters = aligned_first(plan.trained())
+        self.parameters = self.arranged(plan.trained())
         self.is_sharded = any(map(shards.is_sharded, self.losses.parameters()))
         for parameter in all_parameters(self.optimizer):
             if not parameter.requires_grad:
@@ -41,6 +41,10 @@ class Update:
     @property
     def description(self) -> str:
         return "eager"
+
+    def arranged(self, parameters: list[nn.Parameter]) -> list[nn.Parameter]:
+        """In the order that they take in a vector."""
+        return parameters
 
     def gather_gradients(self) -> None:
         for parameter in self.parameters:

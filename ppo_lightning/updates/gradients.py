@@ -72,11 +72,6 @@ def gradients_of(parameters: Sequence[nn.Parameter], device: torch.device) -> Gr
     return kind(parameters, device)
 
 
-def aligned_first(parameters: Sequence[nn.Parameter]) -> list[nn.Parameter]:
-    """In this order a vector's matrices begin on cache lines, and multiply up to twice as fast."""
-    return sorted(parameters, key=lambda each: each.numel() % 16 != 0)
-
-
 def views_of(vector: Tensor, parameters: Sequence[nn.Parameter]) -> list[Tensor]:
     """One for each parameter, laid out in memory as it is, such as with channels last."""
     chunks = vector.split([parameter.numel() for parameter in parameters])

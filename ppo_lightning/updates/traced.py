@@ -188,6 +188,10 @@ class TracedStep(TracedGradient):
         self.descent = Program(descend, self.mode, "optimiser's step")
         self.gather_weights()
 
+    def arranged(self, parameters: list[nn.Parameter]) -> list[nn.Parameter]:
+        """Odd sizes go last. A matrix that begins on a cache line can be twice as fast."""
+        return sorted(parameters, key=lambda each: each.numel() % 16 != 0)
+
     def gather_weights(self) -> None:
         """Into a new vector, as the user may hold the old one."""
         self.weights = torch.empty_like(self.gradient)
