@@ -1,4 +1,4 @@
-"""Peak memory at ten times the steps, and the share of a default run that checkpoints take.
+"""Peak memory at ten times the steps or the epochs, and the share of a run that checkpoints take.
 
 python benchmarks/overheads.py
 """
@@ -12,6 +12,11 @@ import time
 
 from ppo_lightning.callbacks import RunCheckpoints
 from ppo_lightning.cli import main
+
+COMPILED = ["--data.total_steps=10000", "--model.compile=true", "--model.minibatch_size=64"]
+CASES = [[f"--data.total_steps={steps}"] for steps in (10_000, 100_000)]
+# The first of these may have to compile, so it is run twice.
+CASES += [[*COMPILED, f"--model.update_epochs={epochs}"] for epochs in (10, 10, 100)]
 
 
 def measure(flags: list[str]) -> None:
@@ -37,8 +42,8 @@ if __name__ == "__main__":
     if sys.argv[1:]:
         measure(sys.argv[1:])
     else:
-        for steps in (10_000, 100_000):
-            command = [sys.executable, __file__, f"--data.total_steps={steps}"]
+        for flags in CASES:
+            command = [sys.executable, __file__, *flags]
             print(
                 subprocess.run(
                     command, capture_output=True, text=True, check=True

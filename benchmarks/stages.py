@@ -64,7 +64,8 @@ class Stopwatch:
 
 
 if __name__ == "__main__":
-    watch = Stopwatch()
+    watch, lazily = Stopwatch(), Trace.run
+    Trace.run = lambda *arguments: list(lazily(*arguments))
     for stage, methods in STAGES.items():
         for owner, name in methods:
             setattr(owner, name, watch.timing(getattr(owner, name), stage))

@@ -109,7 +109,7 @@ class FusedCollector(ArrayCollector):
         stepper.places.remainder_(len(stepper.places))
         try:
             with randomness.drawing_from(self.generator):
-                self.program.each([stepper], [()] * (self.steps // len(stepper.places)))
+                list(self.program.each([stepper], [()] * (self.steps // len(stepper.places))))
         except Exception as error:
             raise failure(f"{self.envs.name} failed in step", error) from error
         self.state = stepper.now["memory"].clone()

@@ -1,7 +1,7 @@
 """A function of tensors that is traced once, and then run as a graph."""
 
 import logging
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from itertools import groupby
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -39,13 +39,13 @@ class Trace(NamedTuple):
         is_in_place = list(map(Tensor.data_ptr, self.found)) == self.addresses
         return is_in_place and self.watch.is_unchanged()
 
-    def run(self, shared: list[Tensor], rows: Sequence[Sequence[Tensor]]) -> list[Any]:
-        """The result for each row. All calls come first, while their code is in the CPU's cache."""
-        known = [[*shared, *map(Tensor.contiguous, row)] for row in rows]
-        with private.without_autograd_or_casts():  # the graph has both already
-            for tensors in known:
-                tensors += self.code(*map(tensors.__getitem__, self.reads))
-        return [nests.rebuild(self.outline, map(each.__getitem__, self.sources)) for each in known]
+    def run(self, shared: list[Tensor], rows: Iterable[Sequence[Tensor]]) -> Iterator[Any]:
+        bare = private.without_autograd_or_casts()  # the graph has both already
+        for row in rows:
+            known = [*shared, *map(Tensor.contiguous, row)]
+            with bare:
+                known += self.code(*map(known.__getitem__, self.reads))
+            yield nests.rebuild(self.outline, map(known.__getitem__, self.sources))
 
 
 class Program:
@@ -81,24 +81,26 @@ class Program:
         return self.builder.mode
 
     def __call__(self, *arguments: Any) -> Any:
-        return self.each(arguments, [()])[0]
+        (result,) = self.each(arguments, [()])
+        return result
 
-    def each(self, shared: Sequence[Any], rows: Iterable[Sequence[Tensor]]) -> list[Any]:
-        """``function(*shared, *row)`` for each row in turn, with one check for changes."""
+    def each(self, shared: Sequence[Any], rows: Iterable[Sequence[Tensor]]) -> Iterator[Any]:
+        """Yields ``function(*shared, *row)`` for each row in turn, with one check for changes."""
         if self.obstacle or is_tracing():
-            return [self.function(*shared, *row) for row in rows]
+            for row in rows:
+                yield self.function(*shared, *row)
+            return
         given: list[Tensor] = []
         outline = nests.flatten(tuple(shared), given)
         form = outline, private.casts(), torch.is_grad_enabled(), *_types(given)
         given = list(map(Tensor.contiguous, given))
-        results = []
         for kind, (first, *rest) in groupby(rows, _types):
             trace, result = self._trace_for((form, *kind), (*shared, *first))
             if trace is None:
-                results += [result, *self.each(shared, rest)]
+                yield result
+                yield from self.each(shared, rest)
             else:
-                results += trace.run(given, [first, *rest])
-        return results
+                yield from trace.run(given, [first, *rest])
 
     def _trace_for(self, key: Hashable, arguments: tuple[Any, ...]) -> tuple[Trace | None, Any]:
         """A current trace; or else None, and the result of a call as it is."""

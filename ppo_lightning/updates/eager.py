@@ -1,8 +1,9 @@
 """The plain update: gradient, all-reduce, clip, step. It honours every Lightning hook."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain, groupby, islice
 from operator import itemgetter
+from typing import Any
 
 import torch
 from tensordict import TensorDict
@@ -20,6 +21,9 @@ from ppo_lightning.updates.plan import Plan
 GRADIENT_NORM = "update/gradient_norm"
 #: The names of one minibatch's terms, and their values.
 Terms = tuple[tuple[str, ...], Tensor]
+#: On a CPU they are kept as numbers. A small tensor from each step would split the heap, which
+#: could then grow by a compiled step's workspace in every call.
+Kept = tuple[tuple[str, ...], Tensor | list[float]]
 
 
 class Update:
@@ -34,7 +38,7 @@ class Update:
             if not parameter.requires_grad:
                 parameter.grad = None  # or momentum would go on moving it
         self.gather_gradients()
-        self.epochs: list[list[Terms]] = []
+        self.epochs: list[list[Kept]] = []
         #: Runs the agent's forward passes over a whole rollout, in this update's form.
         self.passes = Passes()
 
@@ -66,17 +70,19 @@ class Update:
         steps = iter(self.run_steps(samples, list(chain(*epochs))))
         self.epochs += [list(islice(steps, len(minibatches))) for minibatches in epochs]
 
-    def run_steps(self, samples: TensorDict, minibatches: Sequence[Tensor]) -> list[Terms]:
-        return [self.step(samples, indices) for indices in minibatches]
+    def run_steps(self, samples: TensorDict, minibatches: Sequence[Tensor]) -> list[Kept]:
+        steps = self.steps(samples, minibatches)
+        return [(names, values.tolist() if values.is_cpu else values) for names, values in steps]
 
-    def step(self, samples: TensorDict, indices: Tensor) -> Terms:
-        self.gradients.attach()
-        terms = self.compute_gradient(samples, indices)
-        self.gradients.average_()
-        scale = self.engine.loss_scale()
-        terms[GRADIENT_NORM] = self.gradients.clip_(self.max_grad_norm, scale)
-        self.engine.step(self.optimizer)
-        return tuple(terms), torch.stack(list(terms.values()))
+    def steps(self, samples: TensorDict, minibatches: Sequence[Tensor]) -> Iterator[Terms]:
+        for indices in minibatches:
+            self.gradients.attach()
+            terms = self.compute_gradient(samples, indices)
+            self.gradients.average_()
+            scale = self.engine.loss_scale()
+            terms[GRADIENT_NORM] = self.gradients.clip_(self.max_grad_norm, scale)
+            self.engine.step(self.optimizer)
+            yield tuple(terms), torch.stack(list(terms.values()))
 
     def compute_gradient(self, samples: TensorDict, indices: Tensor) -> dict[str, Tensor]:
         self.gradients.zero_()
@@ -110,10 +116,11 @@ class Update:
         return metrics
 
 
-def _means(steps: list[Terms]) -> dict[str, float]:
+def _means(steps: list[Kept]) -> dict[str, float]:
     columns: dict[str, list[float]] = {}
     for names, alike in groupby(steps, key=itemgetter(0)):
-        rows = torch.stack([values for _, values in alike])
-        for name, values in zip(names, rows.T.tolist(), strict=True):
+        kept: list[Any] = [values for _, values in alike]
+        rows = torch.stack(kept).tolist() if torch.is_tensor(kept[0]) else kept
+        for name, *values in zip(names, *rows, strict=True):
             columns.setdefault(name, []).extend(values)
     return {name: sum(values) / len(values) for name, values in columns.items()}

@@ -1,6 +1,6 @@
 """The same losses as a graph: the gradient alone, or the whole step with clipping and Adam."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -105,9 +105,9 @@ class TracedGradient(Update):
             )
         rank_zero_info(f"The update runs eagerly, since {obstacle}.")
 
-    def run_steps(self, samples: TensorDict, minibatches: Sequence[Tensor]) -> list[Terms]:
+    def steps(self, samples: TensorDict, minibatches: Sequence[Tensor]) -> Iterator[Terms]:
         self.read(samples)
-        return super().run_steps(samples, minibatches)
+        return super().steps(samples, minibatches)
 
     def read(self, samples: TensorDict) -> None:
         if not self.is_checked:
@@ -130,17 +130,16 @@ class TracedGradient(Update):
 
     def run(
         self, held: Sequence[Any], samples: TensorDict, minibatches: Sequence[Tensor]
-    ) -> list[Terms]:
+    ) -> Iterator[Terms]:
         """The program's results for each group of indices."""
         if self.padding is None:
-            return self.program.each((*held, samples, {}), zip(minibatches))
-        results = []
+            yield from self.program.each((*held, samples, {}), zip(minibatches))
+            return
         for indices in minibatches:
             if (padded := self.padding.of(indices)) is None:
-                results.append(self.program.function(*held, samples, {}, indices))
+                yield self.program.function(*held, samples, {}, indices)
             else:
-                results.append(self.program(*held, self.padding.others, padded, indices))
-        return results
+                yield self.program(*held, self.padding.others, padded, indices)
 
     def compute_gradient(self, samples: TensorDict, indices: Tensor) -> dict[str, Tensor]:
         if self.has_scalar_loss:
@@ -213,18 +212,18 @@ class TracedStep(TracedGradient):
         if not self.adam.holds_the_state():
             self.gather_state()
 
-    def run_steps(self, samples: TensorDict, minibatches: Sequence[Tensor]) -> list[Terms]:
+    def steps(self, samples: TensorDict, minibatches: Sequence[Tensor]) -> Iterator[Terms]:
         self.read(samples)
         if self.has_scalar_loss:
-            return super().run_steps(samples, minibatches)
+            yield from super().steps(samples, minibatches)
+            return
         self.gradients.attach()
         self.adam.read_settings(self.max_grad_norm)
         if self.is_alone:
-            steps = self.run([self.problem, self.adam.vectors], samples, minibatches)
+            yield from self.run([self.problem, self.adam.vectors], samples, minibatches)
         else:
-            steps = [self.step_together(samples, each) for each in minibatches]
+            yield from (self.step_together(samples, each) for each in minibatches)
         self.engine.count(self.optimizer, len(minibatches))
-        return steps
 
     def step_together(self, samples: TensorDict, indices: Tensor) -> Terms:
         names, values = self.accumulate(samples, indices)

@@ -45,7 +45,7 @@ def test_each_call_writes_once_into_what_it_finds_and_into_its_views(mode):
         return counts.sum()
 
     totals = Program(count, mode, "test").each((), torch.tensor([[1.0], [2.0], [3.0]]).split(1))
-    assert torch.stack(totals).tolist() == [2, 6, 12] and counts.tolist() == [0, 0, 6, 6]
+    assert torch.stack(list(totals)).tolist() == [2, 6, 12] and counts.tolist() == [0, 0, 6, 6]
 
 
 @MODES
