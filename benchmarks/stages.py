@@ -27,7 +27,7 @@ from ppo_lightning.updates.learner import PlannedLearner
 AROUND = "checks, logging and Lightning's loop"
 STAGES = {
     "collecting": [(ArrayCollector, "rollout")],
-    "the update": [(Learner, "run_epochs")],
+    "the update": [(Learner, "run_epoch")],
     "the passes": [(PPO, "training_step")],
     AROUND: [
         (Trace, "is_current"),

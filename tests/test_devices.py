@@ -156,14 +156,14 @@ def pretend(monkeypatch):
     monkeypatch.setattr(torch.mps, "set_rng_state", lambda state, _: torch.set_rng_state(state))
     # A graph would run below the mode, so what it would hold runs as it is.
     monkeypatch.setattr(Program, "_trace", lambda self, given: (None, self.function(*given)))
-    run_epochs = Update.run_epochs
+    run_epoch = Update.run_epoch
 
     def watched(*args):
         mode.reads.clear()
-        run_epochs(*args)
+        run_epoch(*args)
         mode.faults += [f"inside an epoch: {read}" for read in mode.reads]
 
-    monkeypatch.setattr(Update, "run_epochs", watched)
+    monkeypatch.setattr(Update, "run_epoch", watched)
     return mode
 
 

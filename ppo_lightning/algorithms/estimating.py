@@ -118,10 +118,8 @@ def normalizers(agent: Agent, batch: TensorDict) -> None:
 
 
 def _has_fixed_shapes(samples: TensorDict) -> bool:
-    """Whether statistics of it can be in a graph, as they select nothing and ask no process."""
-    return (
-        "valid" not in samples.keys() and "teams" not in samples.keys() and processes.count() == 1
-    )
+    """Whether its statistics fit a graph: they select no steps, and ask no other process."""
+    return {"valid", "teams"}.isdisjoint(samples.keys()) and processes.count() == 1
 
 
 def _diagnostics(agent: Agent, samples: TensorDict) -> Tensor | None:

@@ -274,7 +274,7 @@ class OnPolicy(LightningModule, Described):
 
     @property
     def update(self) -> Learner:
-        """Takes the optimiser's steps: ``run_epoch`` or ``run_epochs``, and then ``finish``."""
+        """Takes the optimiser's steps: ``run_epoch`` for each epoch, and then ``finish``."""
         if not self._learner:
             self._learner = [planning.own_learner(self)]
         return self._learner[0]

@@ -1,7 +1,6 @@
 """Proximal policy optimisation (Schulman et al., arXiv 1707.06347)."""
 
 from collections.abc import Sequence
-from functools import partial
 
 import torch
 from tensordict import TensorDict
@@ -57,13 +56,11 @@ class PPO(OnPolicy):
         metrics: dict[str, float] = {}
         if self.has_valid_steps(batch):
             samples = self.samples(batch)
-            # Epochs with nothing to do between them are one call.
-            at_once = 1 if self.recompute_advantages or self.max_kl else self.update_epochs
-            for epoch in range(0, self.update_epochs, at_once):
+            for epoch in range(self.update_epochs):
                 if epoch > 0 and self.recompute_advantages:
                     samples = self.samples(self.estimate(batch, fresh_values=True))
-                shuffle = partial(minibatches, samples, self.minibatch_size, self.shuffling)
-                self.update.run_epochs(samples, [shuffle() for _ in range(at_once)])
+                indices = minibatches(samples, self.minibatch_size, self.shuffling)
+                self.update.run_epoch(samples, indices)
                 if self.max_kl is not None and self.update.epoch_kl() > self.max_kl:
                     break
             metrics = self.diagnose(batch) | self.update.finish() | {"update/learning_rate": rate}

@@ -20,7 +20,7 @@ WIDTH = 16 * TILE
 #: A right operand of this many numbers stays in the first cache. Half a tile is then as fast, and
 #: cheaper to call, since AOTInductor makes a tensor for each sum.
 IN_CACHE = 2**13
-#: With fewer, arranging the weights costs what the tiles save. More were never timed.
+#: Tiles were never timed with fewer or more.
 SAMPLES = range(64, 2049)
 #: From this many multiplications on, the operands leave the cache, and oneDNN is faster.
 TOO_LARGE = 2**24

@@ -1,7 +1,7 @@
 """The plain update: gradient, all-reduce, clip, step. It honours every Lightning hook."""
 
 from collections.abc import Iterator, Sequence
-from itertools import chain, groupby, islice
+from itertools import groupby
 from operator import itemgetter
 from typing import Any
 
@@ -64,15 +64,12 @@ class Update:
 
     def run_epoch(self, samples: TensorDict, minibatches: Sequence[Tensor]) -> None:
         """Take one optimiser step on each group of indices."""
-        self.run_epochs(samples, [minibatches])
+        self.epochs.append([])
+        self.run_steps(samples, minibatches)
 
-    def run_epochs(self, samples: TensorDict, epochs: Sequence[Sequence[Tensor]]) -> None:
-        steps = iter(self.run_steps(samples, list(chain(*epochs))))
-        self.epochs += [list(islice(steps, len(minibatches))) for minibatches in epochs]
-
-    def run_steps(self, samples: TensorDict, minibatches: Sequence[Tensor]) -> list[Kept]:
-        steps = self.steps(samples, minibatches)
-        return [(names, values.tolist() if values.is_cpu else values) for names, values in steps]
+    def run_steps(self, samples: TensorDict, minibatches: Sequence[Tensor]) -> None:
+        for names, values in self.steps(samples, minibatches):
+            self.epochs[-1].append((names, values.tolist() if values.is_cpu else values))
 
     def steps(self, samples: TensorDict, minibatches: Sequence[Tensor]) -> Iterator[Terms]:
         for indices in minibatches:

@@ -96,16 +96,6 @@ class Learner(Component):
 
     def run_epoch(self, samples: TensorDict, minibatches: Sequence[Tensor]) -> None:
         """Take one optimiser step on each group of indices."""
-        self._run(samples, [minibatches])
-
-    def run_epochs(self, samples: TensorDict, epochs: Sequence[Sequence[Tensor]]) -> None:
-        """As ``run_epoch`` for each in turn, with one check for changes before them all."""
-        if getattr(self.run_epoch, "__func__", None) is Learner.run_epoch:
-            return self._run(samples, epochs)
-        for groups in epochs:  # it is overridden
-            self.run_epoch(samples, groups)
-
-    def _run(self, samples: TensorDict, epochs: Sequence[Sequence[Tensor]]) -> None:
         guard = self._guarded()
         if not guard.update.epochs or not guard.trains_the_same():
             guard.follow(self.plan())
@@ -113,13 +103,12 @@ class Learner(Component):
         guard.update.find_weights()
         with torch.enable_grad(), self.engine.precision():
             if not self._is_hooked:
-                guard.update.run_epochs(samples, epochs)
+                guard.update.run_epoch(samples, minibatches)
                 return
-            for groups in epochs:
-                guard.update.epochs.append([])
-                for indices in groups:  # the user's hook may change anything between them
-                    guard.follow(self.plan())
-                    guard.update.epochs[-1] += guard.update.run_steps(samples, [indices])
+            guard.update.epochs.append([])
+            for indices in minibatches:  # the user's hook may change anything between them
+                guard.follow(self.plan())
+                guard.update.run_steps(samples, [indices])
 
     def epoch_kl(self) -> float:
         """The mean KL of the latest epoch's minibatches, the same in every process."""

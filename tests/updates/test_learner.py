@@ -6,8 +6,6 @@ from functools import partial
 import pytest
 import torch
 from helpers import fit, small_data, small_ppo
-from hypothesis import given
-from hypothesis import strategies as st
 from lightning.pytorch.callbacks import LambdaCallback
 from tensordict import TensorDict
 from torch import nn
@@ -219,18 +217,10 @@ def test_trpo_puts_extra_objectives_in_its_surrogate():
     assert max(row["policy/kl"] for row in rows) <= 0.1
 
 
-@pytest.mark.parametrize("compile", [False, "traced"])
-@given(sizes=st.lists(st.integers(1, 5), min_size=1, max_size=4))
-def test_epochs_in_one_call_are_those_epochs_in_turn(compile, sizes):
-    samples = TensorDict({"x": torch.arange(5.0), "done": torch.zeros(5, dtype=torch.bool)}, [5])
-    epochs = [torch.randperm(5).split(size) for size in sizes]
-    together, apart = (Learner({"line": Line()}, compile=compile) for _ in range(2))
-    together.run_epochs(samples, epochs)
-    for epoch in epochs:
-        apart.run_epoch(samples, epoch)
-    metrics = together.finish()
-    assert metrics == apart.finish() and metrics["update/epochs"] == len(sizes)
-    assert slope(together) == slope(apart) > 0
+def test_a_max_kl_that_a_hook_sets_ends_the_update_that_it_is_in():
+    limiting = LambdaCallback(on_before_optimizer_step=lambda _, m, __: setattr(m, "max_kl", 1e-12))
+    (row,) = fit(small_ppo(update_epochs=5, minibatch_size=8), small_data(rollouts=1), [limiting])
+    assert row["update/epochs"] == 1
 
 
 def test_ppo_calls_a_run_epoch_that_is_overridden():
