@@ -1,6 +1,7 @@
 """The ways to run a graph, and which of them the ``compile`` setting picks."""
 
 import logging
+from functools import partial
 from typing import Literal
 
 from lightning.pytorch.utilities import rank_zero_info
@@ -55,11 +56,11 @@ class Builder:
     def _compiled_code(self, graph: fx.Graph, arguments: list[Tensor], held: list[Tensor]) -> Code:
         if len(graph.nodes) > MOST_OPERATORS:
             raise RuntimeError(f"it has more than {MOST_OPERATORS:,} operators")
-        graph, held = rewrites.for_compiler(graph, held)
-        key = store.key_of(graph, [*arguments, *held])
+        rewritten = rewrites.for_compiler(graph, held)
+        inputs = [*arguments, *rewritten.held, *rewritten.results]
+        key = store.key_of(rewritten.graph, inputs)
         if key not in self._compiled:
             if len(self._compiled) >= MOST_COMPILATIONS:
                 raise RuntimeError(f"its graph has changed {MOST_COMPILATIONS} times")
-            self._compiled[key] = store.compiled(key, graph, [*arguments, *held], self.name)
-        code = self._compiled[key]
-        return lambda *given: code([*given, *held])
+            self._compiled[key] = store.compiled(key, rewritten.graph, inputs, self.name)
+        return partial(rewritten.run, self._compiled[key])

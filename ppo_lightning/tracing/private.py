@@ -114,10 +114,11 @@ def build_program(
 ) -> None:
     from torch import _inductor
 
+    settings = dict(options)
+    if hasattr(_inductor.config.aot_inductor, "enable_line_tables"):  # torch 2.11 writes none
+        settings["aot_inductor.enable_line_tables"] = False
     exported = torch.export.export(graph, example)
-    _inductor.aoti_compile_and_package(
-        exported, package_path=str(path), inductor_configs=dict(options)
-    )
+    _inductor.aoti_compile_and_package(exported, package_path=str(path), inductor_configs=settings)
 
 
 def load_program(path: Path) -> Callable[[list[Tensor]], Sequence[Tensor]]:

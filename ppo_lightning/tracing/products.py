@@ -122,8 +122,10 @@ def for_compiler(node: fx.Node, *operands: Any) -> Any:
 
 def _summed(left: Any, right: Any, columns: int) -> Any:
     if columns < THIN and _is_transposed(left):
-        across = aten.mul.Tensor(_with_axis(_t(right), 2), _with_axis(_t(left), 0))
-        return _contiguous(_t(aten.sum.dim_IntList(across, [1])))
+        # A sum for each column, which Inductor fuses into one pass over the samples.
+        inputs = (aten.slice.Tensor(right, 1, at, at + 1) for at in range(columns))
+        sums = [aten.sum.dim_IntList(aten.mul.Tensor(_t(left), each), [0]) for each in inputs]
+        return aten.stack.default(sums, 1)
     if columns < THIN:
         along = aten.mul.Tensor(_with_axis(left, 1), _with_axis(_t(right), 0))
         return aten.sum.dim_IntList(along, [2])

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from operator import getitem
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, fx
@@ -18,6 +18,23 @@ MOST_TILED = 16
 #: Storing a scalar costs about as much as computing it for this many numbers.
 MANY = 2048
 Rewritten = tuple[fx.Graph, list[Tensor]]
+
+
+class InPlace(NamedTuple):
+    """A graph that returns nothing. Its inputs are the arguments, ``held``, and ``results``."""
+
+    graph: fx.Graph
+    held: list[Tensor]
+    #: Those of ``held`` that need new uniform draws for each call.
+    drawn: list[Tensor]
+    results: list[Tensor]
+
+    def run(self, code: Callable[[list[Tensor]], Any], *arguments: Tensor) -> list[Tensor]:
+        for numbers in self.drawn:
+            numbers.uniform_()
+        results = list(map(torch.empty_like, self.results))
+        code([*arguments, *self.held, *results])
+        return results
 
 
 def prune(
@@ -53,18 +70,20 @@ def for_replay(graph: fx.Graph, held: list[Tensor]) -> Rewritten:
     return graph, held + _lift_numbers(graph, (int, float))
 
 
-def for_compiler(graph: fx.Graph, held: list[Tensor]) -> Rewritten:
+def for_compiler(graph: fx.Graph, held: list[Tensor]) -> InPlace:
     """With its floats as an input, one program serves every discount and every weight."""
     graph = _copy(graph)
     held = held + _lift_numbers(graph, (float,))
-    _draw_ahead(graph)
+    drawn, results = _lift_draws(graph), _lift_results(graph)
     _store_scalars(graph)
+    for node in graph.nodes:
+        node.meta["is_product"] = node.target in products.PRODUCTS
     if sum(map(products.is_tiled, graph.nodes)) <= MOST_TILED:
         _replace(graph, products.as_kernels)
     _replace(graph, products.for_compiler)
     for place, node in enumerate(graph.find_nodes(op="placeholder")):
         node.name = node.target = f"given_{place}"  # so that unread arguments make no new program
-    return graph, held
+    return InPlace(graph, held + drawn, drawn, results)
 
 
 def _copy(graph: fx.Graph) -> fx.Graph:
@@ -142,25 +161,41 @@ def _size(node: fx.Node) -> int:
     return int(node.meta["value"].shape.numel()) if "value" in node.meta else 0
 
 
-def _draw_ahead(graph: fx.Graph) -> None:
-    """Make all uniform draws in one call, since each would cut a fused kernel in two.
+def _lift_results(graph: fx.Graph) -> list[Tensor]:
+    """Write results into further inputs, whose like is returned.
+
+    AOTInductor would return one from the stack in memory that the next call writes over.
+    """
+    output, blanks = graph.output_node(), []
+    for result in cast(list[fx.Node], output.args[0]):
+        value = result.meta["value"]
+        blanks.append(torch.empty(value.shape, dtype=value.dtype, device=value.device))
+        with graph.inserting_before(_first_operator(graph)):
+            blank = graph.placeholder("result")
+        with graph.inserting_before(output):
+            graph.call_function(aten.copy_.default, (blank, result))
+    output.args = ([],)
+    return blanks
+
+
+def _lift_draws(graph: fx.Graph) -> list[Tensor]:
+    """Read uniform draws from one more input, since each would cut a fused kernel in two.
 
     A CPU's generator gives one long draw the numbers of several short ones.
     """
     draws = [n for n in graph.nodes if torch.Tag.nondeterministic_seeded in _tags(n)]
-    if len(draws) < 2 or not all(
-        n.target is aten.rand.default and _is_cpu_float32(n) for n in draws
-    ):
-        return
+    if not draws or not all(n.target is aten.rand.default and _is_cpu_float32(n) for n in draws):
+        return []
     sizes = [node.meta["value"].shape.numel() for node in draws]
     with graph.inserting_before(_first_operator(graph)):
-        whole = graph.call_function(aten.rand.default, ([sum(sizes)],), draws[0].kwargs)
+        whole = graph.placeholder("drawn")
     start = 0
     for node, size in zip(draws, sizes, strict=True):
         with graph.inserting_before(node):
             part = graph.call_function(aten.slice.Tensor, (whole, 0, start, start + size))
         node.target, node.args, node.kwargs = aten.view.default, (part, node.args[0]), {}
         start += size
+    return [torch.empty(sum(sizes), dtype=torch.float32, device="cpu")]
 
 
 def _first_operator(graph: fx.Graph) -> fx.Node:
