@@ -112,13 +112,15 @@ def in_memory(tensor: Any, strides: list[int]) -> Any:
 def build_program(
     graph: fx.GraphModule, example: tuple[Tensor, ...], options: dict[str, Any], path: Path
 ) -> None:
+    """``aoti_compile_and_package`` would have ``torch.export`` trace the graph once more."""
     from torch import _inductor
+    from torch._inductor.package import package_aoti
 
-    settings = dict(options)
+    settings = options | {"aot_inductor.package": True}
     if hasattr(_inductor.config.aot_inductor, "enable_line_tables"):  # torch 2.11 writes none
         settings["aot_inductor.enable_line_tables"] = False
-    exported = torch.export.export(graph, example)
-    _inductor.aoti_compile_and_package(exported, package_path=str(path), inductor_configs=settings)
+    files: Any = _inductor.aot_compile(graph, example, options=settings)
+    package_aoti(str(path), files)
 
 
 def load_program(path: Path) -> Callable[[list[Tensor]], Sequence[Tensor]]:
