@@ -2,6 +2,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+import torch
 from gymnasium.spaces import (
     Box,
     Dict,
@@ -16,9 +17,11 @@ from gymnasium.spaces import (
 from helpers import collect, fit, small_data, small_ppo
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from torch.testing import assert_close
 from toy_envs import AnySpaces, Side
 
-from ppo_lightning import CNN, ActorCritic, Flatten, load_policy
+from ppo_lightning import CNN, ActorCritic, Agent, Damped, Flatten, load_policy
+from ppo_lightning.agents.numpy_actor import NumpyActor
 from ppo_lightning.errors import SettingError
 from ppo_lightning.spaces import Spaces
 
@@ -61,6 +64,35 @@ def test_any_nested_spaces_train_and_load(observations, actions):
     assert all(
         actions.contains(policy.predict(observations.sample(), sample=s)) for s in (False, True)
     )
+
+
+@given(
+    leaves=st.lists(
+        st.sampled_from([e for e in LEAVES if len(e.shape) < 3]), min_size=1, max_size=4
+    ),
+    actions=st.sampled_from([Discrete(3, start=-1), Box(-2, 5, (2, 2))]),
+    sizes=st.sampled_from([[], [5, 3]]),
+    normalize=st.booleans(),
+)
+@torch.no_grad()
+def test_numpy_acts_as_torch_does_on_any_vectors_and_choices(leaves, actions, sizes, normalize):
+    class Damping(ActorCritic):
+        def make_encoder(self, entry):
+            return super().make_encoder(entry) if entry.categorical else Damped(3)
+
+    observations = Dict({**{f"seen{at}": each for at, each in enumerate(leaves)}, "a": LEAVES[0]})
+    agent = Damping(hidden_sizes=sizes, normalize_observations=normalize, critic_only=["a"])
+    batch = collect(small_data(partial(AnySpaces, observations, actions)), agent)
+    agent.after_update(batch)
+    torch.nn.init.normal_(agent.actor_output.weight)
+    torch.nn.init.normal_(agent.actor_output.bias)
+    state, seen = agent.initial_state(16), batch["observation"][0].numpy()
+    fast, plain = (
+        make(agent, 1, state, torch.Generator()) for make in (Damping.actor, Agent.actor)
+    )
+    assert isinstance(fast, NumpyActor)
+    assert_close(fast(seen, None, None), plain(seen, None, None), rtol=1e-4, atol=1e-4)
+    assert_close(fast.finish()[0].to_dict(), plain.finish()[0].to_dict(), rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("space", [Text(5), Sequence(Text(5)), Graph(Discrete(2), Text(5))])

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from ppo_lightning.acting import Actor, Decision
 from ppo_lightning.agents import numpy_actor
 from ppo_lightning.agents.action_heads import ActionHeads
-from ppo_lightning.agents.encoders import Damped, Flatten
 from ppo_lightning.agents.networks import ActorCriticNetworks
 from ppo_lightning.agents.passes import Pass, in_micro_batches, micro_batch_size
 from ppo_lightning.agents.value_heads import ValueHead
@@ -149,25 +148,26 @@ class ActorCritic(ActorCriticNetworks):
         return self.actor_output.weight.new_zeros(num_envs, self.actor_tower.state_size)
 
     def actor(self, steps: int, state: Tensor, generator: torch.Generator | None) -> Actor:
-        layers = self._plain_mlp()
-        if layers and numpy_actor.supports(layers, self.heads.heads[0]):
-            moments, head = self.normalizers[0].moments, self.heads.heads[0]
-            gain = getattr(self.actor_tower.encoders[0], "gain", 1.0)
-            return numpy_actor.NumpyActor(moments, layers, head, steps, state, generator, gain)
+        if layers := self._plain_mlp():
+            tower, head = self.actor_tower, self.heads.heads[0]
+            normalizers = dict(zip(self.names, self.normalizers, strict=True))
+            pairs = zip(tower.names, tower.encoders, strict=True)
+            inputs = {name: (normalizers[name], encoder) for name, encoder in pairs}
+            if numpy_actor.supports(inputs, layers, head):
+                return numpy_actor.NumpyActor(inputs, layers, head, steps, state, generator)
         return super().actor(steps, state, generator)
 
     def _plain_mlp(self) -> list[nn.Module]:
-        """The actor's layers, if nothing but they stands between one vector and one head."""
+        """The actor's layers, if nothing but they stands between the encoders and one head."""
         tower, weight = self.actor_tower, self.actor_output.weight
         plain = (
             type(self).act is ActorCritic.act
             and type(self).normalize is ActorCritic.normalize
             and type(self.heads) is ActionHeads
-            and len(self.names) == len(self.heads.names) == 1
-            and not (self.memory or self.masked or self.normalizers[0].categorical)
-            and type(tower.encoders[0]) in (Flatten, Damped)
-            and len(tower.shapes[0]) == 1
-            and weight.device.type == "cpu"
+            and len(self.heads.names) == 1
+            and not (self.memory or self.masked)
+            and weight.is_cpu
+            and weight.dtype == torch.float32
             and not torch.is_autocast_enabled("cpu")
             and not private.has_forward_hooks(self)
         )

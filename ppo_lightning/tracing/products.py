@@ -17,6 +17,8 @@ THIN, FEW_PRODUCTS = 8, 2**16
 NARROW = 32
 #: A weight's gradient of this size does not repay the copy that oneDNN needs.
 SMALL_GRADIENT = 64 * 64
+#: From this many numbers on, oneDNN's tanh repays its call, however small the layer's product.
+LONG_TANH = 2**15
 #: Torch gives a convolution of single pixels to oneDNN only with this many images.
 IMAGES = 16
 
@@ -26,7 +28,7 @@ def for_replay(node: fx.Node, *operands: Any) -> Any:
         return _tanh(*operands)
     if node.target is aten.mm.default and _is_narrow_gradient(node):
         return _transposed(*operands)
-    if node.target not in PRODUCTS or not _is_large(node):
+    if node.target not in PRODUCTS or not (_is_large(node) or _feeds_long_tanh(node)):
         return None
     *bias, left, right = operands
     rows, columns = node.meta["value"].shape
@@ -142,8 +144,19 @@ def _is_narrow_gradient(node: fx.Node) -> bool:
 def _is_large(node: fx.Node) -> bool:
     left, right = (each.meta["value"] for each in node.args[-2:])  # type: ignore[union-attr]
     is_wide = min(*left.shape, *right.shape) >= NARROW
-    is_dense = all(e.strides in [(e.shape[1], 1), (1, e.shape[0])] for e in (left, right))
-    return is_wide and is_dense and onednn.is_faster(left.shape.numel() * right.shape[1])
+    return is_wide and _is_dense(node) and onednn.is_faster(left.shape.numel() * right.shape[1])
+
+
+def _feeds_long_tanh(node: fx.Node) -> bool:
+    is_long = (
+        node.next.target is aten.tanh.default and node.meta["value"].shape.numel() >= LONG_TANH
+    )
+    return is_long and _is_dense(node) and onednn.is_faster(onednn.LARGE_PRODUCT)
+
+
+def _is_dense(node: fx.Node) -> bool:
+    operands = (each.meta["value"] for each in node.args[-2:])  # type: ignore[union-attr]
+    return all(each.strides in [(each.shape[1], 1), (1, each.shape[0])] for each in operands)
 
 
 def _is_transposed(matrix: Any) -> bool:

@@ -11,6 +11,7 @@ from torch.testing import assert_close
 from user_parts import without_compiler
 
 from ppo_lightning.tracing import Program, kernels, store
+from ppo_lightning.tracing.options import options_for
 
 FEATURES = dict(torch.cpu.get_capabilities())  # which Inductor reads too
 
@@ -79,6 +80,34 @@ def test_a_stored_scalar_follows_a_write_through_another_view():
     before, after = program(values, torch.tensor([3.0]))
     assert_close((before, after), (9 * values, 10 * values))
     assert (program.mode, program.obstacle) == ("compiled", None)
+
+
+def test_a_small_programs_results_outlive_its_next_call_whatever_their_strides():
+    def parts(values):
+        drawn = (values + torch.rand(3, 4)).exp()
+        return drawn[:, 1], drawn.T, drawn.sum() > 0, drawn[:0]
+
+    program, found = Program(parts, "compiled", "test"), []
+    for function in (program, parts):
+        torch.manual_seed(0)
+        found.append([function(torch.full([3, 4], value)) for value in (0.0, 1.0)])
+    assert_close(*found)
+    assert (program.mode, program.obstacle) == ("compiled", None)
+
+
+@pytest.mark.parametrize(
+    ("rows", "is_amd", "is_pooled"), [(64, True, False), (512, True, True), (64, False, True)]
+)
+def test_a_program_that_cannot_be_on_the_stack_gets_a_pool(rows, is_amd, is_pooled, monkeypatch):
+    def noting(key, graph, inputs, name):
+        pooled.append(options_for(graph)["memory_planning"])
+        return without_compiler(key, graph, inputs, name)
+
+    pooled = []
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: FEATURES | {"sse4a": is_amd})
+    monkeypatch.setattr(store, "compiled", noting)
+    compare(rows, [4, 64, 64])
+    assert pooled == [is_pooled]
 
 
 def test_tanh_is_within_rounding_at_any_size_and_keeps_a_nan():

@@ -99,6 +99,19 @@ def test_so_do_products_that_are_large_enough_for_onednn(mode, widths, monkeypat
     inner(mode, 64, widths, bias=True)
 
 
+@pytest.mark.parametrize("is_amd", [False, True])
+def test_on_amd_a_long_tanh_joins_even_a_thin_product(is_amd, monkeypatch):
+    monkeypatch.setattr("ppo_lightning.runtime.onednn.mkl_leaves_avx512_unused", lambda: is_amd)
+    network, values = nn.Sequential(nn.Linear(3, 64), nn.Tanh()), torch.randn(512, 3)
+    program = Program(network, "traced", "test")
+    with torch.no_grad():
+        assert_close(program(values), network(values))
+        with torch.profiler.profile() as profile:
+            program(values)
+    is_joined = any("linear_pointwise" in event.name for event in profile.events())
+    assert is_joined == (is_amd and torch.backends.mkldnn.is_available())
+
+
 def test_it_keeps_the_precision_of_each_call():
     layer = nn.Linear(4, 2)
     program, values = Program(layer, "traced", "test"), torch.randn(5, 4)
