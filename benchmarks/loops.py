@@ -18,9 +18,12 @@ from torch import fx, nn
 
 from ppo_lightning.cli import main
 from ppo_lightning.tracing import private, store
+from ppo_lightning.tracing.options import options_for
 
 #: How often one rollout calls each.
 TURNS = {"rollout": 32, "update": 16}
+#: With a pool or the stack for a loop's intermediate results, torch 2.13's C++ does not compile.
+PLAIN = {"memory_planning": False, "aot_inductor.allow_stack_allocation": False}
 found, real_compiled = {}, store.compiled
 
 
@@ -65,11 +68,11 @@ def timed(program, calls: int, inputs: list[torch.Tensor]) -> tuple[float, list[
 
 def compare(name: str, folder: Path) -> str:
     (program, graph, inputs), path = found[name], folder / f"{name}.pt2"
-    # With one block for all intermediate results, torch 2.13 writes C++ that does not compile.
-    options = store._options(graph) | {"memory_planning": False}
+    options = options_for(graph) | PLAIN
     with torch.no_grad():
         example = tuple(each.clone() for each in inputs)
-        private.build_program(Loop(graph, inputs, TURNS[name]), example, options, path)
+        exported = torch.export.export(Loop(graph, inputs, TURNS[name]), example)
+        private.build_program(exported.module(), example, options, path)
     loop, seconds = private.load_program(path), []
     for _ in range(200):
         (apart, expected), (together, ended) = (

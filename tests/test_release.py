@@ -53,6 +53,7 @@ def assert_ends_as_released(run, name):
     assert_rows_as_released(run, expected(name)["rows"])
     weights, released = checkpoint(run)["state_dict"], torch.load(f"{name}/final_weights.pt")
     assert weights.pop("streams.cost.unit", 1) == 1
+    weights = {name: each for name, each in weights.items() if not name.endswith(".reach")}
     torch.testing.assert_close(weights, released, rtol=2e-3, atol=2e-4, check_dtype=False)
 
 

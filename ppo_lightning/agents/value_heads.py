@@ -1,6 +1,7 @@
 """Value heads: how a critic's features become a value, and how that is fitted to its target."""
 
 import math
+from typing import Any
 
 import torch
 from tensordict import TensorDict
@@ -11,8 +12,10 @@ from ppo_lightning.errors import require_range
 from ppo_lightning.runtime.moments import pooled_moments
 from ppo_lightning.runtime.recorded import Recorded
 
-#: The error in the mean that is left to descent, in deviations of the targets.
+#: The error in the mean that is left to descent, in deviations of one rollout's targets.
 REACH = 10
+#: A second limit on it, in the running deviation. A run that began with none keeps ``UNLIMITED``.
+RUNNING_REACH, UNLIMITED = 0.25, 1e30
 
 
 class ValueHead(nn.Module, metaclass=Recorded):
@@ -52,8 +55,8 @@ class NormalizedValue(ValueHead):
     """PopArt (van Hasselt et al., arXiv 1602.07714): the layer predicts standardised targets.
 
     ``value = mean + std * layer(features)``. When the statistics move, the layer is changed to
-    match, so that no value moves with them. Where targets hardly vary, a standardised step is tiny,
-    so an error in their mean that descent would not make up is corrected outright.
+    match, so that no value moves with them. A large error in the mean is corrected outright.
+    Descent would saturate the features to make it up, or take too long where targets hardly vary.
 
     Args:
         rate: The share of the statistics that each rollout's targets replace.
@@ -62,17 +65,20 @@ class NormalizedValue(ValueHead):
     mean: Tensor
     std: Tensor
     started: Tensor
+    reach: Tensor
 
     def __init__(self, rate: float = 0.1) -> None:
         super().__init__()
         require_range("rate", rate, 1e-6, 1)
         self.rate = rate
+        self.register_load_state_dict_pre_hook(_assume_unlimited_reach)
 
     def build(self, features: int) -> None:
         super().build(features)
         self.register_buffer("mean", torch.tensor(0.0))
         self.register_buffer("std", torch.tensor(1.0))
         self.register_buffer("started", torch.tensor(0.0))  # WeightAveraging cannot take a bool
+        self.register_buffer("reach", torch.tensor(RUNNING_REACH))
 
     def forward(self, features: Tensor) -> Tensor:
         return self.mean + self.std * super().forward(features)
@@ -97,13 +103,19 @@ class NormalizedValue(ValueHead):
         self.started.fill_(1)
 
     def follow(self, batch: TensorDict) -> None:
+        super().follow(batch)
         both = valid_rows(torch.stack([batch["value_target"], batch["old_value"]], -1), batch)
         samples, means, variances = pooled_moments(both)
         if samples > 1 and self.layer.bias.requires_grad:
-            target, value = means.tolist()
-            gap, reach = target - value, REACH * float(variances[0]) ** 0.5
+            (target, value), std = means.tolist(), float(self.std)
+            gap = target - value
+            reach = min(REACH * float(variances[0]) ** 0.5, float(self.reach) * std)
             if abs(value) > 1e-3 * abs(gap) and not self.layer.weight.any():
                 reach = 0  # it has trained and the features are all 0, so it is only a constant
             if abs(gap) > reach:
-                self.layer.bias.add_((gap - math.copysign(reach, gap)) / float(self.std))
-        super().follow(batch)
+                self.layer.bias.add_((gap - math.copysign(reach, gap)) / std)
+
+
+def _assume_unlimited_reach(_: nn.Module, state: dict[str, Any], prefix: str, *__: Any) -> None:
+    if f"{prefix}started" in state:
+        state.setdefault(f"{prefix}reach", torch.tensor(UNLIMITED))

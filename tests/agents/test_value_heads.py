@@ -34,6 +34,17 @@ def test_the_statistics_are_those_of_a_mixture_and_the_error_is_in_their_units()
     assert head.error(torch.ones(1), torch.tensor(10.0)) == pytest.approx(100 / 5)
 
 
+@pytest.mark.parametrize(
+    ("targets", "value"), [([6.0, 10], 7.5), ([-10.0, -6], -7.5), ([-1.6, 2.4], 0)]
+)
+@torch.no_grad()
+def test_descent_is_left_an_error_in_the_mean_of_a_quarter_deviation_at_most(targets, value):
+    head = NormalizedValue()
+    head.build(1)
+    head.follow(TensorDict({"value_target": targets, "old_value": [0.0, 0]}, [2]))
+    assert head(torch.ones(1)) == pytest.approx(value, abs=1e-6)  # the deviation is 2
+
+
 class Rich(Counter):
     def __init__(self, pay):
         super().__init__(lengths=(4,))

@@ -8,7 +8,7 @@ from tensordict import TensorDict
 from tolls import Tolls
 from torch.testing import assert_close
 
-from ppo_lightning import GAE, RND, Constraint, ReuseRollouts, ScaleRewards, testing
+from ppo_lightning import GAE, RND, ActorCritic, Constraint, ReuseRollouts, ScaleRewards, testing
 from ppo_lightning.callbacks.stock import steps_per_update
 from ppo_lightning.errors import SettingError
 
@@ -45,7 +45,8 @@ def test_it_passes_the_check_for_transforms():
 
 
 def test_an_earlier_rollout_is_valued_again_and_weighed_by_the_ratio_to_the_policy_that_acted():
-    model, _, seen = watched(learning_rate=0.02)
+    # The default head corrects its mean before the watcher looks.
+    model, _, seen = watched(agent=ActorCritic(value_head=None), learning_rate=0.02)
     (before, _), (batch, now) = seen[-2:]
     assert batch["reused"].all(1).tolist() == [False, False, True, True]
     assert_close(batch["observation"][2:], before["observation"][:2])
