@@ -1,6 +1,6 @@
 """The built-in agent: how it acts, annotates and scores. ``networks.py`` builds its layers."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
@@ -13,8 +13,9 @@ from ppo_lightning.agents import numpy_actor
 from ppo_lightning.agents.action_heads import ActionHeads
 from ppo_lightning.agents.networks import ActorCriticNetworks
 from ppo_lightning.agents.passes import Pass, in_micro_batches, micro_batch_size
-from ppo_lightning.agents.value_heads import ValueHead
+from ppo_lightning.agents.value_heads import ValueHead, is_unclipped
 from ppo_lightning.batch import pack, unpack, valid_rows, valid_steps
+from ppo_lightning.objectives import Objective
 from ppo_lightning.runtime import private, processes
 
 
@@ -24,6 +25,8 @@ class ActorCritic(ActorCriticNetworks):
     Scoring also leaves ``features``, the actor's last hidden layer, for an auxiliary head, and
     ``critic_features``, the critic's.
     """
+
+    _value_may_jump = False
 
     def act(
         self,
@@ -110,9 +113,13 @@ class ActorCritic(ActorCriticNetworks):
         next_value[cut] = in_micro_batches(partial(of_steps, self), ends, size)
         return value, next_value
 
+    def serve(self, readers: Sequence[object]) -> None:
+        named = {each.metric_prefix: each for each in readers if isinstance(each, Objective)}
+        self._value_may_jump = is_unclipped(named.get("value_loss"))
+
     def before_update(self, batch: TensorDict) -> None:
         if isinstance(self.critic_output, ValueHead):
-            self.critic_output.follow(batch)
+            self.critic_output.follow(batch, self._value_may_jump)
 
     @contextmanager
     def in_rollout(

@@ -127,6 +127,11 @@ class Teams(Agent):
         now, following = zip(*both, strict=True)
         return self._side_by_side(batch, now), self._side_by_side(batch, following)
 
+    def serve(self, readers: Sequence[object]) -> None:
+        if self.built_for is not None:
+            for member in self.members:
+                member.serve(readers)
+
     def before_update(self, batch: TensorDict) -> None:
         for place, member in self._each():
             member.before_update(self._view(place, batch))

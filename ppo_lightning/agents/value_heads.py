@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ppo_lightning.batch import valid_rows
 from ppo_lightning.errors import require_range
+from ppo_lightning.objectives import ValueLoss
 from ppo_lightning.runtime.moments import pooled_moments
 from ppo_lightning.runtime.recorded import Recorded
 
@@ -46,8 +47,11 @@ class ValueHead(nn.Module, metaclass=Recorded):
     def before_update(self, targets: Tensor) -> None:
         """Called once a rollout, with the ``value_target`` of this process's valid steps."""
 
-    def follow(self, batch: TensorDict) -> None:
-        """Take in a rollout that has its ``old_value`` and ``value_target``."""
+    def follow(self, batch: TensorDict, may_jump: bool) -> None:
+        """Take in a rollout that has its ``old_value`` and ``value_target``.
+
+        ``may_jump`` says that the loss lets values start the update far from ``old_value``.
+        """
         self.before_update(valid_rows(batch["value_target"], batch))
 
 
@@ -102,18 +106,24 @@ class NormalizedValue(ValueHead):
         self.std.fill_(std)
         self.started.fill_(1)
 
-    def follow(self, batch: TensorDict) -> None:
-        super().follow(batch)
+    def follow(self, batch: TensorDict, may_jump: bool) -> None:
+        super().follow(batch, may_jump)
         both = valid_rows(torch.stack([batch["value_target"], batch["old_value"]], -1), batch)
         samples, means, variances = pooled_moments(both)
         if samples > 1 and self.layer.bias.requires_grad:
             (target, value), std = means.tolist(), float(self.std)
-            gap = target - value
-            reach = min(REACH * float(variances[0]) ** 0.5, float(self.reach) * std)
+            gap, reach = target - value, REACH * float(variances[0]) ** 0.5
+            if may_jump:
+                reach = min(reach, float(self.reach) * std)
             if abs(value) > 1e-3 * abs(gap) and not self.layer.weight.any():
                 reach = 0  # it has trained and the features are all 0, so it is only a constant
             if abs(gap) > reach:
                 self.layer.bias.add_((gap - math.copysign(reach, gap)) / std)
+
+
+def is_unclipped(loss: object) -> bool:
+    """Outside a clip, the gradient only pulls values back. An unknown loss may clip too."""
+    return isinstance(loss, ValueLoss) and loss.clip is None
 
 
 def _assume_unlimited_reach(_: nn.Module, state: dict[str, Any], prefix: str, *__: Any) -> None:

@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 
 from ppo_lightning.advantages import GAE, AdvantageEstimator
 from ppo_lightning.agents import Agent
-from ppo_lightning.agents.value_heads import NormalizedValue, ValueHead
+from ppo_lightning.agents.value_heads import NormalizedValue, ValueHead, is_unclipped
 from ppo_lightning.component import Component
 from ppo_lightning.errors import SettingError
 from ppo_lightning.objectives import Objective, ValueLoss
@@ -96,7 +96,7 @@ class Stream(Objective):
 
     def before_update(self, batch: TensorDict) -> None:
         if self.value_head is not None:
-            self.value_head.follow(self.view(batch))
+            self.value_head.follow(self.view(batch), is_unclipped(self.value_loss))
 
     def view(self, batch: TensorDict) -> TensorDict:
         """The batch with this stream's keys in place of the main reward's."""

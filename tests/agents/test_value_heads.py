@@ -9,7 +9,7 @@ from tensordict import TensorDict
 from torch.testing import assert_close
 from toy_envs import Counter
 
-from ppo_lightning import GAE, ActorCritic, NormalizedValue, ValueLoss
+from ppo_lightning import GAE, ActorCritic, NormalizedValue, Objective, ValueLoss
 
 
 @given(st.floats(-1e4, 1e4), st.floats(1e-2, 1e4), st.floats(0.01, 1))
@@ -41,8 +41,24 @@ def test_the_statistics_are_those_of_a_mixture_and_the_error_is_in_their_units()
 def test_descent_is_left_an_error_in_the_mean_of_a_quarter_deviation_at_most(targets, value):
     head = NormalizedValue()
     head.build(1)
-    head.follow(TensorDict({"value_target": targets, "old_value": [0.0, 0]}, [2]))
+    head.follow(TensorDict({"value_target": targets, "old_value": [0.0, 0]}, [2]), may_jump=True)
     assert head(torch.ones(1)) == pytest.approx(value, abs=1e-6)  # the deviation is 2
+
+
+class OwnLoss(Objective):
+    def forward(self, batch):
+        return {"loss": batch["value_error"]}
+
+
+@pytest.mark.parametrize(
+    ("loss", "jumps"), [(ValueLoss(), True), (ValueLoss(clip=0.2), False), (OwnLoss(), False)]
+)
+def test_values_start_an_update_at_their_old_ones_if_the_loss_may_clip_around_those(loss, jumps):
+    model = small_ppo(value_loss=loss, learning_rate=0)
+    (batch,) = batches(model, small_data(rollouts=1))
+    targets, head = batch["value_target"], model.agent.critic_output
+    expected = targets.mean() - targets.std(correction=0) / 4 if jumps else torch.zeros(())
+    assert_close(head(torch.zeros(64)), expected, rtol=0, atol=1e-4)
 
 
 class Rich(Counter):
