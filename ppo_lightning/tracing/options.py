@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import fx
 
+from ppo_lightning.tracing.recorder import draws, size_of
+
 aten = torch.ops.aten
 OPTIONS: dict[str, Any] = {
     "fallback_random": True,  # torch's own generator, so that every form draws the same numbers
@@ -31,22 +33,17 @@ def options_for(graph: fx.Graph) -> dict[str, Any]:
     operators = [node for node in graph.nodes if node.op == "call_function"]
     joins = [node for node in operators if node.target in (aten.cat.default, aten.stack.default)]
     # One with no recorded value joins the tiles of a product.
-    are_small = all("value" in node.meta and _size(node) <= SMALL for node in joins)
-    is_pooled = all(_size(node) <= POOLED for node in operators) and not _suits_stack(operators)
+    are_small = all("value" in node.meta and size_of(node) <= SMALL for node in joins)
+    is_pooled = all(size_of(node) <= POOLED for node in operators) and not _suits_stack(operators)
     return OPTIONS | {"force_pointwise_cat": are_small, "memory_planning": is_pooled}
 
 
 def _suits_stack(operators: list[fx.Node]) -> bool:
     """A guess, since a pool rules the stack out. A wrong one costs some microseconds a call."""
     # A network stores about as many numbers again as its products give.
-    stored = 2 * sum(_size(node) for node in operators if node.meta.get("is_product"))
+    stored = 2 * sum(size_of(node) for node in operators if node.meta.get("is_product"))
     return stored <= ON_STACK and not any(map(_calls_out, operators))
 
 
 def _calls_out(node: fx.Node) -> bool:
-    is_draw = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-    return is_draw or getattr(node.target, "overloadpacket", None) in CALLS_OUT
-
-
-def _size(node: fx.Node) -> int:
-    return int(node.meta["value"].shape.numel()) if "value" in node.meta else 0
+    return draws(node.target) or getattr(node.target, "overloadpacket", None) in CALLS_OUT

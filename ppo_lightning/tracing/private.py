@@ -117,7 +117,7 @@ def build_program(
     from torch._inductor.package import package_aoti
 
     settings = options | {"aot_inductor.package": True}
-    if hasattr(_inductor.config.aot_inductor, "enable_line_tables"):  # torch 2.11 writes none
+    if hasattr(_inductor.config.aot_inductor, "enable_line_tables"):  # older versions lack it
         settings["aot_inductor.enable_line_tables"] = False
     files: Any = _inductor.aot_compile(graph, example, options=settings)
     package_aoti(str(path), files)

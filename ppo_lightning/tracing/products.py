@@ -8,6 +8,7 @@ from torch import fx
 
 from ppo_lightning.runtime import onednn
 from ppo_lightning.tracing import kernels
+from ppo_lightning.tracing.recorder import size_of
 
 aten = torch.ops.aten
 PRODUCTS = (aten.mm.default, aten.addmm.default)
@@ -148,9 +149,7 @@ def _is_large(node: fx.Node) -> bool:
 
 
 def _feeds_long_tanh(node: fx.Node) -> bool:
-    is_long = (
-        node.next.target is aten.tanh.default and node.meta["value"].shape.numel() >= LONG_TANH
-    )
+    is_long = node.next.target is aten.tanh.default and size_of(node) >= LONG_TANH
     return is_long and _is_dense(node) and onednn.is_faster(onednn.LARGE_PRODUCT)
 
 

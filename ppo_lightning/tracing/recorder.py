@@ -59,6 +59,11 @@ class Value(NamedTuple):
         return cls(tensor.shape, tensor.stride(), tensor.dtype, tensor.device, memory)
 
 
+def size_of(node: fx.Node) -> int:
+    """How many numbers it gave when it was recorded; 0 for a node that a rewrite has added."""
+    return int(node.meta["value"].shape.numel()) if "value" in node.meta else 0
+
+
 class Recorder(private.DispatchMode):
     """Builds ``graph`` as operators run. It never stops them; it only notes an ``obstacle``.
 
@@ -125,7 +130,7 @@ class Recorder(private.DispatchMode):
             self._note(args[0], self.graph.call_function(aten.clone.default, (self._copy(*args),)))
             self._constant.add(Value.of(args[0]).memory)
             return op(*args)
-        is_constant = not _draws(op) and self.are_constant(_leaves(args, kwargs, Tensor))
+        is_constant = not draws(op) and self.are_constant(_leaves(args, kwargs, Tensor))
         if is_constant and op is aten._local_scalar_dense.default:
             return op(*args)
         inputs: Any = fx.node.map_aggregate((args, kwargs), self._node)
@@ -147,7 +152,7 @@ class Recorder(private.DispatchMode):
         return self._constant.issuperset(Value.of(tensor).memory for tensor in tensors)
 
     def _run(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if not _draws(op):
+        if not draws(op):
             return op(*args, **kwargs)
         self._check_generators()
         result = op(*args, **kwargs)
@@ -215,8 +220,8 @@ class Recorder(private.DispatchMode):
             self._overwritten.append((tensor.detach(), tensor.detach().clone()))
 
 
-def _draws(op: Any) -> bool:
-    return torch.Tag.nondeterministic_seeded in op.tags
+def draws(op: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
 
 
 def _generator_states() -> list[Tensor]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, fx
 
 from ppo_lightning.tracing import kernels, products
+from ppo_lightning.tracing.recorder import draws, size_of
 
 aten = torch.ops.aten
 #: The operators whose second operand may be a number, each with its form for a tensor.
@@ -138,7 +139,7 @@ def _lift_numbers(graph: fx.Graph, kinds: tuple[type, ...]) -> list[Tensor]:
 def _store_scalars(graph: fx.Graph) -> None:
     """Inductor would compute a scalar again for each vector that it is applied to."""
     tracer = fx.proxy.GraphAppendingTracer(graph)
-    for node in [each for each in graph.nodes if _is_pointwise(each) and _size(each) >= MANY]:
+    for node in [each for each in graph.nodes if _is_pointwise(each) and size_of(each) >= MANY]:
         for scalar in filter(_is_computed_scalar, node.all_input_nodes):
             with graph.inserting_before(node):  # no earlier, as a view may yet be written into
                 stored = kernels.stored_scalar(fx.Proxy(scalar, tracer), scalar.meta["value"].shape)
@@ -150,21 +151,17 @@ def _is_computed_scalar(node: fx.Node) -> bool:
     source = node
     while source.target is getitem or getattr(source.target, "is_view", False):
         source = source.all_input_nodes[0]
-    return _size(node) == 1 and _is_cpu_float32(node) and _is_pointwise(source)
+    return size_of(node) == 1 and _is_cpu_float32(node) and _is_pointwise(source)
 
 
 def _is_pointwise(node: fx.Node) -> bool:
-    return torch.Tag.pointwise in _tags(node)
-
-
-def _size(node: fx.Node) -> int:
-    return int(node.meta["value"].shape.numel()) if "value" in node.meta else 0
+    return torch.Tag.pointwise in getattr(node.target, "tags", ())
 
 
 def _lift_results(graph: fx.Graph) -> list[Tensor]:
-    """Write results into further inputs, whose like is returned.
+    """Write results into further inputs, and return a blank tensor for each.
 
-    AOTInductor would return one from the stack in memory that the next call writes over.
+    AOTInductor would return a result from the stack in memory that the next call writes over.
     """
     output, blanks = graph.output_node(), []
     for result in cast(list[fx.Node], output.args[0]):
@@ -183,14 +180,14 @@ def _lift_draws(graph: fx.Graph) -> list[Tensor]:
 
     A CPU's generator gives one long draw the numbers of several short ones.
     """
-    draws = [n for n in graph.nodes if torch.Tag.nondeterministic_seeded in _tags(n)]
-    if not draws or not all(n.target is aten.rand.default and _is_cpu_float32(n) for n in draws):
+    nodes = [node for node in graph.nodes if draws(node.target)]
+    if not nodes or not all(n.target is aten.rand.default and _is_cpu_float32(n) for n in nodes):
         return []
-    sizes = [node.meta["value"].shape.numel() for node in draws]
+    sizes = list(map(size_of, nodes))
     with graph.inserting_before(_first_operator(graph)):
         whole = graph.placeholder("drawn")
     start = 0
-    for node, size in zip(draws, sizes, strict=True):
+    for node, size in zip(nodes, sizes, strict=True):
         with graph.inserting_before(node):
             part = graph.call_function(aten.slice.Tensor, (whole, 0, start, start + size))
         node.target, node.args, node.kwargs = aten.view.default, (part, node.args[0]), {}
@@ -206,7 +203,3 @@ def _first_operator(graph: fx.Graph) -> fx.Node:
 def _is_cpu_float32(node: fx.Node) -> bool:
     value = node.meta.get("value")
     return bool(value and value.device.type == "cpu" and value.dtype == torch.float32)
-
-
-def _tags(node: fx.Node) -> Sequence[torch.Tag]:
-    return getattr(node.target, "tags", ())
