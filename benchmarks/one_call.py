@@ -19,7 +19,6 @@ from timing import FIT
 from ppo_lightning import PPO
 from ppo_lightning.cli import main
 from ppo_lightning.rollouts.collector import ArrayCollector
-from ppo_lightning.tracing import private
 from ppo_lightning.tracing.program import Trace
 
 #: Rollouts in a turn.
@@ -33,7 +32,7 @@ def is_stand_in() -> bool:
 
 
 def run(trace, shared, rows):
-    calls.extend((trace, [[*shared, *row][at] for at in trace.reads]) for row in rows)
+    calls.append((trace, [[[*shared, *row][at] for at in trace.reads] for row in rows]))
     return real_run(trace, shared, rows)
 
 
@@ -53,11 +52,10 @@ def training_step(model, batch, batch_idx):
         return
     model.set_learning_rate()
     model.apply_schedules()
-    calls[len(calls) * 3 // 4][0].is_current()  # the update's, which watches the most
+    calls[len(calls) // 2][0].is_current()  # the update's, which watches the most
     latest["stepper"].places.remainder_(len(latest["stepper"].places))
-    with private.without_autograd_or_casts():
-        for trace, inputs in calls:
-            trace.code(*inputs)
+    for trace, inputs in calls:
+        trace.loop(inputs)
     model.env_steps += batch.numel()
     model.episodes.add(batch)
     model.record(latest["metrics"] | model.episodes.means() | {"env_steps": model.env_steps})

@@ -1,6 +1,7 @@
 """The ways to run a graph, and which of them the ``compile`` setting picks."""
 
 import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Literal
 
@@ -8,7 +9,7 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor, fx
 
 from ppo_lightning.errors import first_line
-from ppo_lightning.tracing import capture, rewrites, store
+from ppo_lightning.tracing import capture, private, rewrites, store
 from ppo_lightning.tracing.replay import Code, replayed
 
 log = logging.getLogger(__name__)
@@ -22,6 +23,8 @@ MODES: dict[Compile, Mode | None] = {
     "traced": "traced",
     "captured": "captured",
 }
+#: Runs a graph on each list of arguments in turn, and gives the results of each.
+Loop = Callable[[list[list[Tensor]]], Iterable[Sequence[Tensor]]]
 #: Beyond these, a run would spend more on compiling than it saves.
 MOST_COMPILATIONS, MOST_OPERATORS = 8, 5000
 
@@ -41,19 +44,20 @@ class Builder:
         self._say = log.debug if is_quiet else rank_zero_info
         self._compiled: dict[str, store.Compiled] = {}
 
-    def code(self, graph: fx.Graph, arguments: list[Tensor], held: list[Tensor]) -> Code:
+    def loop(self, graph: fx.Graph, arguments: list[Tensor], held: list[Tensor]) -> Loop:
         if self.mode == "compiled" and any(node.op == "call_function" for node in graph.nodes):
             try:
-                return self._compiled_code(graph, arguments, held)
+                return self._compiled_loop(graph, arguments, held)
             except Exception as error:
                 log.debug("compiling failed", exc_info=True)
                 self.mode = "traced"
                 self._say(f"The {self.name} is traced and not compiled ({first_line(error)}).")
         code = replayed(*rewrites.for_replay(graph, held))
-        is_on_cuda = any(each.is_cuda for each in (*arguments, *held))
-        return capture.captured(code, arguments) if self.mode == "captured" and is_on_cuda else code
+        if self.mode == "captured" and any(each.is_cuda for each in (*arguments, *held)):
+            code = capture.captured(code, arguments)
+        return partial(_in_turn, code)
 
-    def _compiled_code(self, graph: fx.Graph, arguments: list[Tensor], held: list[Tensor]) -> Code:
+    def _compiled_loop(self, graph: fx.Graph, arguments: list[Tensor], held: list[Tensor]) -> Loop:
         if len(graph.nodes) > MOST_OPERATORS:
             raise RuntimeError(f"it has more than {MOST_OPERATORS:,} operators")
         rewritten = rewrites.for_compiler(graph, held)
@@ -64,3 +68,11 @@ class Builder:
                 raise RuntimeError(f"its graph has changed {MOST_COMPILATIONS} times")
             self._compiled[key] = store.compiled(key, rewritten.graph, inputs, self.name)
         return partial(rewritten.run, self._compiled[key])
+
+
+def _in_turn(code: Code, calls: list[list[Tensor]]) -> Iterator[Sequence[Tensor]]:
+    bare = private.without_autograd_or_casts()  # the graph has both already
+    for arguments in calls:
+        with bare:
+            results = code(*arguments)
+        yield results

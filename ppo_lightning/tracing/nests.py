@@ -1,6 +1,6 @@
 """Taking the tensors out of nested values, and putting others in their places."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from itertools import chain
 from typing import Any
 
@@ -10,16 +10,19 @@ from torch import Tensor
 from ppo_lightning.tracing import private
 
 TENSOR = ("tensor",)
+#: Makes a nest, with the next tensors in its places.
+Build = Callable[[Iterator[Tensor]], Any]
 
 
 def flatten(value: Any, tensors: list[Tensor]) -> Hashable:
-    """Add its tensors to the list, and return all else about it, as ``rebuild`` takes it."""
+    """Add its tensors to the list, and return all else about it, as ``builder`` takes it."""
     if isinstance(value, Tensor):
         tensors.append(value)
         return TENSOR
     if type(value) is TensorDict:
-        parts = tuple([flatten(part, tensors) for part in value.values()])
-        return "batch", parts, tuple(value.keys()), value.batch_size, value.device
+        entries = private.entries_of(value)
+        parts = tuple([flatten(part, tensors) for part in entries.values()])
+        return "batch", parts, tuple(entries), value.batch_size, value.device
     if type(value) is dict:
         return "dict", tuple([flatten(part, tensors) for part in value.values()]), tuple(value)
     if type(value) in (tuple, list) and not _is_plain(value):
@@ -28,17 +31,22 @@ def flatten(value: Any, tensors: list[Tensor]) -> Hashable:
     return "constant", Constant(value)
 
 
-def rebuild(outline: Any, tensors: Iterator[Tensor]) -> Any:
+def builder(outline: Any) -> Build:
     if outline is TENSOR:
-        return next(tensors)
+        return next
     kind, inner, *details = outline
     if kind == "constant":
-        return inner.value
-    parts = [next(tensors) if part is TENSOR else rebuild(part, tensors) for part in inner]
+        return lambda _: inner.value
+    parts = list(map(builder, inner))
     if kind == "sequence":
-        return details[0](parts)
-    entries = dict(zip(details[0], parts, strict=True))
-    return entries if kind == "dict" else private.unchecked_batch(entries, *details[1:])
+        return lambda tensors: details[0]([part(tensors) for part in parts])
+
+    def entries(tensors: Iterator[Tensor]) -> dict[Any, Any]:
+        return {key: part(tensors) for key, part in zip(details[0], parts, strict=True)}
+
+    if kind == "dict":
+        return entries
+    return lambda tensors: private.unchecked_batch(entries(tensors), *details[1:])
 
 
 def constants(outline: Any) -> list[Any]:

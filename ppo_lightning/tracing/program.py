@@ -12,9 +12,8 @@ from torch import Tensor
 from ppo_lightning.errors import first_line
 from ppo_lightning.runtime import randomness
 from ppo_lightning.tracing import nests, private, rewrites
-from ppo_lightning.tracing.modes import Builder, Mode
+from ppo_lightning.tracing.modes import Builder, Loop, Mode
 from ppo_lightning.tracing.recorder import IMPOSSIBLE, Recorder, is_tracing
-from ppo_lightning.tracing.replay import Code
 from ppo_lightning.tracing.watch import Watch
 
 log = logging.getLogger(__name__)
@@ -24,11 +23,11 @@ _type_of = attrgetter("shape", "dtype")
 
 
 class Trace(NamedTuple):
-    code: Code
+    loop: Loop
     #: The places of the arguments' tensors that the graph reads.
     reads: list[int]
-    #: The result without its tensors, and the place of each among the arguments' and the graph's.
-    outline: Hashable
+    #: What makes the result, and the place of each of its tensors among those and the graph's.
+    build: nests.Build
     sources: list[int]
     #: All else that it has read: Python's values, and tensors with their addresses.
     watch: Watch
@@ -40,12 +39,11 @@ class Trace(NamedTuple):
         return is_in_place and self.watch.is_unchanged()
 
     def run(self, shared: list[Tensor], rows: Iterable[Sequence[Tensor]]) -> Iterator[Any]:
-        bare = private.without_autograd_or_casts()  # the graph has both already
-        for row in rows:
-            known = [*shared, *map(Tensor.contiguous, row)]
-            with bare:
-                known += self.code(*map(known.__getitem__, self.reads))
-            yield nests.rebuild(self.outline, map(known.__getitem__, self.sources))
+        given = [[*shared, *map(Tensor.contiguous, row)] for row in rows]
+        calls = [[each[at] for at in self.reads] for each in given]
+        for known, made in zip(given, self.loop(calls), strict=True):
+            known += made
+            yield self.build(map(known.__getitem__, self.sources))
 
 
 class Program:
@@ -126,7 +124,7 @@ class Program:
         failure = None
         try:
             with recorder.recording():
-                result = self.function(*nests.rebuild(outline, iter(given)))
+                result = self.function(*nests.builder(outline)(iter(given)))
         except Exception as error:  # it may be the recording that it cannot bear
             recorder.undo()
             undo_draws()
@@ -148,10 +146,10 @@ class Program:
         places |= {id(each): at for at, each in enumerate(made, len(given))}
         recorder.finish(made)
         reads, held = rewrites.prune(recorder.graph, len(given), recorder.held)
-        code = self.builder.code(recorder.graph, [given[at] for at in reads], held)
+        loop = self.builder.loop(recorder.graph, [given[at] for at in reads], held)
         sources, found = [places[id(each)] for each in returned], recorder.found
         addresses = list(map(Tensor.data_ptr, found))
-        return Trace(code, reads, outline, sources, watch, found, addresses), None
+        return Trace(loop, reads, nests.builder(outline), sources, watch, found, addresses), None
 
     def _give_up(self, obstacle: str, is_certain: bool) -> None:
         log.debug("The %s runs eagerly, since %s.", self.builder.name, obstacle)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor, fx
 
-from ppo_lightning.tracing import kernels, products
+from ppo_lightning.tracing import kernels, private, products
 from ppo_lightning.tracing.recorder import draws, size_of
 
 aten = torch.ops.aten
@@ -30,11 +30,15 @@ class InPlace(NamedTuple):
     drawn: list[Tensor]
     results: list[Tensor]
 
-    def run(self, code: Callable[[list[Tensor]], Any], *arguments: Tensor) -> list[Tensor]:
-        for numbers in self.drawn:
-            numbers.uniform_()
-        results = list(map(torch.empty_like, self.results))
-        code([*arguments, *self.held, *results])
+    def run(self, code: Callable[..., Any], calls: list[list[Tensor]]) -> list[list[Tensor]]:
+        """All results are made first. Between the calls, they would split the heap."""
+        results = [list(map(torch.empty_like, self.results)) for _ in calls]
+        # Tensors are cheaper to make in inference mode, and none that the code makes is kept.
+        with private.without_autograd_or_casts(), torch.inference_mode():
+            for arguments, own in zip(calls, results, strict=True):
+                for numbers in self.drawn:
+                    numbers.uniform_()
+                code([*arguments, *self.held, *own])
         return results
 
 
