@@ -1,5 +1,6 @@
 """The settings under which Inductor compiles a graph."""
 
+import platform
 from typing import Any
 
 import torch
@@ -15,6 +16,8 @@ OPTIONS: dict[str, Any] = {
     "cpp.use_decompose_tanh": True,
     "cpp.enable_tiling_heuristics": False,  # they leave a first layer unvectorised
     "cpp.enable_floating_point_contract_flag": "fast",  # multiply and add as one instruction
+    # Every compiler that can build torch's headers has AVX, and testing for it takes seconds.
+    "cpp.vec_isa_ok": True if platform.machine() == "x86_64" else None,
     "aot_inductor.compile_wrapper_opt_level": "Og",  # as fast as O1, and quicker to build
     "aot_inductor.allow_stack_allocation": True,  # for every graph, as a process's first decides
 }

@@ -1,6 +1,7 @@
 """A small network's products and activations, in the forms that a CPU computes fastest."""
 
 import math
+from functools import reduce
 from typing import Any
 
 import torch
@@ -20,6 +21,8 @@ NARROW = 32
 SMALL_GRADIENT = 64 * 64
 #: From this many numbers on, oneDNN's tanh repays its call, however small the layer's product.
 LONG_TANH = 2**15
+#: Inductor sums more numbers than this in a cascade, which is five times as slow.
+PLAIN_SUM, MOST_PARTS = 4096, 8
 #: Torch gives a convolution of single pixels to oneDNN only with this many images.
 IMAGES = 16
 
@@ -104,6 +107,8 @@ def _sizes(node: fx.Node) -> tuple[int, int, int]:
 
 
 def for_compiler(node: fx.Node, *operands: Any) -> Any:
+    if node.target is aten.linalg_vector_norm.default and len(operands) == 1:
+        return _norm(*operands)
     if node.target not in PRODUCTS:
         return None
     *bias, left, right = operands
@@ -121,6 +126,16 @@ def for_compiler(node: fx.Node, *operands: Any) -> Any:
     else:
         product = aten.mm.default(left, right)
     return aten.add.Tensor(product, *bias) if bias else product
+
+
+def _norm(values: Any) -> Any:
+    """In parts that are short enough for a plain sum."""
+    if not PLAIN_SUM < size_of(values.node) <= MOST_PARTS * PLAIN_SUM:
+        return None
+    flat, starts = aten.reshape.default(values, [-1]), range(0, size_of(values.node), PLAIN_SUM)
+    parts = (aten.slice.Tensor(flat, 0, start, start + PLAIN_SUM) for start in starts)
+    sums = (aten.sum.default(aten.mul.Tensor(part, part)) for part in parts)
+    return aten.sqrt.default(reduce(aten.add.Tensor, sums))
 
 
 def _summed(left: Any, right: Any, columns: int) -> Any:

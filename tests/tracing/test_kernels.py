@@ -68,6 +68,17 @@ def test_many_products_and_those_on_intel_are_left_to_mkl(is_amd, layers, to_mkl
     assert len(left) == to_mkl
 
 
+@pytest.mark.parametrize("shape", [[4096], [4097], [3, 5000], [40_000]])
+@pytest.mark.usefixtures("traced_only")
+def test_a_norm_that_is_summed_in_parts_counts_each_number_once(shape):
+    def norms(values):
+        return values.norm(), values.norm(1), values.norm(dim=-1)
+
+    program, values = Program(norms, "compiled", "test"), torch.randn(shape)
+    assert_close(program(values), norms(values))
+    assert (program.mode, program.obstacle) == ("compiled", None)
+
+
 def test_a_stored_scalar_follows_a_write_through_another_view():
     def scaled(values, number):
         factor = number.square()
