@@ -174,8 +174,8 @@ class ArrayCollector(RolloutCollector):
         """The batch: checked, with its episodes' totals, and on the agent's device."""
         self._check(steps)
         self.totals.add(steps)
-        device = self.state.device
-        return TensorDict(each(lambda v: v.to(device), steps), [self.num_envs, self.steps])
+        shape, device = [self.num_envs, self.steps], self.state.device
+        return TensorDict(each(lambda v: v.to(device), steps), shape, device)
 
     def _check(self, steps: dict[str, Any]) -> None:
         checks.check_steps(self.envs.spaces, steps, self.totals.signals, self.steps_taken)

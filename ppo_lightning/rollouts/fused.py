@@ -17,7 +17,7 @@ from ppo_lightning.rollouts.environments import failure
 from ppo_lightning.rollouts.precision import Autocast
 from ppo_lightning.runtime import randomness
 from ppo_lightning.spaces import MASK
-from ppo_lightning.spaces.tensors import along_time, bare, choose, each
+from ppo_lightning.spaces.tensors import bare, choose, each
 from ppo_lightning.tracing import Mode, Program
 
 # Compiling takes tens of seconds, and saves a quarter of a millisecond on each step.
@@ -27,7 +27,10 @@ STEPS_PER_CALL = 4
 
 
 class Stepper(NamedTuple):
-    """Works in place, on the next step's inputs and on ``[B, T, ...]`` tensors."""
+    """Works in place, on the next step's inputs and on ``[T, B, ...]`` tensors.
+
+    With time first, each step is stored as one run of numbers.
+    """
 
     agent: Acting
     envs: Functional
@@ -42,13 +45,12 @@ class Stepper(NamedTuple):
         for _ in range(len(self.places)):
             now, step = self.transition(now)
             steps.append(step)
-        each(
-            lambda stored, new: stored.index_copy_(1, self.places, new.to(stored.dtype)),
-            self.stored,
-            along_time(steps),
-        )
+        each(self.store, self.stored, *steps)
         each(Tensor.copy_, self.now, now)
         self.places.add_(len(self.places))
+
+    def store(self, stored: Tensor, *steps: Tensor) -> None:
+        stored.index_copy_(0, self.places, torch.stack(steps).to(stored.dtype))
 
     def transition(self, now: Carry) -> tuple[Carry, dict[str, Any]]:
         seen, is_init = now["simulator"]["seen"], now["simulator"]["elapsed"] == 0
@@ -113,7 +115,7 @@ class FusedCollector(ArrayCollector):
         except Exception as error:
             raise failure(f"{self.envs.name} failed in step", error) from error
         self.state = stepper.now["memory"].clone()
-        return dict(each(torch.clone, stepper.stored))
+        return dict(each(_by_rows, stepper.stored))
 
     def _stepper(self) -> Stepper:
         """The same one while it can be, since a graph is traced for its very tensors."""
@@ -122,7 +124,7 @@ class FusedCollector(ArrayCollector):
             return made
         now = self._carry()
         self.envs.go_to(now["simulator"])
-        stored = each(lambda v: v.new_empty(len(v), self.steps, *v.shape[1:]), self._step)
+        stored = each(lambda v: v.new_empty(self.steps, *v.shape), self._step)
         places = torch.arange(math.gcd(self.steps, STEPS_PER_CALL), device=self.state.device)
         return Stepper(self.agent, self.envs, self.sampling, now, stored, places)
 
@@ -135,6 +137,10 @@ class FusedCollector(ArrayCollector):
         stepper = Stepper(self.agent, self.envs, self.sampling, self._carry(), {}, torch.empty(0))
         with randomness.undisturbed(), randomness.drawing_from(torch.Generator(self.state.device)):
             return stepper.transition(stepper.now)[1]
+
+
+def _by_rows(stored: Tensor) -> Tensor:
+    return stored.transpose(0, 1).clone(memory_format=torch.contiguous_format)
 
 
 def _announce(obstacle: str, is_certain: bool) -> None:
