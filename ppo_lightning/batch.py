@@ -84,7 +84,7 @@ def valid_mean(values: Tensor, valid: Tensor | None) -> Tensor:
 
 def as_samples(batch: TensorDictBase, sequence_length: int) -> TensorDictBase:
     """Cut ``[B, T]`` into the units that are shuffled: ``[N]`` steps, or ``[N, L]`` sequences."""
-    return batch.reshape(-1) if sequence_length == 1 else batch.reshape(-1, sequence_length)
+    return batch.flatten() if sequence_length == 1 else batch.reshape(-1, sequence_length)
 
 
 def minibatches(

@@ -8,7 +8,7 @@ from torch import nn
 from ppo_lightning.agents import Agent
 from ppo_lightning.agents.teams import Teams
 from ppo_lightning.algorithms import streaming
-from ppo_lightning.algorithms.continuing import attributes_of
+from ppo_lightning.algorithms.continuing import note_new_components
 from ppo_lightning.batch import require_whole_sequences
 from ppo_lightning.errors import SettingError, warn
 from ppo_lightning.rollouts.base import Rollouts
@@ -89,7 +89,7 @@ def check_components(module: "OnPolicy") -> None:
     module.coefficients.follow(module.components)
     module.coefficients.require_known(module.schedules, is_built=module.spaces is not None)
     if module.spaces is not None:
-        attributes_of(module)  # which notes how each new component starts
+        note_new_components(module)
 
 
 def _require_critic(module: "OnPolicy") -> None:

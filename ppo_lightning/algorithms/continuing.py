@@ -10,7 +10,7 @@ from ppo_lightning.runtime import private, shards
 from ppo_lightning.runtime.recorded import Recorded
 from ppo_lightning.storage.recipes import recipe_or_none
 from ppo_lightning.storage.state import arguments
-from ppo_lightning.storage.state.attributes import Attributes
+from ppo_lightning.storage.state.attributes import Attributes, has_started
 
 if TYPE_CHECKING:
     from ppo_lightning.algorithms.on_policy import OnPolicy
@@ -38,6 +38,12 @@ def attributes_of(module: "OnPolicy", data: Any = None) -> Attributes:
     if data is not None:
         components |= data.components()
     return Attributes(components, others | {"trainer": trainer})
+
+
+def note_new_components(module: "OnPolicy") -> None:
+    """Their state is what changes from here on."""
+    if not all(map(has_started, [*private.modules_in(module), *module.schedules.values()])):
+        attributes_of(module)
 
 
 def record(module: "OnPolicy") -> dict[str, Any]:

@@ -64,8 +64,9 @@ class FlatAdam:
                 if key in state:
                     view.copy_(torch.as_tensor(state[key]))
                 state[key] = view
-        self._addresses, self._rates = self._addresses_now(), [0.0] * len(parameters)
+        self._addresses = self._addresses_now()
         self._rate_views = views_of(self.vectors.rates, parameters)
+        self._rates: list[tuple[float, ...]] = []
         self._settings: list[float] = []
 
     def holds_the_state(self) -> bool:
@@ -86,12 +87,12 @@ class FlatAdam:
 
     def _read_rates(self) -> None:
         groups = self.optimizer.param_groups
-        by_id = {id(each): float(group["lr"]) for group in groups for each in group["params"]}
-        rates = [by_id.get(id(parameter), 0.0) for parameter in self.parameters]
+        rates = [(float(group["lr"]), *map(id, group["params"])) for group in groups]
         if rates != self._rates:
             self._rates = rates
-            for view, rate in zip(self._rate_views, rates, strict=True):
-                view.fill_(rate)
+            by_id = {each: rate for rate, *ids in rates for each in ids}
+            for view, parameter in zip(self._rate_views, self.parameters, strict=True):
+                view.fill_(by_id.get(id(parameter), 0.0))
 
     def _addresses_now(self) -> list[int | None]:
         states = [self.optimizer.state[parameter] for parameter in self.parameters]

@@ -17,17 +17,17 @@ class Choice(NamedTuple):
     obstacle: str | None = None
 
 
-def choose_form(plan: Plan) -> Choice:
+def choose_form(plan: Plan, hooks: list[str]) -> Choice:
     """The choice rests on settings, never on the clock, so a resumed run chooses alike."""
     if plan.mode is None:
         return Choice(Update)
-    if obstacle := _obstacle(plan):
+    if obstacle := _obstacle(plan, hooks):
         return Choice(Update, obstacle)
-    in_one_graph = plan.accumulation == 1 and _is_plain_adam(plan)
+    in_one_graph = plan.accumulation == 1 and not hooks and _is_plain_adam(plan)
     return Choice(TracedStep if in_one_graph else TracedGradient)
 
 
-def _obstacle(plan: Plan) -> str | None:
+def _obstacle(plan: Plan, hooks: list[str]) -> str | None:
     """Why the gradient has to come from a real ``backward`` call, if it has."""
     if plan.losses.agent is not None and plan.losses.agent.compile_obstacle:
         return plan.losses.agent.compile_obstacle
@@ -36,7 +36,7 @@ def _obstacle(plan: Plan) -> str | None:
         return "a mean over responses, or by a constant, spans micro-batches or processes"
     if plan.engine.scaler is not None:
         return "16-mixed precision scales the loss"
-    for hook in filter(plan.engine.is_hooked, BACKWARD_HOOKS):
+    for hook in filter(hooks.__contains__, BACKWARD_HOOKS):
         return f"{hook} is overridden"
     if private.has_backward_hooks(plan.losses):
         return "a layer has a backward hook"
@@ -53,7 +53,7 @@ def _obstacle(plan: Plan) -> str | None:
 def _is_plain_adam(plan: Plan) -> bool:
     """Whether one Adam, over one vector, would do just what the optimiser does."""
     optimizer = plan.optimizer
-    if type(optimizer) is not torch.optim.Adam or plan.engine.is_hooked_between_steps(optimizer):
+    if type(optimizer) is not torch.optim.Adam:
         return False
     first = optimizer.param_groups[0]
     alike = all(

@@ -47,14 +47,9 @@ class Engine:
     def count(self, optimizer: Optimizer, steps: int) -> None:
         """Note steps that a graph took in the optimiser's place."""
 
-    def is_hooked(self, hook: str) -> bool:
-        """Whether the user has written that hook of Lightning's."""
-        return False
-
-    def is_hooked_between_steps(self, optimizer: Optimizer) -> bool:
-        """Whether the user's code runs inside an update, where it may change anything."""
-        hooks = (*BACKWARD_HOOKS, "on_before_optimizer_step")
-        return private.has_step_hooks(optimizer) or any(map(self.is_hooked, hooks))
+    def hooks(self, optimizer: Optimizer) -> list[str]:
+        """Those by which the user's code runs inside an update, where it may change anything."""
+        return ["the optimiser's own"] if private.has_step_hooks(optimizer) else []
 
 
 class TrainerEngine(Engine):
@@ -90,7 +85,11 @@ class TrainerEngine(Engine):
         if optimizer in self.trainer.optimizers:
             private.count_optimizer_steps(self.trainer, steps)
 
-    def is_hooked(self, hook: str) -> bool:
+    def hooks(self, optimizer: Optimizer) -> list[str]:
+        names = (*BACKWARD_HOOKS, "on_before_optimizer_step")
+        return [*filter(self._is_overridden, names), *super().hooks(optimizer)]
+
+    def _is_overridden(self, hook: str) -> bool:
         """As Lightning's ``is_overridden``, at a cost that suits a check before every update."""
         owners: list[tuple[Any, type]] = [(self.module, LightningModule)]
         if hasattr(Callback, hook):

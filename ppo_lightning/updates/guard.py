@@ -13,7 +13,8 @@ class Guard:
     """Holds an ``update``, and puts a new one in its place when that no longer fits the plan."""
 
     def __init__(self, plan: Plan) -> None:
-        form, obstacle = choice = choose_form(plan)
+        self.hooks = plan.engine.hooks(plan.optimizer)
+        form, obstacle = choice = choose_form(plan, self.hooks)
         if obstacle and plan.must_compile:
             raise SettingError(f"compile=true, but {obstacle}. Use compile=auto or compile=false")
         if obstacle:
@@ -22,7 +23,8 @@ class Guard:
         self.built_for = _situation(plan, choice)
 
     def follow(self, plan: Plan) -> None:
-        form, obstacle = choice = choose_form(plan)
+        self.hooks = plan.engine.hooks(plan.optimizer)
+        form, obstacle = choice = choose_form(plan, self.hooks)
         self.plan, now = plan, _situation(plan, choice)
         if now != self.built_for:
             if obstacle:

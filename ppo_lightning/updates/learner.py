@@ -99,10 +99,9 @@ class Learner(Component):
         guard = self._guarded()
         if not guard.update.epochs or not guard.trains_the_same():
             guard.follow(self.plan())
-            self._is_hooked = self.engine.is_hooked_between_steps(guard.plan.optimizer)
         guard.update.find_weights()
         with torch.enable_grad(), self.engine.precision():
-            if not self._is_hooked:
+            if not guard.hooks:
                 guard.update.run_epoch(samples, minibatches)
                 return
             guard.update.epochs.append([])
@@ -157,7 +156,7 @@ class Learner(Component):
     def restart(self, saved: Mapping[str, Any] | None = None) -> None:
         """Begin with a new optimiser, which takes the ``saved`` state when it is first needed."""
         self._saved, self._made, self._guard = saved, None, None
-        self._losses, self._is_hooked, self._unlogged = LatestLosses(), False, {}
+        self._losses, self._unlogged = LatestLosses(), {}
 
     def optimizer_state(self) -> Mapping[str, Any] | None:
         """What ``restart`` takes."""

@@ -20,7 +20,7 @@ class Padding:
     """
 
     def __init__(self, samples: TensorDict) -> None:
-        self.samples, self.columns = samples, (columns := ragged_columns(samples))
+        self.columns = columns = ragged_columns(samples)
         self.others = samples.exclude(*columns)
         self.widths: dict[Any, list[int]] = {}
         self.fits = np.ones(len(next(iter(columns.values()))), bool)

@@ -83,6 +83,8 @@ class TracedGradient(Update):
         #: A graph sees some of a minibatch's steps, and a scalar loss may depend on them all.
         self.is_checked = processes.count() == 1 and self.accumulation == 1
         self.has_scalar_loss = False
+        #: The latest samples, and their padding if they need any.
+        self.samples: TensorDict | None = None
         self.padding: Padding | None = None
         agent = self.losses.agent
         if plan.pass_mode and agent is not None and agent.gains_from_compiling():
@@ -112,7 +114,8 @@ class TracedGradient(Update):
     def read(self, samples: TensorDict) -> None:
         if not self.is_checked:
             self.check_losses(samples)
-        if self.padding is None or self.padding.samples is not samples:
+        if samples is not self.samples:
+            self.samples = samples
             self.padding = Padding(samples) if ragged_columns(samples) else None
 
     def check_losses(self, samples: TensorDict) -> None:
@@ -124,7 +127,7 @@ class TracedGradient(Update):
             rank_zero_info("The update runs eagerly, since a scalar loss needs whole minibatches.")
 
     def finish(self) -> dict[str, float]:
-        self.padding = None
+        self.samples = self.padding = None
         self.is_required = False  # a later change that does not trace need not end the run
         return super().finish()
 

@@ -38,7 +38,7 @@ class Attributes:
         self.components = components
         self.others = others or {}
         for name, component in components.items():
-            if START not in vars(component):
+            if not has_started(component):
                 start = Start(arguments.digests_of(component), _layout(component))
                 vars(component)[START] = start
                 if is_users(type(component)):
@@ -147,6 +147,10 @@ def _start_of(component: Any) -> Start:
     """It lies in the component, so that a copy of that has it too."""
     start: Start = vars(component)[START]
     return start
+
+
+def has_started(component: Any) -> bool:
+    return START in vars(component)
 
 
 def forget_start(component: Any) -> None:
