@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy import maximum, minimum
 from tensordict import TensorDict
 from torch import Tensor, nn
 
@@ -17,7 +18,7 @@ from ppo_lightning.spaces import Arrays
 
 ACTIVATIONS: dict[type[nn.Module], Callable[..., Any]] = {
     nn.Tanh: np.tanh,
-    nn.ReLU: lambda x, out: np.maximum(x, 0, out=out),
+    nn.ReLU: lambda x, out: maximum(x, 0, out=out),
 }
 #: The normaliser and the encoder of each entry that the first layer reads.
 Inputs = Mapping[str, tuple[Normalizer, nn.Module]]
@@ -73,12 +74,14 @@ class NumpyActor:
         self.outputs, self.noise = np.empty(shape, np.float32), np.zeros(shape, np.float32)
         if generator is not None:
             self.noise = head.noise(shape, generator).numpy()
-        self.action_shape = (num_envs, *head.entry.shape)
-        self.bounds, offsets = None, self.noise
+        self.action_shape, self.is_flat = (num_envs, *head.entry.shape), len(head.entry.shape) == 1
+        self.bounds: list[np.ndarray] | None = None
+        offsets = self.noise
         if isinstance(head, Gaussian):
             offsets = self.noise * _array(head.scale) + _array(head.center)
             limits = head.scale, head.low, head.high
-            self.bounds = [np.tile(_array(each), (num_envs, 1)) for each in limits]
+            scale, *self.bounds = (np.tile(_array(each), (num_envs, 1)) for each in limits)
+            self.scale = None if (scale == 1).all() else scale
         else:
             self.first_choice = int(head.entry.low)
         self.steps = zip(self.outputs, offsets, strict=True)
@@ -94,9 +97,9 @@ class NumpyActor:
         if self.bounds is None:
             choice = (output + offset).argmax(1)
             return {self.name: choice + self.first_choice if self.first_choice else choice}
-        scale, low, high = self.bounds
-        action = np.minimum(np.maximum(output * scale + offset, low), high)
-        return {self.name: action.reshape(self.action_shape)}
+        (low, high), scale = self.bounds, self.scale
+        action = minimum(maximum((output if scale is None else output * scale) + offset, low), high)
+        return {self.name: action if self.is_flat else action.reshape(self.action_shape)}
 
     def finish(self) -> tuple[TensorDict, Tensor]:
         outputs = self.outputs.swapaxes(0, 1).copy()

@@ -1,6 +1,7 @@
 """The plain encoders in NumPy. Each writes its ``features``, with a column for each environment."""
 
 import numpy as np
+from numpy import maximum, minimum
 from torch import Tensor, nn
 
 from ppo_lightning.agents.encoders import Damped, Flatten, OneHot
@@ -36,7 +37,7 @@ class Numbers:
             mean, std, low, high = self.moments
             features -= mean
             features /= std
-            np.minimum(np.maximum(features, low, out=features), high, out=features)
+            minimum(maximum(features, low, out=features), high, out=features)
 
 
 class Choices:
