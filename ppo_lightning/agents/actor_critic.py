@@ -49,10 +49,11 @@ class ActorCritic(ActorCriticNetworks):
         return Decision(sent, record, after)
 
     def annotate(self, batch: TensorDict) -> TensorDict:
-        action = unpack(batch["action"], "action")
-        batch["old_log_prob"] = self.heads.log_prob(batch["old_distribution"], action)
         if self.critic_output is None:
-            return batch
+            return batch.set("old_log_prob", _old_log_prob(self, batch))
+        if "old_value" not in batch.keys() and self._values_all_at_once(batch):
+            return batch.update(self._passes.call(_annotations, self, batch))
+        batch["old_log_prob"] = _old_log_prob(self, batch)
         if self.memory and not self.shares_features:
             self._add_critic_state(batch)
         batch["old_value"], batch["next_value"] = self._values(batch, batch.get("old_value", None))
@@ -90,14 +91,9 @@ class ActorCritic(ActorCriticNetworks):
     ) -> tuple[Tensor, Tensor]:
         of_steps = type(self)._step_features if as_features else type(self)._step_value
         observation = unpack(batch["observation"], "observation")
-        assert self.built_for is not None
-        size = micro_batch_size(self.built_for[0].observation)
-        if (
-            value is None
-            and not self.memory
-            and self._passes.takes_at_once(2 * batch.numel(), size)
-        ):
+        if value is None and self._values_all_at_once(batch):
             return self._passes.call(_all_values, self, of_steps, batch)
+        size = self._micro_batch_size()
         # Elsewhere the next observation is the next step's, whose value is known already.
         cut = _is_cut(batch).nonzero(as_tuple=True)
         ends = TensorDict({"observation": batch["next_observation"][cut]}, cut[0].shape)
@@ -112,6 +108,14 @@ class ActorCritic(ActorCriticNetworks):
         next_value = value.roll(-1, 1)
         next_value[cut] = in_micro_batches(partial(of_steps, self), ends, size)
         return value, next_value
+
+    def _values_all_at_once(self, batch: TensorDict) -> bool:
+        steps, most = 2 * batch.numel(), self._micro_batch_size()
+        return not self.memory and self._passes.takes_at_once(steps, most)
+
+    def _micro_batch_size(self) -> int:
+        assert self.built_for is not None
+        return micro_batch_size(self.built_for[0].observation)
 
     def serve(self, readers: Sequence[object]) -> None:
         named = {each.metric_prefix: each for each in readers if isinstance(each, Objective)}
@@ -245,6 +249,16 @@ class ActorCritic(ActorCriticNetworks):
             for statistic in norm.buffers():
                 if statistic.is_floating_point():
                     processes.average_(statistic)
+
+
+def _old_log_prob(agent: ActorCritic, batch: TensorDict) -> Tensor:
+    return agent.heads.log_prob(batch["old_distribution"], unpack(batch["action"], "action"))
+
+
+def _annotations(agent: ActorCritic, batch: TensorDict) -> dict[str, Tensor]:
+    log_prob = _old_log_prob(agent, batch)
+    value, next_value = _all_values(agent, type(agent)._step_value, batch)
+    return {"old_log_prob": log_prob, "old_value": value, "next_value": next_value}
 
 
 def _is_cut(batch: TensorDict) -> Tensor:

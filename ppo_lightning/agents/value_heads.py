@@ -1,6 +1,5 @@
 """Value heads: how a critic's features become a value, and how that is fitted to its target."""
 
-import math
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor, nn
 from ppo_lightning.batch import valid_rows
 from ppo_lightning.errors import require_range
 from ppo_lightning.objectives import ValueLoss
-from ppo_lightning.runtime.moments import pooled_moments
+from ppo_lightning.runtime.moments import mixed, pooled_moments, wide
 from ppo_lightning.runtime.recorded import Recorded
 
 #: The error in the mean that is left to descent, in deviations of one rollout's targets.
@@ -94,16 +93,16 @@ class NormalizedValue(ValueHead):
         samples, seen_mean, seen_variance = pooled_moments(targets)
         if not samples:
             return
-        old_mean, old_std = float(self.mean), float(self.std)
-        share, gap = self.rate if self.started else 1.0, float(seen_mean) - old_mean
-        mean = old_mean + share * gap
-        variance = (1 - share) * (old_std**2 + share * gap**2) + share * float(seen_variance)
+        old_mean, old_std, started = map(wide, (self.mean, self.std, self.started))
+        share = torch.where(started > 0, self.rate, torch.ones_like(started))
+        mean, variance = mixed((old_mean, old_std.square()), (seen_mean, seen_variance), share)
         # Equal targets have no spread, and their rounding errors are not worth magnifying.
-        std = max(variance**0.5, 1e-3 * abs(mean), 1e-12)
-        self.layer.weight.mul_(old_std / std)
-        self.layer.bias.mul_(old_std / std).add_((old_mean - mean) / std)
-        self.mean.fill_(mean)
-        self.std.fill_(std)
+        std = torch.maximum(variance.sqrt(), 1e-3 * mean.abs()).clamp(min=1e-12)
+        scale, shift = (old_std / std).float(), ((old_mean - mean) / std).float()
+        self.layer.weight.mul_(scale)
+        self.layer.bias.mul_(scale).add_(shift)
+        self.mean.copy_(mean.float())
+        self.std.copy_(std.float())
         self.started.fill_(1)
 
     def follow(self, batch: TensorDict, may_jump: bool) -> None:
@@ -111,14 +110,14 @@ class NormalizedValue(ValueHead):
         both = valid_rows(torch.stack([batch["value_target"], batch["old_value"]], -1), batch)
         samples, means, variances = pooled_moments(both)
         if samples > 1 and self.layer.bias.requires_grad:
-            (target, value), std = means.tolist(), float(self.std)
-            gap, reach = target - value, REACH * float(variances[0]) ** 0.5
+            (target, value), std = means, wide(self.std)
+            gap, reach = target - value, REACH * variances[0].sqrt()
             if may_jump:
-                reach = min(reach, float(self.reach) * std)
-            if abs(value) > 1e-3 * abs(gap) and not self.layer.weight.any():
-                reach = 0  # it has trained and the features are all 0, so it is only a constant
-            if abs(gap) > reach:
-                self.layer.bias.add_((gap - math.copysign(reach, gap)) / std)
+                reach = torch.minimum(reach, wide(self.reach) * std)
+            # It has trained and the features are all 0, so it is only a constant.
+            is_constant = (value.abs() > 1e-3 * gap.abs()) & ~self.layer.weight.any().to(gap.device)
+            excess = torch.where(is_constant, gap, gap - gap.clamp(-reach, reach))
+            self.layer.bias.add_((excess / std).float())
 
 
 def is_unclipped(loss: object) -> bool:

@@ -131,7 +131,6 @@ class Components:
                 component.before_training(env_steps)
 
     def before_update(self, batch: TensorDict) -> None:
-        self.agent.before_update(batch)
         for name, component in self:
             if component.overrides_hook("before_update"):
                 owner, is_inner, _ = name.partition("/")

@@ -3,7 +3,7 @@
 import copy
 import functools
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Self
 
 import torch
@@ -32,7 +32,7 @@ from ppo_lightning.algorithms.components import LatestComponents
 from ppo_lightning.algorithms.episodes import Episodes
 from ppo_lightning.algorithms.metrics import Clock, Row, require_finite
 from ppo_lightning.algorithms.run_state import RunState
-from ppo_lightning.batch import as_samples, valid_steps, without_reused
+from ppo_lightning.batch import as_samples, without_reused
 from ppo_lightning.callbacks import evaluation
 from ppo_lightning.callbacks.attaching import attach_callbacks
 from ppo_lightning.component import Component
@@ -187,7 +187,8 @@ class OnPolicy(LightningModule, Described):
     def annotate_rollout(self, rollout: TensorDict) -> TensorDict:
         """Count the rollout, and have the agent add its old log-probabilities and values."""
         played = self.data.played(rollout)
-        self.env_steps += sum(processes.gather(int(valid_steps(played).sum())))
+        steps = int(played["valid"].sum()) if "valid" in played.keys() else played.numel()
+        self.env_steps += sum(processes.gather(steps))
         private.set_logging_step(self.trainer, self.env_steps)
         self.episodes.add(played)
         self._batches = [rollout]
@@ -227,14 +228,15 @@ class OnPolicy(LightningModule, Described):
             given["log_ratio"] = torch.zeros_like(batch["reward"])
         if fresh_values:
             self._look_again(given)
+        is_first = len(self._batches) == 1 and not fresh_values
+        parts = self.estimator, streams, self.agent if is_first else None
         with self._full_precision():
             estimated = self._passes.call(
-                streaming.advantages, self.estimator, streams, given, self.normalize_advantages
+                streaming.advantages, *parts, given, self.normalize_advantages
             )
-        estimated = decoupling.weighted(estimated)
         if fresh_values:
             return estimating.with_earlier_values(estimated, batch, streams)
-        if len(self._batches) == 1:  # this rollout's first estimate
+        if is_first:
             self._batches.append(estimated)
             self.components.before_update(estimated)
         return estimated
@@ -421,7 +423,9 @@ class OnPolicy(LightningModule, Described):
 
     def _full_precision(self) -> AbstractContextManager[Any]:
         """Mixed precision is for the networks, and not for rewards and advantages."""
-        return torch.autocast(self.device.type, enabled=False)
+        kind = self.device.type
+        is_mixed = torch.is_autocast_enabled(kind)
+        return torch.autocast(kind, enabled=False) if is_mixed else nullcontext()
 
     # Lightning's hooks, in the order that they run.
 

@@ -8,7 +8,7 @@ from tensordict import TensorDict
 
 from ppo_lightning.advantages import AdvantageEstimator
 from ppo_lightning.agents import Agent
-from ppo_lightning.algorithms import estimating
+from ppo_lightning.algorithms import decoupling, estimating
 from ppo_lightning.batch import require_keys, valid_rows, valid_steps
 from ppo_lightning.errors import SettingError
 from ppo_lightning.rollouts.base import Rollouts
@@ -68,9 +68,13 @@ def apply_transforms(streams: Streams, batch: TensorDict) -> None:
 
 
 def advantages(
-    estimator: AdvantageEstimator, streams: Streams, batch: TensorDict, normalize: bool
+    estimator: AdvantageEstimator,
+    streams: Streams,
+    agent: Agent | None,
+    batch: TensorDict,
+    normalize: bool,
 ) -> TensorDict:
-    """The estimate, with each stream's added."""
+    """The estimate, with each stream's added. An ``agent`` then takes in the value targets."""
     batch = estimating.estimated(estimator, batch)
     for stream in streams.values():
         view = stream.run(partial(estimating.estimated, stream.estimator), batch)
@@ -78,7 +82,10 @@ def advantages(
         if "valid" in view.keys():
             batch["valid"] = valid_steps(batch) & view["valid"]
         batch["advantage"] = batch["advantage"] + stream.weighted_advantage(batch)
-    return estimating.finish_advantages(batch, normalize)
+    batch = decoupling.weighted(estimating.finish_advantages(batch, normalize))
+    if agent is not None:
+        agent.before_update(batch)
+    return batch
 
 
 def require_unscheduled(streams: Streams, scheduled: Container[str]) -> None:

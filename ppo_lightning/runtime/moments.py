@@ -23,12 +23,12 @@ class Moments(NamedTuple):
         total = self.samples + other.samples
         if not (self.samples and other.samples):
             return other if other.samples else self
-        return Moments(total, *_mixed(self[1:], other[1:], other.samples / total))
+        return Moments(total, *mixed(self[1:], other[1:], other.samples / total))
 
 
 def pooled_moments(samples: Tensor) -> Moments:
     """Moments along the first dimension, over all processes, in float64."""
-    samples = _wide(samples.detach())
+    samples = wide(samples.detach())
     mean = samples.mean(0)
     variance = (samples - mean).square().mean(0)
     if processes.count() == 1:
@@ -39,12 +39,12 @@ def pooled_moments(samples: Tensor) -> Moments:
     return reduce(Moments.merge, pooled)
 
 
-def _wide(values: Tensor) -> Tensor:
+def wide(values: Tensor) -> Tensor:
     """On their own device if it surely has float64, so that nothing waits for it."""
     return (values if values.is_cuda else values.cpu()).double()
 
 
-def _mixed(first: Sequence[Tensor], second: Sequence[Tensor], share: Any) -> tuple[Tensor, Tensor]:
+def mixed(first: Sequence[Tensor], second: Sequence[Tensor], share: Any) -> tuple[Tensor, Tensor]:
     """From two means and variances, where the second has that share of the samples."""
     (mean, variance), gap = first, second[0] - first[0]
     within = (1 - share) * variance + share * second[1]
@@ -81,9 +81,9 @@ class RunningMoments(nn.Module):
         new = pooled_moments(samples)
         if not new.samples:
             return
-        seen, mean, variance, unit = map(_wide, (self.samples, self.mean, self.variance, self.unit))
+        seen, mean, variance, unit = map(wide, (self.samples, self.mean, self.variance, self.unit))
         share = torch.full_like(seen, new.samples) / (seen + new.samples)
-        mean, variance = _mixed((mean, variance * unit.square()), new[1:], share)
+        mean, variance = mixed((mean, variance * unit.square()), new[1:], share)
         if self.any_scale:
             unit = _units(variance.sqrt())
             self.unit.copy_(unit.float())

@@ -10,6 +10,7 @@ from torch.testing import assert_close
 from toy_envs import Counter
 
 from ppo_lightning import GAE, ActorCritic, NormalizedValue, Objective, ValueLoss
+from ppo_lightning.tracing import Program
 
 
 @given(st.floats(-1e4, 1e4), st.floats(1e-2, 1e4), st.floats(0.01, 1))
@@ -43,6 +44,26 @@ def test_descent_is_left_an_error_in_the_mean_of_a_quarter_deviation_at_most(tar
     head.build(1)
     head.follow(TensorDict({"value_target": targets, "old_value": [0.0, 0]}, [2]), may_jump=True)
     assert head(torch.ones(1)) == pytest.approx(value, abs=1e-6)  # the deviation is 2
+
+
+@pytest.mark.parametrize("mode", ["traced", "compiled"])
+@pytest.mark.usefixtures("traced_only")
+@torch.no_grad()
+def test_one_graph_follows_a_start_a_jump_and_a_critic_that_has_become_constant(mode):
+    head, program = NormalizedValue(rate=1), Program(NormalizedValue.follow, mode, "test")
+    head.build(1)
+
+    def value_after(targets, old_value):
+        batch = TensorDict({"value_target": targets, "old_value": [old_value] * 2}, [2])
+        program(head, batch, True)
+        return float(head(torch.zeros(1)))
+
+    assert value_after([6.0, 10], 0.0) == pytest.approx(7.5)
+    assert value_after([7.0, 11], 7.5) == pytest.approx(9)  # all of the gap, with no weight
+    head.layer.weight.fill_(1)
+    assert value_after([7.2, 11.2], 9.0) == pytest.approx(9)  # within reach of descent
+    assert value_after([0.0, 4], 9.0) == pytest.approx(2.5)
+    assert program.obstacle is None
 
 
 class OwnLoss(Objective):

@@ -5,7 +5,7 @@ import torch
 from helpers import collect, fit, small_data, small_ppo
 from torch.testing import assert_close
 
-from ppo_lightning import ActorCritic
+from ppo_lightning import ActorCritic, ValueHead
 from ppo_lightning.algorithms import planning
 from ppo_lightning.tracing import Program, store
 from ppo_lightning.updates import passes
@@ -39,9 +39,7 @@ def test_compiled_passes_train_as_plain_ones_do():
 
     (model, compiled), (_, eager) = rows(True), rows(False)
     found = obstacles(model.update.form.passes)
-    assert set(found.values()) == {None} and len(found) == (
-        5 if passes.MICRO_BATCH_SIZE < 16 else 4
-    )
+    assert list(found.values()) == [None] * (5 if passes.MICRO_BATCH_SIZE < 16 else 4)
     assert_close(compiled, eager, atol=2e-5, rtol=1e-3)
 
 
@@ -81,6 +79,31 @@ def test_a_pass_follows_the_agents_attributes_and_hooks():
             with agent.using_passes(compiled):
                 assert_close(agent.values(batch), plain)
     assert list(obstacles(compiled).values()) == [None]
+
+
+class Counting(ValueHead):
+    calls = 0
+
+    def before_update(self, targets):
+        self.calls += 1
+
+
+class CountingInABuffer(ValueHead):
+    def build(self, features):
+        super().build(features)
+        self.register_buffer("calls", torch.tensor(0))
+
+    def before_update(self, targets):
+        self.calls.add_(1)
+
+
+@pytest.mark.parametrize(("head", "traces"), [(Counting, False), (CountingInABuffer, True)])
+def test_a_value_heads_hook_runs_once_a_rollout_in_a_graph_or_not(head, traces):
+    agent = ActorCritic(value_head=head())
+    model = small_ppo(agent=agent, update_epochs=3, recompute_advantages=True, compile="traced")
+    fit(model, small_data(rollouts=3))
+    assert model.agent.critic_output.calls == 3
+    assert (obstacles(model.update.form.passes)["advantages"] is None) == traces
 
 
 def test_a_pass_that_does_not_trace_runs_as_it_is():
