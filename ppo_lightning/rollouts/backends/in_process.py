@@ -118,7 +118,7 @@ class InProcess(Copies):
             for index, env in enumerate(self.envs):
                 action = self.spaces.nest_action(actions, index) if rows is None else rows[index]
                 observation, reward, terminated, truncated, info = env.step(action)
-                if type(reward) is not float:
+                if not isinstance(reward, float):
                     reward = reading.read_reward(reward)
                 rewards[index] = reward
                 if info_keys:
