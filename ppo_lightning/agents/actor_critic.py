@@ -49,11 +49,12 @@ class ActorCritic(ActorCriticNetworks):
         return Decision(sent, record, after)
 
     def annotate(self, batch: TensorDict) -> TensorDict:
-        if self.critic_output is None:
-            return batch.set("old_log_prob", _old_log_prob(self, batch))
-        if "old_value" not in batch.keys() and self._values_all_at_once(batch):
+        lacks_values = self.critic_output is not None and "old_value" not in batch.keys()
+        if lacks_values and self._values_all_at_once(batch):
             return batch.update(self._passes.call(_annotations, self, batch))
         batch["old_log_prob"] = _old_log_prob(self, batch)
+        if self.critic_output is None:
+            return batch
         if self.memory and not self.shares_features:
             self._add_critic_state(batch)
         batch["old_value"], batch["next_value"] = self._values(batch, batch.get("old_value", None))

@@ -74,7 +74,7 @@ class NumpyActor:
         self.outputs, self.noise = np.empty(shape, np.float32), np.zeros(shape, np.float32)
         if generator is not None:
             self.noise = head.noise(shape, generator).numpy()
-        self.action_shape, self.is_flat = (num_envs, *head.entry.shape), len(head.entry.shape) == 1
+        self.action_shape = (num_envs, *head.entry.shape)
         self.bounds: list[np.ndarray] | None = None
         offsets = self.noise
         if isinstance(head, Gaussian):
@@ -99,7 +99,7 @@ class NumpyActor:
             return {self.name: choice + self.first_choice if self.first_choice else choice}
         (low, high), scale = self.bounds, self.scale
         action = minimum(maximum((output if scale is None else output * scale) + offset, low), high)
-        return {self.name: action if self.is_flat else action.reshape(self.action_shape)}
+        return {self.name: action.reshape(self.action_shape)}
 
     def finish(self) -> tuple[TensorDict, Tensor]:
         outputs = self.outputs.swapaxes(0, 1).copy()

@@ -32,7 +32,7 @@ from ppo_lightning.algorithms.components import LatestComponents
 from ppo_lightning.algorithms.episodes import Episodes
 from ppo_lightning.algorithms.metrics import Clock, Row, require_finite
 from ppo_lightning.algorithms.run_state import RunState
-from ppo_lightning.batch import as_samples, without_reused
+from ppo_lightning.batch import as_samples, valid_steps, without_reused
 from ppo_lightning.callbacks import evaluation
 from ppo_lightning.callbacks.attaching import attach_callbacks
 from ppo_lightning.component import Component
@@ -187,8 +187,7 @@ class OnPolicy(LightningModule, Described):
     def annotate_rollout(self, rollout: TensorDict) -> TensorDict:
         """Count the rollout, and have the agent add its old log-probabilities and values."""
         played = self.data.played(rollout)
-        steps = int(played["valid"].sum()) if "valid" in played.keys() else played.numel()
-        self.env_steps += sum(processes.gather(steps))
+        self.env_steps += sum(processes.gather(int(valid_steps(played).sum())))
         private.set_logging_step(self.trainer, self.env_steps)
         self.episodes.add(played)
         self._batches = [rollout]

@@ -1,4 +1,4 @@
-"""A small network's products and activations, in the forms that a CPU computes fastest."""
+"""A small network's products, activations and norms, in the forms that a CPU computes fastest."""
 
 import math
 from functools import reduce
